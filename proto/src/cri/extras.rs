@@ -1,0 +1,34 @@
+//! What the kubelet wants of a runtime and CRI has no call for.
+
+use futures::stream::BoxStream;
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::{PullImageRequest, PullImageResponse};
+
+/// How far a pull has come, in bytes as the registry sends them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PullProgress {
+    pub done: u64,
+    pub total: u64,
+}
+
+/// A container's current log file has reached `size` bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LogGrowth {
+    pub container_id: String,
+    pub size: u64,
+}
+
+#[async_trait::async_trait]
+pub trait Extras: Send + Sync {
+    /// `PullImage`, with reports on the way.
+    async fn pull_with_progress(
+        &self,
+        request: PullImageRequest,
+        progress: watch::Sender<PullProgress>,
+    ) -> Result<PullImageResponse, Status>;
+
+    /// Reports logs that have grown, at most once a second for each container.
+    fn log_growth(&self) -> BoxStream<'static, LogGrowth>;
+}

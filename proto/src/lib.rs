@@ -1,0 +1,11 @@
+//! Wire types of the protocols that a node speaks, and the gRPC plumbing under them.
+//!
+//! - [`cri`]: the Container Runtime Interface, as messages and as two traits.
+//! - [`plugins`]: CSI, device plugins, DRA, plugin registration and pod resources.
+//! - [`grpc`]: serves such a trait on a Unix socket, or implements it by calling one.
+
+pub mod cri;
+pub mod grpc;
+pub mod plugins;
+
+pub use tonic::{Code, Status};

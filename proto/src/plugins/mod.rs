@@ -1,0 +1,1 @@
+//! The protocols between the kubelet and its plugins.

@@ -1,0 +1,1 @@
+//! Flags, the KubeletConfiguration and coracle's own settings.

@@ -1,0 +1,1 @@
+//! Registry logins for a pod's images.

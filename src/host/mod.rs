@@ -1,0 +1,1 @@
+//! What the node does to its machine and tells its service manager.

@@ -1,0 +1,1 @@
+//! CSI drivers, device plugins and DRA drivers.
