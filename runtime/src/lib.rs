@@ -1,1 +1,6 @@
-//! runtime
+//! The CRI runtime: sandboxes, containers, cgroups, logs and streams.
+
+mod cdi;
+mod image_service;
+mod streams;
+mod terminal;

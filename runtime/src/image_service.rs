@@ -1,0 +1,1 @@
+//! CRI's image service, over the image store.
