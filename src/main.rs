@@ -3,6 +3,8 @@
 mod api;
 mod config;
 mod credentials;
+mod downward;
+mod events;
 mod host;
 mod identity;
 mod logs;
@@ -10,8 +12,14 @@ mod metrics;
 mod node;
 mod objects;
 mod plugins;
+mod pod;
 mod pressure;
+mod quantity;
+mod resources;
 mod server;
+mod spec;
+mod state_file;
 mod volumes;
+mod yaml;
 
 fn main() {}

@@ -1,7 +1,5 @@
 //! Namespaces, users, capabilities and security profiles.
 
-use super::*;
-
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct IdMapping {
     #[prost(uint32, tag = "1")]

@@ -1,7 +1,5 @@
 //! Exec, attach and port-forward.
 
-use super::*;
-
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct ExecSyncRequest {
     #[prost(string, tag = "1")]

@@ -1,0 +1,114 @@
+//! Events about pods and the node. Recording one never waits; a task sends them to the API server.
+
+mod correlate;
+mod send;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use crate::spec::{PodExt, Role};
+
+/// Events that wait for the API server. Later ones are dropped.
+const QUEUE: usize = 1000;
+/// Events that `coracle describe` can still show.
+const RECENT: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Normal,
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub field_path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub subject: Subject,
+    pub kind: Kind,
+    pub reason: String,
+    pub message: String,
+    pub at: Timestamp,
+}
+
+#[derive(Clone)]
+pub struct Recorder {
+    node: Arc<str>,
+    queue: Option<mpsc::Sender<(Instant, Arc<Event>)>>,
+    recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
+}
+
+impl Recorder {
+    /// With no client, events go only to the log and to [`Recorder::recent`]. A `per_second` of 0 is no limit.
+    pub fn new(client: Option<kube::Client>, node: &str, per_second: u32, burst: u32) -> Self {
+        let node: Arc<str> = node.into();
+        let queue = client.map(|client| {
+            let (queue, waiting) = mpsc::channel(QUEUE);
+            tokio::spawn(send::run(client, node.clone(), waiting, per_second, burst));
+            queue
+        });
+        Self { node, queue, recent: Arc::default() }
+    }
+
+    pub fn pod(&self, pod: &Pod, kind: Kind, reason: &str, message: impl Into<String>) {
+        self.record(subject(pod, String::new()), kind, reason, message.into());
+    }
+
+    pub fn container(&self, pod: &Pod, container: &str, kind: Kind, reason: &str, message: impl Into<String>) {
+        let list = match pod.members().iter().find(|member| member.name() == container).map(|member| member.role) {
+            Some(Role::Init | Role::Sidecar) => "initContainers",
+            Some(Role::Ephemeral) => "ephemeralContainers",
+            Some(Role::Main) | None => "containers",
+        };
+        self.record(subject(pod, format!("spec.{list}{{{container}}}")), kind, reason, message.into());
+    }
+
+    pub fn node(&self, kind: Kind, reason: &str, message: impl Into<String>) {
+        // kubectl finds a node's events by its name in place of its UID.
+        let (name, uid) = (self.node.to_string(), self.node.to_string());
+        let subject = Subject { kind: "Node".into(), namespace: String::new(), name, uid, field_path: String::new() };
+        self.record(subject, kind, reason, message.into());
+    }
+
+    /// The latest events about the object with this UID, oldest first.
+    pub fn recent(&self, uid: &str) -> Vec<Event> {
+        let recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.iter().filter(|event| event.subject.uid == uid).map(|event| Event::clone(event)).collect()
+    }
+
+    fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
+        let object = format!("{}/{}", subject.namespace, subject.name);
+        let object = object.trim_start_matches('/');
+        match kind {
+            Kind::Normal => tracing::debug!(object, reason, detail = message.as_str(), "event"),
+            Kind::Warning => tracing::warn!(object, reason, detail = message.as_str(), "event"),
+        }
+        let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
+        if self.queue.as_ref().is_some_and(|queue| queue.try_send((Instant::now(), event.clone())).is_err()) {
+            tracing::debug!(object, reason, "an event is dropped: {QUEUE} others wait for the API server");
+        }
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        if recent.len() == RECENT {
+            recent.pop_front();
+        }
+        recent.push_back(event);
+    }
+}
+
+fn subject(pod: &Pod, field_path: String) -> Subject {
+    let (namespace, name, uid) = (pod.namespace().to_owned(), pod.name().to_owned(), pod.uid().to_owned());
+    Subject { kind: "Pod".into(), namespace, name, uid, field_path }
+}

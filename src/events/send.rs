@@ -1,0 +1,88 @@
+//! Writes events to the API server, one at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::header::CONTENT_TYPE;
+use http::{Method, Request};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::json;
+use tokio::sync::mpsc;
+
+use super::Event;
+use super::correlate::{Allowance, Correlator, Series};
+
+/// An event waits this long, so that the status that people wait for reaches the API server first.
+const HEAD_START: Duration = Duration::from_millis(250);
+const TRIES: u32 = 12;
+const RETRY: Duration = Duration::from_secs(10);
+
+pub async fn run(
+    client: kube::Client,
+    node: Arc<str>,
+    mut waiting: mpsc::Receiver<(Instant, Arc<Event>)>,
+    per_second: u32,
+    burst: u32,
+) {
+    let mut correlator = Correlator::default();
+    let burst = f64::from(burst.max(1));
+    let mut allowance = Allowance::new(burst, Instant::now());
+    while let Some((recorded, event)) = waiting.recv().await {
+        let Some(series) = correlator.admit(&event, recorded) else { continue };
+        tokio::time::sleep_until((recorded + HEAD_START).into()).await;
+        while per_second > 0
+            && let Err(wait) = allowance.take(Instant::now(), Duration::from_secs(1) / per_second, burst)
+        {
+            tokio::time::sleep(wait).await;
+        }
+        for attempt in 1..=TRIES {
+            match write(&client, &node, &event, &series).await {
+                Ok(()) => break,
+                Err(kube::Error::Api(refusal)) if refusal.code < 500 && refusal.code != 429 => {
+                    tracing::debug!("the API server refused an event: {}", refusal.message);
+                    break;
+                }
+                Err(error) => tracing::debug!("cannot send an event: {error}"),
+            }
+            tokio::time::sleep(RETRY.min(Duration::from_secs(attempt.into()))).await;
+        }
+    }
+}
+
+async fn write(client: &kube::Client, node: &str, event: &Event, series: &Series) -> kube::Result<()> {
+    let subject = &event.subject;
+    let namespace = if subject.namespace.is_empty() { "default" } else { &subject.namespace };
+    let prefix = &subject.name[..subject.name.floor_char_boundary(230)];
+    let name = format!("{}.{:x}", prefix.trim_end_matches(['-', '.']), series.first.as_nanosecond());
+    let message = format!("{}{}", if series.combined { "(combined from similar events): " } else { "" }, event.message);
+    let mut object = json!(subject);
+    if subject.kind == "Pod" {
+        object["apiVersion"] = json!("v1");
+    }
+    let body = json!({
+        "metadata": {"name": name, "namespace": namespace},
+        "involvedObject": object,
+        "type": event.kind,
+        "reason": event.reason,
+        "message": message,
+        "count": series.count,
+        "firstTimestamp": Time(series.first),
+        "lastTimestamp": Time(event.at),
+        "source": {"component": "kubelet", "host": node},
+        "reportingComponent": "kubelet",
+        "reportingInstance": node,
+    });
+    let call = async |method: Method, path: String, content: &str| {
+        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content);
+        let request = request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?;
+        client.request_text(request).await.map(drop)
+    };
+    let events = format!("/api/v1/namespaces/{namespace}/events");
+    if series.count > 1 {
+        match call(Method::PATCH, format!("{events}/{name}"), "application/merge-patch+json").await {
+            Err(kube::Error::Api(refusal)) if refusal.code == 404 => {}
+            outcome => return outcome,
+        }
+    }
+    call(Method::POST, events, "application/json").await
+}

@@ -1,0 +1,5 @@
+//! A pod's life on the node.
+
+mod table;
+
+pub use table::{Ending, Endings, Entry, Pods};

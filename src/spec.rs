@@ -1,0 +1,190 @@
+//! Plain answers about a pod, whose API type makes nearly every field optional.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{
+    Container, ContainerStatus, EphemeralContainer, Pod, PodSecurityContext, PodSpec, PodStatus,
+};
+
+/// Where a pod came from: `api`, `file` or `http`.
+pub const SOURCE: &str = "kubernetes.io/config.source";
+/// A static pod's UID, on itself and on its mirror.
+pub const HASH: &str = "kubernetes.io/config.hash";
+/// Marks a mirror pod.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
+/// When the node first saw a pod.
+pub const SEEN: &str = "kubernetes.io/config.seen";
+
+pub trait PodExt {
+    fn uid(&self) -> &str;
+    fn name(&self) -> &str;
+    fn namespace(&self) -> &str;
+    fn spec(&self) -> &PodSpec;
+    fn annotation(&self, key: &str) -> Option<&str>;
+
+    /// `namespace/name`, for people.
+    fn title(&self) -> String {
+        format!("{}/{}", self.namespace(), self.name())
+    }
+
+    /// Whether the pod comes from a manifest and not from the API server.
+    fn is_static(&self) -> bool {
+        self.annotation(SOURCE).is_some_and(|source| source != "api") && self.annotation(MIRROR).is_none()
+    }
+
+    fn security(&self) -> &PodSecurityContext {
+        static NONE: LazyLock<PodSecurityContext> = LazyLock::new(PodSecurityContext::default);
+        self.spec().security_context.as_ref().unwrap_or(&NONE)
+    }
+
+    fn on_host_network(&self) -> bool {
+        self.spec().host_network == Some(true)
+    }
+
+    fn restart_policy(&self) -> RestartPolicy {
+        match self.spec().restart_policy.as_deref() {
+            Some("Never") => RestartPolicy::Never,
+            Some("OnFailure") => RestartPolicy::OnFailure,
+            _ => RestartPolicy::Always,
+        }
+    }
+
+    /// The grace period that the spec asks for.
+    fn grace(&self) -> Duration {
+        seconds(self.spec().termination_grace_period_seconds.unwrap_or(30))
+    }
+
+    /// Init containers, then the main ones.
+    fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.spec().init_containers.iter().flatten().chain(&self.spec().containers)
+    }
+
+    /// Every container with its role, in the order of starting.
+    fn members(&self) -> Vec<Member<'_>> {
+        let spec = self.spec();
+        let member = |role, container| Member { role, container: Cow::Borrowed(container), target: None };
+        let init = spec.init_containers.iter().flatten();
+        let init = init.map(|init| member(if is_sidecar(init) { Role::Sidecar } else { Role::Init }, init));
+        let main = spec.containers.iter().map(|main| member(Role::Main, main));
+        init.chain(main).chain(spec.ephemeral_containers.iter().flatten().map(ephemeral)).collect()
+    }
+}
+
+impl PodExt for Pod {
+    fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or("default")
+    }
+
+    fn spec(&self) -> &PodSpec {
+        static NONE: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
+        self.spec.as_ref().unwrap_or(&NONE)
+    }
+
+    fn annotation(&self, key: &str) -> Option<&str> {
+        lookup(&self.metadata.annotations, key)
+    }
+}
+
+pub trait StatusExt {
+    fn is_terminal(&self) -> bool;
+    /// The statuses of init, main and ephemeral containers.
+    fn containers(&self) -> impl Iterator<Item = &ContainerStatus>;
+}
+
+impl StatusExt for PodStatus {
+    fn is_terminal(&self) -> bool {
+        matches!(self.phase.as_deref(), Some("Succeeded" | "Failed"))
+    }
+
+    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        [&self.init_container_statuses, &self.container_statuses, &self.ephemeral_container_statuses]
+            .into_iter()
+            .flatten()
+            .flatten()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RestartPolicy {
+    Always,
+    OnFailure,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Init,
+    /// An init container that keeps running.
+    Sidecar,
+    Main,
+    Ephemeral,
+}
+
+/// One container of a pod.
+pub struct Member<'a> {
+    pub role: Role,
+    pub container: Cow<'a, Container>,
+    /// The container whose processes an ephemeral one sees.
+    pub target: Option<&'a str>,
+}
+
+impl Member<'_> {
+    pub fn name(&self) -> &str {
+        &self.container.name
+    }
+}
+
+pub fn is_sidecar(init: &Container) -> bool {
+    init.restart_policy.as_deref() == Some("Always")
+}
+
+pub fn lookup<'a>(map: &'a Option<BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
+    map.as_ref()?.get(key).map(String::as_str)
+}
+
+/// A count of seconds from a spec, kept small enough to add to any instant.
+pub fn seconds(count: impl Into<i64>) -> Duration {
+    Duration::from_secs(count.into().clamp(0, i32::MAX.into()) as u64)
+}
+
+fn ephemeral(from: &EphemeralContainer) -> Member<'_> {
+    let container = Container {
+        name: from.name.clone(),
+        image: from.image.clone(),
+        image_pull_policy: from.image_pull_policy.clone(),
+        command: from.command.clone(),
+        args: from.args.clone(),
+        working_dir: from.working_dir.clone(),
+        env: from.env.clone(),
+        env_from: from.env_from.clone(),
+        security_context: from.security_context.clone(),
+        stdin: from.stdin,
+        stdin_once: from.stdin_once,
+        tty: from.tty,
+        termination_message_path: from.termination_message_path.clone(),
+        termination_message_policy: from.termination_message_policy.clone(),
+        volume_devices: from.volume_devices.clone(),
+        volume_mounts: from.volume_mounts.clone(),
+        ..Container::default()
+    };
+    let target = from.target_container_name.as_deref().filter(|name| !name.is_empty());
+    Member { role: Role::Ephemeral, container: Cow::Owned(container), target }
+}
+
+/// A pod from YAML, for tests.
+#[cfg(test)]
+pub fn pod(spec: &str) -> Pod {
+    let text = format!("{{metadata: {{name: web, namespace: shop, uid: u1}}, spec: {{{spec}}}}}");
+    serde_json::from_value(crate::yaml::documents(text.as_bytes()).unwrap().remove(0)).unwrap()
+}
