@@ -1,0 +1,174 @@
+//! What is on disk. docs/images.md describes the layout.
+//!
+//! The index names the images, and replacing it is the moment at which an image appears or goes. A layer stays
+//! while the index, a container's lease or a transfer's claim names it.
+
+mod files;
+mod index;
+mod layers;
+mod leases;
+mod sweep;
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+pub use index::Image;
+pub(crate) use index::{Archive, Content};
+pub(crate) use layers::{Claim, Workbench};
+
+use crate::digest::{Digest, is_hex};
+use crate::error::{At, Error, Result};
+use crate::reference::Reference;
+
+/// Unpacked layers. The name is short because a mount lists each of them.
+const FOLDERS: &str = "l";
+const RECORDS: &str = "layers";
+const DOCUMENTS: &str = "documents";
+const LEASES: &str = "leases";
+const CLAIMS: &str = "claims";
+const WORK: &str = "work";
+const TRASH: &str = "trash";
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub root: PathBuf,
+    /// Mirrors, rewrites, logins and CAs. It is read for each pull, and may be missing.
+    pub registries_file: PathBuf,
+    /// Archives in this folder are loaded and pinned.
+    pub import_folder: PathBuf,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            root: "/var/lib/coracle/images".into(),
+            registries_file: "/etc/coracle/registries.yaml".into(),
+            import_folder: "/var/lib/coracle/import".into(),
+        }
+    }
+}
+
+/// What the unpacked layers take on disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+/// A handle to the store. Methods that are not async block on the disk.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    options: Options,
+    cache: Mutex<index::Cache>,
+}
+
+impl Store {
+    /// Opens or makes the store, and drops what a crash left unfinished.
+    pub fn open(mut options: Options) -> Result<Self> {
+        options.root = std::path::absolute(&options.root).at(&options.root)?;
+        if let Some(parent) = options.root.parent() {
+            std::fs::create_dir_all(parent).at(parent)?;
+        }
+        for name in [FOLDERS, RECORDS, DOCUMENTS, LEASES, CLAIMS, WORK, TRASH] {
+            let path = options.root.join(name);
+            DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
+        }
+        let store = Self(Arc::new(Shared { options, cache: Mutex::default() }));
+        store.recover()?;
+        store.sweep(sweep::Unfinished::Keep);
+        Ok(store)
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    pub fn list(&self) -> Vec<Arc<Image>> {
+        self.index().images.clone()
+    }
+
+    /// Finds an image by tag, by digest, by its ID, or by a start of its ID that no other image shares.
+    pub fn resolve(&self, name_or_id: &str) -> Option<Arc<Image>> {
+        let index = self.index();
+        if let Ok(reference) = Reference::parse(name_or_id) {
+            let key = reference.key();
+            if let Some(image) = index.images.iter().find(|image| image.names().any(|name| *name == key)) {
+                return Some(image.clone());
+            }
+        }
+        let start = name_or_id.strip_prefix("sha256:").unwrap_or(name_or_id);
+        if start.len() < 3 || !is_hex(start) {
+            return None;
+        }
+        let mut matching = index.images.iter().filter(|image| image.content.config.digest.hex().starts_with(start));
+        matching.next().filter(|_| matching.next().is_none()).cloned()
+    }
+
+    /// Removes an image with all of its names, and returns it. Layers that containers use stay until they are released.
+    pub fn remove(&self, name_or_id: &str) -> Result<Option<Arc<Image>>> {
+        let Some(image) = self.resolve(name_or_id) else { return Ok(None) };
+        self.change(|index| index.images.retain(|other| other.id != image.id))?;
+        // Images are removed to make room, so what interrupted pulls have left goes too.
+        self.sweep(sweep::Unfinished::Drop);
+        Ok(Some(image))
+    }
+
+    /// The image's configuration document, byte for byte.
+    pub fn configuration(&self, image: &Image) -> Result<Vec<u8>> {
+        self.document(&image.content.config.digest)
+    }
+
+    pub(crate) fn document(&self, digest: &Digest) -> Result<Vec<u8>> {
+        let path = self.path(DOCUMENTS).join(digest.hex());
+        let data = std::fs::read(&path).at(&path)?;
+        digest.verify(&data).map_err(|error| error.about(path.display()))?;
+        Ok(data)
+    }
+
+    /// Makes an image visible under `names`, once its layers and `documents` are safely on disk.
+    pub(crate) fn commit(
+        &self,
+        image: Image,
+        names: &[String],
+        documents: &[(Digest, Vec<u8>)],
+        claim: &Claim,
+    ) -> Result<Arc<Image>> {
+        let id = image.id.clone();
+        let missing: Vec<_> = documents.iter().filter(|(digest, _)| self.document(digest).is_err()).collect();
+        for (digest, data) in &missing {
+            files::replace(&self.path(DOCUMENTS).join(digest.hex()), data, files::Sync::Later)?;
+        }
+        if !missing.is_empty() || claim.added_layers() || self.resolve(&id).is_none() {
+            self.sync()?;
+        }
+        let changed = self.change(|index| index.add(image, names))?;
+        let stored = self.resolve(&id).ok_or(Error::NotFound(id));
+        if claim.finish() || changed {
+            self.sweep(sweep::Unfinished::Keep);
+        }
+        stored
+    }
+
+    /// A file without a name, on the store's disk.
+    pub(crate) fn scratch_file(&self) -> Result<File> {
+        tempfile::tempfile_in(self.path(TRASH)).at(&self.path(TRASH))
+    }
+
+    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.options.root.join(name)
+    }
+
+    fn sync(&self) -> Result<()> {
+        let root = &self.0.options.root;
+        rustix::fs::syncfs(File::open(root).at(root)?).at(root)
+    }
+
+    /// Keeps other threads and processes from changing the index or sweeping, until it is dropped.
+    fn lock(&self) -> Result<files::Lock> {
+        files::Lock::exclusive(&self.0.options.root)
+    }
+}

@@ -1,0 +1,114 @@
+//! Taking over the images of a containerd, from its content store.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use containerd_client::Client;
+use containerd_client::services::v1::{ListImagesRequest, ReadContentRequest};
+use containerd_client::tonic::{Code, Request, Status};
+use futures::StreamExt;
+
+use super::import::names_for;
+use super::ingest::{Intake, Outline, read_manifest};
+use super::{Body, Report, Source};
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+use crate::manifest::Descriptor;
+use crate::store::{Image, Store};
+
+const MESSAGE_LIMIT: usize = 64 << 20;
+const PINNED_LABEL: &str = "io.cri-containerd.pinned";
+
+struct Containerd<'a> {
+    client: Client,
+    namespace: &'a str,
+}
+
+struct Listed {
+    target: Descriptor,
+    names: Vec<String>,
+    pinned: bool,
+}
+
+impl Store {
+    /// Copies each image of a containerd namespace, and changes nothing there. An image that fails does not stop the rest.
+    pub async fn import_from_containerd(
+        &self,
+        socket: &Path,
+        namespace: &str,
+        pin: bool,
+        report: &Report,
+    ) -> Result<Vec<Result<Arc<Image>>>> {
+        let about = |error: Error| error.about(format!("containerd at {}", socket.display()));
+        let client = Client::from_path(socket).await.map_err(|error| about(Error::unavailable(&error)))?;
+        let containerd = Containerd { client, namespace };
+        let mut outcomes = Vec::new();
+        for Listed { target, names, pinned } in containerd.list().await.map_err(about)? {
+            let copy = async {
+                let document = read_manifest(&containerd, &target).await?;
+                let outline = Outline::read(&containerd, target.digest.clone(), document).await?;
+                let intake = Intake { names: names_for(&names, &target.digest)?, pin: pin || pinned, report };
+                self.ingest(&containerd, outline, intake).await
+            };
+            outcomes.push(copy.await.map_err(|error| error.about(&names[0])));
+        }
+        Ok(outcomes)
+    }
+}
+
+impl Containerd<'_> {
+    fn request<T>(&self, message: T) -> Result<Request<T>> {
+        let namespace =
+            self.namespace.parse().map_err(|_| Error::Invalid(format!("{:?} is no namespace", self.namespace)))?;
+        let mut request = Request::new(message);
+        request.metadata_mut().insert("containerd-namespace", namespace);
+        Ok(request)
+    }
+
+    /// containerd lists an image once for each of its names.
+    async fn list(&self) -> Result<Vec<Listed>> {
+        let mut images = self.client.images().max_decoding_message_size(MESSAGE_LIMIT);
+        let mut all =
+            images.list(self.request(ListImagesRequest::default())?).await.map_err(fault)?.into_inner().images;
+        all.sort_by_key(|image| (image.name.starts_with("sha256:"), image.name.contains('@')));
+        let mut listed: Vec<Listed> = Vec::new();
+        for image in all {
+            let target = image.target.unwrap_or_default();
+            let digest = Digest::try_from(target.digest).map_err(|why| Error::Invalid(why).about(&image.name))?;
+            let pinned = image.labels.contains_key(PINNED_LABEL);
+            match listed.iter_mut().find(|known| known.target.digest == digest) {
+                Some(known) => {
+                    known.names.push(image.name);
+                    known.pinned |= pinned;
+                }
+                None => {
+                    let target = Descriptor::new(&target.media_type, digest, target.size.unsigned_abs());
+                    listed.push(Listed { target, names: vec![image.name], pinned });
+                }
+            }
+        }
+        Ok(listed)
+    }
+}
+
+#[async_trait::async_trait]
+impl Source for Containerd<'_> {
+    async fn blob(&self, blob: &Descriptor, offset: u64) -> Result<Body> {
+        let request =
+            self.request(ReadContentRequest { digest: blob.digest.to_string(), offset: offset as i64, size: 0 })?;
+        let parts =
+            self.client.content().max_decoding_message_size(MESSAGE_LIMIT).read(request).await.map_err(fault)?;
+        let chunks = parts.into_inner().map(|part| part.map(|part| part.data.into()).map_err(fault));
+        Ok(Body { start: offset, chunks: chunks.boxed() })
+    }
+}
+
+fn fault(status: Status) -> Error {
+    match status.code() {
+        Code::NotFound => {
+            Error::Invalid("containerd no longer has it in packed form (see discard_unpacked_layers)".into())
+        }
+        Code::Unavailable => Error::Unavailable { cause: status.message().into(), retry_after: None },
+        _ => Error::Invalid(status.message().into()),
+    }
+}

@@ -1,0 +1,200 @@
+//! Exporting images as one archive, which is both an OCI layout and what `docker load` reads.
+//!
+//! The store keeps layers only unpacked. So they are fetched again, or else packed anew, which changes the digests.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::Report;
+use super::download::Download;
+use super::import::{CONTAINERD_NAME, OCI_NAME, Saved};
+use super::ingest::{Meter, Outline};
+use crate::digest::{Digest, Hashing};
+use crate::error::{At, Error, Result, blocking};
+use crate::layer;
+use crate::manifest::{self, Descriptor, OCI_CONFIG, OCI_INDEX, OCI_LAYER, OCI_MANIFEST};
+use crate::reference::Reference;
+use crate::registry::{Login, Repository};
+use crate::store::{Image, Store};
+
+/// How an image got into the archive.
+#[derive(Debug)]
+pub enum Exported {
+    /// With its original layers, and so its original digests.
+    Fetched,
+    /// With the same files under new digests.
+    Repacked { why: String, new_id: String },
+}
+
+struct Output {
+    tar: tar::Builder<BufWriter<File>>,
+    written: HashSet<Digest>,
+}
+
+impl Store {
+    /// Writes `images` to `output`. An image with a login is first looked for in its registry.
+    pub async fn export(
+        &self,
+        images: &[(Arc<Image>, Option<Login>)],
+        output: File,
+        report: &Report,
+    ) -> Result<Vec<Exported>> {
+        let mut output = Output { tar: tar::Builder::new(BufWriter::new(output)), written: HashSet::new() };
+        let (mut index, mut saved, mut outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        for (image, login) in images {
+            let fetched = match login {
+                Some(login) => self.fetch_again(image, login, report).await,
+                None => Err(Error::Invalid("no registry was asked".into())),
+            };
+            let (store, stored, report) = (self.clone(), image.clone(), report.clone());
+            let (outline, why);
+            (output, outline, why) = blocking(move || {
+                let ((outline, files), why) = match fetched {
+                    Ok(fetched) => (fetched, None),
+                    Err(error) => (store.repack(&stored, &report)?, Some(error.to_string())),
+                };
+                output.add_image(&outline, files).map_err(unwritable)?;
+                Ok((output, outline, why))
+            })
+            .await?;
+            let id = Digest::of(&outline.config);
+            let layers = outline.layers.iter().map(|layer| blob_path(&layer.digest)).collect();
+            saved.push(Saved { config: blob_path(&id), repo_tags: image.tags.clone(), layers });
+            let names = if image.tags.is_empty() && why.is_none() { &image.digests } else { &image.tags };
+            index.extend(outline.manifests.iter().take(1).flat_map(|top| index_entries(top, names)));
+            outcomes.push(why.map_or(Exported::Fetched, |why| Exported::Repacked { why, new_id: id.to_string() }));
+        }
+        let listings = [
+            ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+            ("index.json", json!({"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": index})),
+            ("manifest.json", json!(saved)),
+        ];
+        blocking(move || output.finish(&listings).map_err(unwritable)).await?;
+        Ok(outcomes)
+    }
+
+    async fn fetch_again(&self, image: &Arc<Image>, login: &Login, report: &Report) -> Result<(Outline, Vec<File>)> {
+        let mut fault = Error::Invalid("it did not come from a registry".into());
+        let (store, stored) = (self.clone(), image.clone());
+        let outline = blocking(move || store.outline(&stored)).await?;
+        for name in image.digests.iter().filter(|_| !outline.manifests.is_empty()) {
+            for endpoint in self.endpoints(&Reference::parse(name)?, login).await? {
+                let place = endpoint.api.to_string();
+                let fetch = async {
+                    let repository = Repository::open(endpoint).await?;
+                    // Unlike a layer, a manifest is not retried when nothing answers.
+                    repository.manifest(outline.manifests[0].digest.as_str()).await?;
+                    let meter = Meter::new(label(image), outline.layers.iter().map(|layer| layer.size).sum(), report);
+                    let mut files = Vec::new();
+                    for layer in &outline.layers {
+                        files.push(self.fetch_layer(&repository, layer, &meter).await?);
+                    }
+                    Ok::<_, Error>(files)
+                };
+                match fetch.await {
+                    Ok(files) => return Ok((outline, files)),
+                    Err(error) => fault = error.about(place),
+                }
+            }
+        }
+        Err(fault)
+    }
+
+    async fn fetch_layer(&self, repository: &Repository, layer: &Descriptor, meter: &Meter) -> Result<File> {
+        let mut file = Hashing::like(&layer.digest, self.scratch_file()?);
+        let mut download = Download::new(repository, layer, 0);
+        while let Some(chunk) = download.next().await? {
+            meter.advance(chunk.len() as u64);
+            let root = self.options().root.clone();
+            file = blocking(move || file.write_all(&chunk).at(&root).map(|()| file)).await?;
+        }
+        layer.digest.expect(&file.digest()).map(|()| file.inner)
+    }
+
+    fn repack(&self, image: &Image, report: &Report) -> Result<(Outline, Vec<File>)> {
+        let _claim = self.claim(&image.content.config.digest, &image.content.stack)?;
+        let folders = image.content.stack.iter().rev().map(|diff_id| self.whole_layer(diff_id));
+        let folders = folders.collect::<Result<Vec<_>>>()?;
+        let meter = Meter::new(label(image), folders.iter().map(|(_, summary)| summary.bytes).sum(), report);
+        let (mut layers, mut diff_ids, mut files) = (Vec::new(), Vec::new(), Vec::new());
+        for (folder, summary) in folders {
+            let packed = Hashing::new(self.scratch_file()?);
+            let mut tar = Hashing::new(flate2::write::GzEncoder::new(packed, flate2::Compression::default()));
+            layer::pack::pack(&folder, &mut tar).at(&folder)?;
+            diff_ids.push(tar.digest());
+            let packed = tar.inner.finish().at(&folder)?;
+            layers.push(Descriptor::new(&format!("{OCI_LAYER}+gzip"), packed.digest(), packed.bytes));
+            files.push(packed.inner);
+            meter.advance(summary.bytes);
+        }
+        let mut config: serde_json::Map<String, Value> =
+            manifest::parse("image configuration", &self.configuration(image)?)?;
+        config.insert("rootfs".into(), json!({"type": "layers", "diff_ids": diff_ids}));
+        // The history must have one step for each layer, and repeated layers are stored once.
+        config.remove("history");
+        let config = Value::Object(config).to_string().into_bytes();
+        let manifest = json!({"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": Descriptor::of(OCI_CONFIG, &config), "layers": layers});
+        let manifest = manifest.to_string().into_bytes();
+        let top = Descriptor::of(OCI_MANIFEST, &manifest);
+        Ok((Outline { documents: vec![(top.digest.clone(), manifest)], manifests: vec![top], config, layers }, files))
+    }
+}
+
+impl Output {
+    fn add_image(&mut self, outline: &Outline, layers: Vec<File>) -> io::Result<()> {
+        let config = (Digest::of(&outline.config), outline.config.clone());
+        for (digest, data) in outline.documents.iter().chain([&config]) {
+            if self.written.insert(digest.clone()) {
+                self.add(&blob_path(digest), data.len() as u64, &mut &data[..])?;
+            }
+        }
+        for (layer, mut file) in outline.layers.iter().zip(layers) {
+            if self.written.insert(layer.digest.clone()) {
+                file.rewind()?;
+                self.add(&blob_path(&layer.digest), layer.size, &mut file)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, size: u64, data: &mut dyn io::Read) -> io::Result<()> {
+        let mut header = tar::Header::new_gnu();
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_size(size);
+        self.tar.append_data(&mut header, name, data)
+    }
+
+    fn finish(mut self, listings: &[(&str, Value)]) -> io::Result<()> {
+        for (name, listing) in listings {
+            let text = listing.to_string();
+            self.add(name, text.len() as u64, &mut text.as_bytes())?;
+        }
+        self.tar.into_inner()?.flush()
+    }
+}
+
+fn index_entries(top: &Descriptor, names: &[String]) -> Vec<Descriptor> {
+    let named = |name: &String| Descriptor {
+        annotations: [CONTAINERD_NAME, OCI_NAME].map(|key| (key.to_owned(), name.clone())).into(),
+        ..top.clone()
+    };
+    if names.is_empty() { vec![top.clone()] } else { names.iter().map(named).collect() }
+}
+
+fn label(image: &Image) -> &str {
+    image.names().next().unwrap_or(&image.id)
+}
+
+fn blob_path(digest: &Digest) -> String {
+    format!("blobs/{}/{}", digest.algorithm(), digest.hex())
+}
+
+fn unwritable(cause: io::Error) -> Error {
+    Error::File { path: "the archive".into(), cause }
+}

@@ -1,0 +1,97 @@
+//! The import folder: archives that are put there are loaded, and their images are pinned while they stay.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use futures::{FutureExt, StreamExt};
+use inotify::{EventStream, Inotify, WatchMask};
+
+use super::Report;
+use crate::error::{At, Result, blocking};
+use crate::store::{Archive, Store};
+
+const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
+
+impl Store {
+    /// Follows the import folder for good. `caught_up` is called whenever all that it holds has been dealt with.
+    pub async fn watch_import_folder(&self, caught_up: impl Fn()) {
+        let folder = &self.options().import_folder;
+        // Archives that failed are tried again only when they change.
+        let mut failed = BTreeMap::new();
+        let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024]));
+        loop {
+            let watched = events.as_mut().map_err(|error| error.to_string()).and_then(|events| watch(events, folder));
+            if let Err(error) = self.load_folder(&mut failed).await {
+                tracing::warn!(%error, "cannot load the import folder");
+            }
+            caught_up();
+            let (Ok(()), Ok(events)) = (&watched, &mut events) else {
+                let (folder, error) = (folder.display(), watched.err().unwrap_or_default());
+                return tracing::warn!(%folder, %error, "cannot watch the import folder; it is read only at start-up");
+            };
+            events.next().await;
+            while let Some(Some(Ok(_))) = events.next().now_or_never() {}
+        }
+    }
+
+    async fn load_folder(&self, failed: &mut BTreeMap<String, Archive>) -> Result<()> {
+        let (folder, quiet) = (self.options().import_folder.clone(), Arc::new(|_: &str, _| ()) as Report);
+        let present = blocking(move || list(&folder)).await?;
+        failed.retain(|name, _| present.contains_key(name));
+        for (name, found) in &present {
+            let same = |known: &&Archive| (known.size, known.modified) == (found.size, found.modified);
+            let whole = |known: &Archive| known.images.iter().all(|id| self.resolve(id).is_some());
+            if self.index().archives.get(name).filter(same).is_some_and(whole)
+                || failed.get(name).filter(same).is_some()
+            {
+                continue;
+            }
+            match self.import(&self.options().import_folder.join(name), false, &quiet).await {
+                Ok(images) => {
+                    let tags: Vec<_> = images.iter().flat_map(|image| &image.tags).collect();
+                    tracing::info!(archive = ?name, ?tags, "imported images");
+                    let loaded = Archive { images: images.iter().map(|image| image.id.clone()).collect(), ..*found };
+                    let (store, name) = (self.clone(), name.clone());
+                    blocking(move || store.change(|index| drop(index.archives.insert(name, loaded)))).await?;
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot import an archive");
+                    failed.insert(name.clone(), found.clone());
+                }
+            }
+        }
+        let store = self.clone();
+        blocking(move || store.change(|index| index.archives.retain(|name, _| present.contains_key(name))))
+            .await
+            .map(drop)
+    }
+}
+
+/// Also makes the folder again after it was removed. A plain file counts once it is closed, and not when it is made.
+fn watch(events: &mut EventStream<[u8; 1024]>, folder: &Path) -> Result<(), String> {
+    let mask =
+        WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
+    std::fs::create_dir_all(folder)
+        .and_then(|()| events.watches().add(folder, mask))
+        .map(drop)
+        .map_err(|error| error.to_string())
+}
+
+fn list(folder: &Path) -> Result<BTreeMap<String, Archive>> {
+    let mut archives = BTreeMap::new();
+    for entry in std::fs::read_dir(folder).at(folder)? {
+        let path = entry.at(folder)?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        match std::fs::metadata(&path) {
+            _ if name.starts_with('.') => {}
+            Ok(file) if file.is_file() && ENDINGS.iter().any(|ending| name.ends_with(ending)) => {
+                let modified = (file.mtime(), file.mtime_nsec());
+                archives.insert(name, Archive { size: file.size(), modified, images: Vec::new() });
+            }
+            _ => tracing::warn!(?path, endings = ?ENDINGS, "ignoring what is not an archive in the import folder"),
+        }
+    }
+    Ok(archives)
+}
