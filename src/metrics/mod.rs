@@ -1,1 +1,5 @@
-//! What monitoring reads.
+//! What monitoring reads: `/stats/summary` and the Prometheus endpoints.
+
+mod registry;
+pub mod series;
+mod text;

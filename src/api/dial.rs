@@ -1,0 +1,169 @@
+//! Makes one connection to the API server. The kubeconfig is read each time, so replaced credentials are picked up.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use http::{Request, Response, Uri};
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+/// A dead peer or path is noticed within the sum of these.
+const PING_AFTER: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub type Sender = BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>;
+
+/// Where the server is, and how to sign in.
+#[derive(Clone, Debug)]
+pub struct Login {
+    pub kubeconfig: PathBuf,
+    /// A file with a certificate and its key, in place of the kubeconfig's credentials.
+    pub certificate: Option<PathBuf>,
+}
+
+pub struct Link {
+    pub sender: Sender,
+    /// None for HTTP/1, whose connection carries one request.
+    pub shared: Option<http2::SendRequest<Body>>,
+}
+
+impl Login {
+    pub async fn read(&self) -> Result<kube::Config> {
+        let read = async {
+            let mut file = Kubeconfig::read_from(&self.kubeconfig)?;
+            if let Some(pem) = self.certificate.as_ref().map(|path| path.to_string_lossy().into_owned()) {
+                let (client_certificate, client_key) = (Some(pem.clone()), Some(pem));
+                let user = kube::config::AuthInfo { client_certificate, client_key, ..Default::default() };
+                file.auth_infos.iter_mut().for_each(|named| named.auth_info = Some(user.clone()));
+            }
+            anyhow::Ok(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
+        };
+        read.await.with_context(|| format!("kubeconfig {}", self.kubeconfig.display()))
+    }
+
+    pub(super) async fn dial(&self) -> Result<Link> {
+        let config = self.read().await?;
+        let url = config.cluster_url.clone();
+        connect(config).await.with_context(|| url.to_string())
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+async fn connect(config: kube::Config) -> Result<Link> {
+    let tcp = reach(&config).await?;
+    // Either may run a credential plugin.
+    let (config, tls, auth) = tokio::task::spawn_blocking(move || {
+        let secure = config.cluster_url.scheme_str() == Some("https");
+        let (tls, auth) = (secure.then(|| config.rustls_client_config()).transpose()?, config.auth_layer()?);
+        anyhow::Ok((config, tls, auth))
+    })
+    .await??;
+
+    let (stream, h2): (Box<dyn Stream>, bool) = match tls {
+        None => (Box::new(tcp), false),
+        Some(mut tls) => {
+            tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+            let name = config.tls_server_name.as_deref().unwrap_or(host(&config.cluster_url));
+            let connector = tokio_rustls::TlsConnector::from(Arc::new(tls));
+            let stream = connector.connect(ServerName::try_from(name.to_owned())?, tcp).await.map_err(explain_clock)?;
+            let h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            (Box::new(stream), h2)
+        }
+    };
+    let Link { sender, shared } = if h2 { multiplexed(stream).await? } else { single(stream).await? };
+    let layers = ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(auth);
+    Ok(Link { sender: Sender::new(layers.service(sender)), shared })
+}
+
+fn host(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+/// Connects, through the kubeconfig's proxy or the environment's if there is one.
+async fn reach(config: &kube::Config) -> Result<TcpStream> {
+    let url = &config.cluster_url;
+    let mut direct = HttpConnector::new();
+    direct.enforce_http(false);
+    direct.set_nodelay(true);
+    direct.set_keepalive(Some(PING_AFTER));
+    direct.set_keepalive_interval(Some(PING_TIMEOUT / 3));
+    direct.set_keepalive_retries(Some(3));
+
+    // kube copies HTTPS_PROXY into its configuration, without regard to NO_PROXY.
+    let inherited = ["HTTPS_PROXY", "https_proxy"].iter().flat_map(std::env::var).flat_map(|text| text.parse::<Uri>());
+    let inherited: Vec<_> = inherited.collect();
+    let local = host(url) == "localhost" || host(url).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+    let proxy = match &config.proxy_url {
+        Some(own) if !inherited.contains(own) => Matcher::builder().all(own.to_string()).build().intercept(url),
+        _ => Matcher::from_env().intercept(url).filter(|_| !local),
+    };
+    let Some(proxy) = proxy else { return Ok(direct.oneshot(url.clone()).await?.into_inner()) };
+    anyhow::ensure!(
+        proxy.uri().scheme_str() == Some("http"),
+        "proxy {}: only http:// proxies are supported",
+        proxy.uri()
+    );
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), direct);
+    if let Some(login) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(login.clone());
+    }
+    Ok(tunnel.oneshot(url.clone()).await.with_context(|| format!("proxy {}", proxy.uri()))?.into_inner())
+}
+
+fn explain_clock(error: std::io::Error) -> anyhow::Error {
+    use rustls::CertificateError::{NotValidYet, NotValidYetContext};
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })) => anyhow!(
+            "the server's certificate is not yet valid: this machine's clock says {:.0}, and is probably not set",
+            jiff::Timestamp::now()
+        ),
+        _ => error.into(),
+    }
+}
+
+async fn multiplexed(stream: Box<dyn Stream>) -> Result<Link> {
+    let (shared, connection) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_AFTER)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .keep_alive_while_idle(true)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    tokio::spawn(connection);
+    let sender = shared.clone();
+    let send = move |request| {
+        let mut sender = sender.clone();
+        async move { Ok(sender.send_request(request).await?) }
+    };
+    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: Some(shared) })
+}
+
+async fn single(stream: Box<dyn Stream>) -> Result<Link> {
+    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let sender = Arc::new(tokio::sync::Mutex::new(sender));
+    let send = move |mut request: Request<Body>| {
+        let sender = sender.clone();
+        async move {
+            let url = std::mem::take(request.uri_mut());
+            request.headers_mut().insert(http::header::HOST, url.authority().map_or("", |host| host.as_str()).parse()?);
+            *request.uri_mut() = url.path_and_query().map_or("/", |path| path.as_str()).parse()?;
+            Ok(sender.lock().await.send_request(request).await?)
+        }
+    };
+    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: None })
+}

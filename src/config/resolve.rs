@@ -1,0 +1,76 @@
+//! Lays defaults under the files' document and flags over it.
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+
+use super::flags::Flags;
+use super::schema::Field;
+use super::table::{Config, FIELDS, KEEPS_ZERO};
+use super::{document, duration, gates, validate};
+
+pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> Result<Config> {
+    let mut values = Vec::with_capacity(FIELDS.len());
+    for field in FIELDS {
+        let value = value_of(field, document, flags).map_err(|cause| anyhow!("{}: {cause}", field.name()))?;
+        if !field.ignored.is_empty() && value != field.default() && !is_zero(&value) {
+            warnings.push(format!("{} has no effect: {}", field.name(), field.ignored));
+        }
+        values.push(value);
+    }
+    let mut config = Config::from_values(values).map_err(anyhow::Error::msg)?;
+
+    if config.node_name.trim().is_empty() {
+        config.node_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    }
+    config.node_name = config.node_name.trim().to_lowercase();
+    config.root_dir = std::path::absolute(&config.root_dir).context("--root-dir")?;
+    config.cert_dir = std::path::absolute(&config.cert_dir).context("--cert-dir")?;
+    if config.merge_default_eviction_settings {
+        for (signal, threshold) in Config::default().eviction_hard {
+            config.eviction_hard.entry(signal).or_insert(threshold);
+        }
+    }
+    let unset = |path| is_zero(&document[path]);
+    if unset("nodeStatusReportFrequency") && !unset("nodeStatusUpdateFrequency") {
+        config.node_status_report_frequency = config.node_status_update_frequency;
+    }
+    let serial_unset = document["serializeImagePulls"].is_null() && flags.uses("serialize-image-pulls").is_none();
+    if serial_unset && config.max_parallel_image_pulls.is_some_and(|pulls| pulls > 1) {
+        config.serialize_image_pulls = false;
+    }
+    validate::validate(&config)?;
+    warnings.extend(gates::warnings(&config.feature_gates));
+    Ok(config)
+}
+
+fn value_of(field: &Field, document: &Value, flags: &Flags) -> Result<Value, String> {
+    let mut value = if field.path.is_empty() { Value::Null } else { document::get(document, field.path).clone() };
+    let default = field.default();
+    if value.is_null() || (is_zero(&value) && !KEEPS_ZERO.contains(&field.path)) {
+        value = default.clone();
+    }
+    if let Some(uses) = flags.uses(field.flag) {
+        let mut given = (field.from_flag)(uses)?;
+        if let ("featureGates", Some(given), Some(in_file)) = (field.path, given.as_object_mut(), value.as_object()) {
+            for (gate, on) in in_file {
+                given.entry(gate).or_insert(on.clone());
+            }
+        }
+        value = given;
+    }
+    (field.check)(&value)?;
+    let as_duration = |value: &Value| value.as_str().filter(|text| *text != "0").and_then(duration::parse);
+    Ok(match (as_duration(&default), as_duration(&value)) {
+        (Some(_), Some(duration)) => json!(duration::format(duration)),
+        _ => value,
+    })
+}
+
+fn is_zero(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty() || duration::parse(text).is_some_and(|duration| duration.is_zero()),
+        _ => false,
+    }
+}

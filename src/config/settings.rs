@@ -1,0 +1,135 @@
+//! Settings that upstream has no field for: `/etc/coracle/config.yaml`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use tracing::{error, warn};
+
+use crate::{state_file, yaml};
+
+pub const SETTINGS_FILE: &str = "/etc/coracle/config.yaml";
+const LAST_GOOD: &str = "/var/lib/coracle/last-good-settings.json";
+const LAST_GOOD_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Settings {
+    /// Keep the API server's pods on disk, and start them after a boot without it.
+    pub offline_start: bool,
+    /// Outside OCI runtimes, by RuntimeClass handler.
+    pub runtime_handlers: BTreeMap<String, RuntimeHandler>,
+    pub network: NetworkSettings,
+    /// Devices offered to pods, by resource name.
+    pub host_devices: BTreeMap<String, HostDevices>,
+    pub images: ImageSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RuntimeHandler {
+    pub path: PathBuf,
+    /// Given before the runtime's subcommand.
+    #[serde(default)]
+    pub args: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NetworkSettings {
+    /// Whether the built-in bridge serves while there is no CNI configuration. Unset: on a standalone node.
+    pub builtin: Option<bool>,
+    /// The bridge's ranges, in place of the node's podCIDR.
+    pub subnets: Vec<IpNet>,
+    /// Destinations that see a pod's own address: the pod ranges of the other nodes.
+    pub no_masquerade: Vec<IpNet>,
+    pub mtu: Option<u32>,
+    pub cni_conf_dir: Option<PathBuf>,
+    pub cni_bin_dirs: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostDevices {
+    /// Device files; `*` and `?` match within a file's name.
+    pub paths: Vec<String>,
+    /// How many containers may hold each device at once. Unset: one.
+    pub shares: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageSettings {
+    pub registries_file: Option<PathBuf>,
+    pub import_folder: Option<PathBuf>,
+}
+
+impl Settings {
+    /// The settings in force: the file's, the defaults without one, or the last good ones if it is invalid.
+    pub fn load() -> Result<Self> {
+        let saved = || state_file::load::<Self>(Path::new(LAST_GOOD), LAST_GOOD_VERSION);
+        let read =
+            if Path::new(SETTINGS_FILE).exists() { Self::read(Path::new(SETTINGS_FILE)) } else { Ok(<_>::default()) };
+        match read {
+            Ok((settings, warnings)) => {
+                warnings.iter().for_each(|warning| warn!("{warning}"));
+                if saved().unwrap_or_default() != settings
+                    && let Err(cause) = state_file::save(Path::new(LAST_GOOD), LAST_GOOD_VERSION, &settings)
+                {
+                    warn!("cannot remember these settings in {LAST_GOOD}: {cause}");
+                }
+                Ok(settings)
+            }
+            Err(cause) => match saved() {
+                Some(settings) => {
+                    error!("the settings are refused, and the last good ones are used: {cause:#}");
+                    Ok(settings)
+                }
+                None => Err(cause),
+            },
+        }
+    }
+
+    /// Reads one file. Returns warnings too.
+    pub fn read(path: &Path) -> Result<(Self, Vec<String>)> {
+        let mut warnings = Vec::new();
+        let mut read = || {
+            let mut documents = yaml::documents(&yaml::read(path)?)?;
+            ensure!(documents.len() <= 1, "expected one document, found {}", documents.len());
+            let Some(mut document) = documents.pop() else { return Ok(Self::default()) };
+            // A section whose lines are all commented out is null.
+            document.as_object_mut().into_iter().for_each(|map| map.retain(|_, value| !value.is_null()));
+            let mut unknown = |field: serde_ignored::Path| {
+                warnings.push(format!("{}: unknown field {:?}", path.display(), field.to_string()));
+            };
+            let settings: Self =
+                serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut unknown))?;
+            settings.validate()?;
+            anyhow::Ok(settings)
+        };
+        Ok((read().with_context(|| path.display().to_string())?, warnings))
+    }
+
+    fn validate(&self) -> Result<()> {
+        for (name, devices) in &self.host_devices {
+            ensure!(name.contains('/'), "hostDevices: {name:?} needs a domain, as in example.com/serial");
+            ensure!(devices.paths.iter().all(|path| path.starts_with('/')), "hostDevices.{name}.paths: not absolute");
+            ensure!(devices.shares.is_none_or(|n| (1..=1000).contains(&n)), "hostDevices.{name}.shares: not 1 to 1000");
+        }
+        let subnets = &self.network.subnets;
+        ensure!(
+            subnets.len() < 2 || matches!(subnets[..], [a, b] if a.addr().is_ipv4() != b.addr().is_ipv4()),
+            "network.subnets: give one range, or one IPv4 and one IPv6 range"
+        );
+        for subnet in subnets {
+            ensure!(
+                subnet.max_prefix_len() - subnet.prefix_len() >= 2,
+                "network.subnets: {subnet} has no room for a pod"
+            );
+        }
+        ensure!(self.network.mtu.is_none_or(|mtu| (576..=65535).contains(&mtu)), "network.mtu: not 576 to 65535");
+        Ok(())
+    }
+}
