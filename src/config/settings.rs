@@ -66,6 +66,22 @@ pub struct ImageSettings {
     pub import_folder: Option<PathBuf>,
 }
 
+impl NetworkSettings {
+    pub fn options(&self, standalone: bool) -> coracle_net::Options {
+        let defaults = coracle_net::Options::default();
+        coracle_net::Options {
+            cni_conf_dir: self.cni_conf_dir.clone().unwrap_or(defaults.cni_conf_dir),
+            cni_bin_dirs: if self.cni_bin_dirs.is_empty() { defaults.cni_bin_dirs } else { self.cni_bin_dirs.clone() },
+            builtin: self.builtin.unwrap_or(standalone),
+            subnets: self.subnets.clone(),
+            await_pod_cidr: !standalone,
+            no_masquerade: self.no_masquerade.clone(),
+            mtu: self.mtu,
+            ..defaults
+        }
+    }
+}
+
 impl Settings {
     /// The settings in force: the file's, the defaults without one, or the last good ones if it is invalid.
     pub fn load() -> Result<Self> {

@@ -1,0 +1,49 @@
+//! The kernel switches that the bridge needs.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use super::BRIDGE;
+
+const IPV4: &str = "/proc/sys/net/ipv4/ip_forward";
+const IPV6: &str = "/proc/sys/net/ipv6/conf/all/forwarding";
+
+fn is(path: impl AsRef<Path>, value: &str) -> bool {
+    fs::read_to_string(path).is_ok_and(|text| text.trim() == value)
+}
+
+/// Turns forwarding on, and notes in the file `marks` if it was off.
+pub fn enable(ipv6: bool, marks: &Path) -> io::Result<()> {
+    let switch = if ipv6 { IPV6 } else { IPV4 };
+    if is(switch, "1") {
+        return Ok(());
+    }
+    writeln!(fs::File::options().create(true).append(true).open(marks)?, "{switch}")?;
+    if ipv6 {
+        // At 1, a host that forwards ignores router advertisements, and would lose its own default route.
+        for entry in fs::read_dir("/proc/sys/net/ipv6/conf")?.flatten().filter(|entry| entry.file_name() != "default") {
+            let (accept, name) = (entry.path().join("accept_ra"), entry.file_name());
+            if name == BRIDGE || name.as_encoded_bytes().starts_with(b"vc") {
+                continue;
+            } else if is(&accept, "1") {
+                fs::write(accept, "2")?;
+            }
+        }
+    }
+    fs::write(switch, "1")
+}
+
+pub fn restore(marks: &Path) -> io::Result<()> {
+    let Ok(text) = fs::read_to_string(marks) else { return Ok(()) };
+    [IPV4, IPV6].into_iter().filter(|switch| text.contains(switch)).try_for_each(|switch| fs::write(switch, "0"))?;
+    fs::remove_file(marks)
+}
+
+/// Lets 127.0.0.1 reach a host port. Call it only once the rules keep pods away from the host's loopback.
+pub fn route_localhost() -> io::Result<()> {
+    match fs::write(format!("/proc/sys/net/ipv4/conf/{BRIDGE}/route_localnet"), "1") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        written => written,
+    }
+}

@@ -1,0 +1,158 @@
+//! The bridge, veth pairs, addresses and routes, by rtnetlink.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd};
+
+use ipnet::IpNet;
+use rtnetlink::packet_route::address::AddressHeaderFlags;
+use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
+use rtnetlink::{Handle, LinkBridge, LinkBridgePort, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::thread::LinkNameSpaceType;
+
+use super::BRIDGE;
+use super::leases::{Lease, gateway};
+use crate::error::{Doing, blocking};
+use crate::{Error, PodNetwork};
+
+const INTERFACE: &str = "eth0";
+
+fn control_socket() -> io::Result<rustix::fd::OwnedFd> {
+    Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
+/// Brings up `lo` in the calling thread's network namespace.
+pub fn loopback_up() -> io::Result<()> {
+    // SAFETY: ifreq is plain data, for which all zeroes is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as libc::c_char));
+    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as libc::c_short;
+    let socket = control_socket()?;
+    // SAFETY: the socket is open, and SIOCSIFFLAGS reads one ifreq, which outlives the call.
+    let failed = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) } < 0;
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn index(name: &str) -> io::Result<u32> {
+    Ok(rustix::net::netdevice::name_to_index(control_socket()?, name)?)
+}
+
+/// A connection in the calling thread's namespace. It closes with its handle.
+fn open() -> io::Result<Handle> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+fn errno(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => message.to_io(),
+        other => io::Error::other(other),
+    }
+}
+
+/// An interface's name has 15 characters.
+pub fn veth_name(id: &str) -> String {
+    format!("vc{}", &id[..id.len().min(13)])
+}
+
+/// The same address always has the same MAC address, so that neighbour caches stay right when it is given again.
+fn mac(address: Option<IpNet>) -> Vec<u8> {
+    let mut hasher = DefaultHasher::new();
+    std::hash::Hash::hash(&address, &mut hasher);
+    [&[0x02], &hasher.finish().to_be_bytes()[..5]].concat()
+}
+
+async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<()> {
+    let mut request = handle.address().add(link, address.addr(), address.prefix_len()).replace();
+    if address.addr().is_ipv6() {
+        // The leases rule out a duplicate, and detection would keep the address unusable for a second.
+        request.message_mut().header.flags |= AddressHeaderFlags::Nodad;
+    }
+    request.execute().await.map_err(errno)
+}
+
+async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32> {
+    if index(BRIDGE).is_err() {
+        let address = mac(lease.addresses.first().copied().map(gateway));
+        match host
+            .link()
+            .add(LinkBridge::new(BRIDGE).address(address).mtu(mtu).up().build())
+            .execute()
+            .await
+            .map_err(errno)
+        {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            added => added?,
+        }
+    }
+    let bridge = index(BRIDGE)?;
+    for address in &lease.addresses {
+        add_address(host, bridge, gateway(*address)).await?;
+    }
+    Ok(bridge)
+}
+
+pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Error> {
+    let host = open().doing("open a netlink socket")?;
+    let bridge = ensure_bridge(&host, lease, mtu)
+        .await
+        .doing(format!("make the bridge {BRIDGE} (it needs the bridge module)"))?;
+    let netns = File::open(&pod.netns).doing(format!("open {}", pod.netns.display()))?;
+    let name = veth_name(&pod.id);
+    let pair = async {
+        let peer = LinkUnspec::new_with_name(INTERFACE).address(mac(lease.addresses.first().copied())).mtu(mtu);
+        let peer = InfoData::Veth(InfoVeth::Peer(peer.setns_by_fd(netns.as_raw_fd()).build()));
+        let ours = LinkMessageBuilder::<LinkVeth>::new_with_info_kind(InfoKind::Veth).set_info_data(peer);
+        host.link()
+            .add(ours.name(name.clone()).mtu(mtu).controller(bridge).up().build())
+            .execute()
+            .await
+            .map_err(errno)?;
+        // Lets a pod reach itself through its host port or its Service.
+        host.link().set_port(LinkBridgePort::new(index(&name)?).hairpin(true).build()).execute().await.map_err(errno)
+    };
+    pair.await.doing(format!("make the veth pair {name} (it needs the veth module)"))?;
+    configure_inside(netns, lease).await.doing(format!("configure {INTERFACE} in {}", pod.netns.display()))
+}
+
+async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
+    let runtime = tokio::runtime::Handle::current();
+    let enter = move || {
+        rustix::thread::move_into_link_name_space(netns.as_fd(), Some(LinkNameSpaceType::Network))?;
+        let _context = runtime.enter();
+        io::Result::Ok((open()?, index(INTERFACE)?))
+    };
+    // A thread of its own, so that no pooled thread is left in the pod's namespace.
+    let entered =
+        move || std::thread::Builder::new().spawn(enter)?.join().map_err(|_| io::Error::other("the thread failed"))?;
+    let (inside, link) = blocking(entered).await?;
+    inside.link().set(LinkUnspec::new_with_index(link).up().build()).execute().await.map_err(errno)?;
+    for address in &lease.addresses {
+        add_address(&inside, link, *address).await?;
+        let route = RouteMessageBuilder::<IpAddr>::new().gateway(gateway(*address).addr()).map_err(io::Error::other)?;
+        inside.route().add(route.output_interface(link).build()).execute().await.map_err(errno)?;
+    }
+    Ok(())
+}
+
+/// Deletes a link, if it exists.
+pub async fn delete(name: &str) -> Result<(), Error> {
+    let Ok(link) = index(name) else { return Ok(()) };
+    // The kernel does the work inside the send, and waits there for an RCU grace period.
+    let delete = move || {
+        let (connection, handle, _) = rtnetlink::new_connection()?;
+        let request = Box::pin(handle.link().del(link).execute());
+        match tokio::runtime::Handle::current().block_on(futures::future::select(request, connection)) {
+            futures::future::Either::Left((answer, _)) => answer.map_err(errno),
+            futures::future::Either::Right(_) => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    };
+    match blocking(delete).await {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        deleted => deleted.doing(format!("delete the link {name}")),
+    }
+}

@@ -1,0 +1,45 @@
+use std::io;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("no CNI configuration in {0}")]
+    NoConfiguration(PathBuf),
+    #[error("CNI configuration {file}: {cause}")]
+    Configuration { file: PathBuf, cause: String },
+    #[error("CNI plugin {plugin:?} is in none of {folders:?}")]
+    NoPlugin { plugin: String, folders: Vec<PathBuf> },
+    #[error("CNI plugin {plugin:?} failed ({command}): {cause}")]
+    Plugin { plugin: String, command: &'static str, cause: String },
+    #[error("CNI network {0:?} gave eth0 no address")]
+    NoAddress(String),
+    #[error("the built-in network waits for the node's podCIDR; or set network.subnets")]
+    NoSubnet,
+    #[error("every address of {0} is taken")]
+    SubnetFull(IpNet),
+    #[error("host port {port} is taken by pod {pod}")]
+    PortTaken { port: u16, pod: String },
+    #[error("{what}: {value:?} is not valid")]
+    Invalid { what: &'static str, value: String },
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: io::Error },
+}
+
+pub(crate) trait Doing<T> {
+    fn doing(self, action: impl Into<String>) -> Result<T, Error>;
+}
+
+impl<T> Doing<T> for io::Result<T> {
+    fn doing(self, action: impl Into<String>) -> Result<T, Error> {
+        self.map_err(|cause| Error::System { action: action.into(), cause })
+    }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
