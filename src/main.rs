@@ -20,6 +20,7 @@ mod server;
 mod spec;
 mod state_file;
 mod volumes;
+mod wiring;
 mod yaml;
 
 fn main() {}

@@ -1,1 +1,148 @@
-//! A pod's volumes.
+//! Pods' volumes.
+//!
+//! - `pod` sets up each volume by its kind, and turns them into a container's mounts.
+//! - `render`, `projected` and `atomic` make files from API objects.
+//! - `source` and `persistent` follow a claim to its storage: `local`, NFS, `flex` or `csi`.
+//! - `clean_up` takes all of it down from what is on disk, through `tree`, which never deletes across a mount.
+
+mod atomic;
+mod clean_up;
+mod csi;
+mod empty_dir;
+mod flex;
+mod host_path;
+mod layout;
+mod local;
+mod locks;
+mod mount;
+mod ownership;
+mod persistent;
+mod pod;
+mod projected;
+mod render;
+mod source;
+mod sub_path;
+mod tree;
+mod usage;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+use self::layout::PodFolder;
+pub use self::locks::Locks;
+use self::pod::{Attached, Site};
+pub use self::pod::{PodVolumes, recursive_read_only};
+pub use self::projected::dismantle;
+pub use self::tree::{Footprint, measure, remove_tree};
+pub use self::usage::{Figures, VolumeUsage};
+use crate::config::{self, Config};
+use crate::events::Recorder;
+use crate::node::{Facts, Node};
+use crate::objects::{PodObjects, Server};
+use crate::plugins::Drivers;
+use crate::spec::PodExt;
+
+#[derive(Clone)]
+pub struct Volumes(Arc<Shared>);
+
+struct Shared {
+    root: PathBuf,
+    config: config::Live,
+    server: Server,
+    node: Node,
+    drivers: Drivers,
+    events: Recorder,
+    pods: Mutex<BTreeMap<String, Weak<Attached>>>,
+    /// Shared by work on a pod's volumes, and taken whole by their tear-down.
+    pod_locks: Locks,
+    /// Drivers expect one call at a time for each volume.
+    volume_locks: Locks,
+    /// Held from reading the volumes in use to reporting them.
+    reporting: Mutex<()>,
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let work: Box<dyn FnOnce() -> Result<T> + Send> = Box::new(work);
+    tokio::task::spawn_blocking(work).await?
+}
+
+impl Shared {
+    fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    fn facts(&self) -> Arc<Facts> {
+        self.node.facts().borrow().clone()
+    }
+
+    fn pods(&self) -> MutexGuard<'_, BTreeMap<String, Weak<Attached>>> {
+        self.pods.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// It blocks.
+    fn report_in_use(&self) -> Result<()> {
+        let _held = self.reporting.lock().unwrap_or_else(PoisonError::into_inner);
+        let in_use = csi::in_use(&self.root)?;
+        self.node.report(|reported| reported.volumes_in_use = Some(in_use));
+        Ok(())
+    }
+}
+
+impl Volumes {
+    /// Tells the node which attached volumes are still in use from before.
+    pub async fn open(config: config::Live, server: Server, node: Node, drivers: Drivers, events: Recorder) -> Self {
+        let root = config.borrow().root_dir.clone();
+        let (pods, pod_locks, volume_locks, reporting) = Default::default();
+        let shared =
+            Arc::new(Shared { root, config, server, node, drivers, events, pods, pod_locks, volume_locks, reporting });
+        let volumes = Self(shared.clone());
+        if let Err(error) = blocking(move || shared.report_in_use()).await {
+            tracing::warn!("cannot tell which volumes are in use: {error:#}");
+        }
+        volumes
+    }
+
+    /// Sets up the volumes that the pod's containers use. It may be called again after a failure or a restart.
+    pub async fn set_up(&self, pod: &Arc<Pod>, objects: &PodObjects) -> Result<PodVolumes> {
+        let folder = PodFolder::new(&self.0.root, pod.uid())?;
+        let site =
+            Site { volumes: self.0.clone(), folder, pod: watch::Sender::new(pod.clone()), objects: objects.clone() };
+        let volumes = PodVolumes::new(site);
+        volumes.set_up_for(pod.containers().collect()).await?;
+        self.0.pods().insert(pod.uid().to_owned(), Arc::downgrade(&volumes.0));
+        Ok(volumes)
+    }
+
+    /// Unmounts and removes the pod's volumes. After it succeeds, none is mounted under the pod's folder.
+    pub async fn tear_down(&self, uid: &str) -> Result<()> {
+        let attached = self.0.pods().remove(uid);
+        if let Some(attached) = attached.and_then(|attached| attached.upgrade()) {
+            attached.ready().clear();
+        }
+        tokio::spawn(clean_up::tear_down(self.0.clone(), PodFolder::new(&self.0.root, uid)?)).await?
+    }
+
+    /// The figures of a pod's volumes, no older than `volumeStatsAggPeriod`.
+    pub async fn usage(&self, uid: &str) -> Vec<VolumeUsage> {
+        self.measure(uid, self.0.config().volume_stats_agg_period, false).await
+    }
+
+    /// The figures of the volumes that the pod keeps on the node's disk, no older than `max_age`.
+    pub async fn ephemeral_usage(&self, uid: &str, max_age: Duration) -> Vec<VolumeUsage> {
+        self.measure(uid, max_age, true).await
+    }
+
+    async fn measure(&self, uid: &str, max_age: Duration, only_ephemeral: bool) -> Vec<VolumeUsage> {
+        let Some(attached) = self.0.pods().get(uid).and_then(Weak::upgrade) else { return Vec::new() };
+        let ready = attached.ready().clone();
+        let readings = ready.into_iter().map(|(name, ready)| usage::of(name, ready, max_age, only_ephemeral));
+        join_all(readings).await.into_iter().flatten().collect()
+    }
+}

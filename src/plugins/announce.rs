@@ -1,0 +1,130 @@
+//! Tells the cluster which drivers this node has. Registration itself never waits for the API server.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::registry::{Driver, Drivers, Protocol};
+use crate::node::Node;
+use crate::objects::{Server, path};
+
+const NODE_ID: &str = "csi.volume.kubernetes.io/nodeid";
+const STORAGE: &str = "apis/storage.k8s.io/v1";
+const RETRY: Duration = Duration::from_secs(10);
+/// Drivers that outlived the node's last run register within this, and so are never taken off the list.
+const SETTLING: Duration = Duration::from_secs(1);
+/// A DRA driver that is back within this keeps its ResourceSlices.
+const SLICE_GRACE: Duration = Duration::from_secs(30);
+
+type CsiDrivers = BTreeMap<String, Arc<Driver>>;
+
+/// Keeps the CSINode, and the Node's topology labels and ID annotation, true to the registered drivers.
+pub(super) async fn csi(drivers: Drivers, server: Server, node: Node) {
+    let (mut changes, mut facts, mut announced) = (drivers.0.subscribe(), node.facts(), None);
+    tokio::time::sleep(SETTLING).await;
+    loop {
+        let (now, all) = (facts.borrow_and_update().clone(), drivers.all(Protocol::Csi));
+        let wanted = now.uid.clone().map(|uid| (uid, all));
+        if let Some((uid, all)) = wanted.as_ref().filter(|_| wanted != announced) {
+            if let Err(error) = Box::pin(announce(&server, &now.name, uid, &now.labels, all)).await {
+                tracing::warn!("cannot announce this node's CSI drivers: {error:#}");
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+            announced = wanted;
+        }
+        tokio::select! {
+            Ok(()) = changes.changed() => {}
+            Ok(()) = facts.changed() => {}
+            else => return,
+        }
+    }
+}
+
+fn entry(driver: &Driver) -> Value {
+    let info = &driver.node_info;
+    let keys: Vec<_> = info.accessible_topology.iter().flat_map(|topology| topology.segments.keys()).collect();
+    let mut entry =
+        json!({"name": driver.name, "nodeID": info.node_id, "topologyKeys": (!keys.is_empty()).then_some(keys)});
+    if info.max_volumes_per_node > 0 {
+        entry["allocatable"] = json!({"count": info.max_volumes_per_node.min(i32::MAX.into())});
+    }
+    entry
+}
+
+fn node_patch(labels: &BTreeMap<String, String>, drivers: &CsiDrivers) -> Value {
+    let ids: BTreeMap<_, _> = drivers.iter().map(|(name, driver)| (name, &driver.node_info.node_id)).collect();
+    let mut patch = json!({"metadata": {"annotations": {NODE_ID: (!ids.is_empty()).then(|| json!(ids).to_string())}}});
+    for driver in drivers.values() {
+        for (key, value) in driver.node_info.accessible_topology.iter().flat_map(|topology| &topology.segments) {
+            match labels.get(key) {
+                None => patch["metadata"]["labels"][key] = json!(value),
+                Some(present) if present == value => {}
+                Some(present) => {
+                    tracing::warn!("CSI driver {} wants {key}={value}, but the node keeps {present}", driver.name)
+                }
+            }
+        }
+    }
+    patch
+}
+
+async fn announce(
+    server: &Server,
+    node: &str,
+    uid: &str,
+    labels: &BTreeMap<String, String>,
+    all: &CsiDrivers,
+) -> Result<()> {
+    let (own, wanted) =
+        (path(STORAGE, &["csinodes", node]), all.values().map(|driver| entry(driver)).collect::<Vec<_>>());
+    let found = server.get(&own).await.context("get the CSINode")?;
+    let present = found.as_ref().and_then(|found| found["spec"]["drivers"].as_array()).cloned().unwrap_or_default();
+    if !wanted.is_empty() || !present.is_empty() {
+        server.patch(&path("api/v1", &["nodes", node]), &node_patch(labels, all)).await.context("patch the Node")?;
+    }
+    let metadata =
+        json!({"name": node, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}]});
+    let object = |drivers: &[Value]| json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": {"drivers": drivers}});
+    let Some(found) = found else {
+        return server
+            .create(&path(STORAGE, &["csinodes"]), &object(&wanted))
+            .await
+            .map(drop)
+            .context("create the CSINode");
+    };
+    // An entry cannot be edited, only removed and added again.
+    let kept: Vec<_> = present.iter().filter(|entry| wanted.contains(entry)).cloned().collect();
+    if kept.len() < present.len() || found["metadata"]["ownerReferences"] != metadata["ownerReferences"] {
+        server.patch(&own, &object(&kept)).await.context("patch the CSINode")?;
+    }
+    if kept.len() < wanted.len() {
+        server.patch(&own, &object(&wanted)).await.context("patch the CSINode")?;
+    }
+    Ok(())
+}
+
+/// Deletes this node's ResourceSlices of DRA drivers that are gone, so that no pod is sent to their devices.
+pub(super) async fn withdraw_slices(drivers: Drivers, server: Server, node: String) {
+    let (mut changes, mut cleared_for) = (drivers.0.subscribe(), None);
+    loop {
+        while tokio::time::timeout(SLICE_GRACE, changes.changed()).await.is_ok() {}
+        let names: Vec<String> = drivers.all(Protocol::Dra).into_keys().collect();
+        if cleared_for.as_ref() != Some(&names) {
+            let others: String = names.iter().map(|name| format!(",spec.driver!={name}")).collect();
+            let selector: String =
+                form_urlencoded::byte_serialize(format!("spec.nodeName={node}{others}").as_bytes()).collect();
+            match server.delete(&format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector={selector}")).await {
+                Ok(()) => cleared_for = Some(names),
+                Err(error) => {
+                    tracing::debug!("cannot delete the ResourceSlices of departed drivers: {error:#}");
+                    continue;
+                }
+            }
+        }
+        let _ = changes.changed().await;
+    }
+}

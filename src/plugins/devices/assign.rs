@@ -1,0 +1,242 @@
+//! Gives devices to containers, and remembers who has which.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use coracle_proto::plugins::device::{
+    AllocateRequest, ContainerAllocateRequest, ContainerAllocateResponse, ContainerPreferredAllocationRequest, Device,
+    DevicePlugin, PreStartContainerRequest, PreferredAllocationRequest,
+};
+use k8s_openapi::api::core::v1::{Container, Pod};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use super::{DevicePlugins, Provider, TIMEOUT, host, is_healthy};
+use crate::plugins::socket::call;
+use crate::quantity::Amount;
+use crate::spec::{PodExt, Role};
+
+/// A pod's devices: by container, then by resource.
+pub type Holdings = BTreeMap<String, BTreeMap<String, Assignment>>;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Assignment {
+    ids: Vec<String>,
+    /// The boot in which the plugin answered; empty until it has. What it set up may not outlast a boot.
+    boot_id: String,
+    /// The plugin's ContainerAllocateResponse, in base64.
+    answer: String,
+}
+
+/// Picks `count` devices: the pod's own spare ones first, then those that the plugin prefers, then any that are free.
+fn choose(count: usize, spare: &[String], preferred: &[String], free: &[String]) -> Option<Vec<String>> {
+    let mut seen = BTreeSet::new();
+    let ranked = spare.iter().chain(preferred.iter().filter(|id| free.contains(id))).chain(free);
+    let chosen: Vec<String> = ranked.filter(|id| seen.insert(*id)).take(count).cloned().collect();
+    (chosen.len() == count).then_some(chosen)
+}
+
+/// The devices of init containers that have ended by the time `container` starts, and that no other container took.
+fn spare(pod: &Pod, held: &Holdings, container: &str, resource: &str) -> Vec<String> {
+    let mut spare = BTreeSet::new();
+    for member in pod.members().iter().take_while(|member| member.name() != container) {
+        for id in held.get(member.name()).and_then(|held| held.get(resource)).iter().flat_map(|held| &held.ids) {
+            if member.role == Role::Init {
+                spare.insert(id)
+            } else {
+                spare.remove(id)
+            };
+        }
+    }
+    spare.into_iter().cloned().collect()
+}
+
+impl DevicePlugins {
+    /// The container's limits that name devices.
+    fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
+        let (offers, limits) = (self.offers(), container.resources.iter().flat_map(|it| it.limits.iter().flatten()));
+        let counts = limits.map(|(name, count)| (name, Amount::of(count).whole().try_into().unwrap_or(0)));
+        counts
+            .filter(|(name, count)| *count > 0 && offers.contains_key(*name))
+            .map(|(name, n)| (name.clone(), n))
+            .collect()
+    }
+
+    fn assignment(&self, uid: &str, container: &str, resource: &str) -> Option<Assignment> {
+        self.ledger.entries().pods.get(uid)?.get(container)?.get(resource).cloned()
+    }
+
+    fn provider(&self, resource: &str) -> Provider {
+        self.offers().get(resource).map(|offer| offer.provider.clone()).unwrap_or_default()
+    }
+
+    fn healthy(&self, resource: &str) -> Vec<String> {
+        let offers = self.offers();
+        offers
+            .get(resource)
+            .iter()
+            .flat_map(|offer| &offer.devices)
+            .filter(is_healthy)
+            .map(|it| it.id.clone())
+            .collect()
+    }
+
+    /// Assigns what the pod does not hold yet. So a pod from before a restart is admitted even with its plugin away.
+    pub async fn admit(&self, pod: &Pod) -> Result<()> {
+        for container in pod.containers().collect::<Vec<_>>() {
+            for (resource, count) in self.wanted_by(container) {
+                if self.assignment(pod.uid(), &container.name, &resource).is_none() {
+                    let ids = self.reserve(pod, &container.name, &resource, count).await?;
+                    self.allocate(pod.uid(), &container.name, &resource, ids).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn reserve(&self, pod: &Pod, container: &str, resource: &str, count: usize) -> Result<Vec<String>> {
+        let candidates = |pods: &BTreeMap<String, Holdings>, mut free: Vec<String>| {
+            let held = pods.values().flat_map(Holdings::values).filter_map(|held| held.get(resource));
+            let held: BTreeSet<&String> = held.flat_map(|held| &held.ids).collect();
+            free.retain(|id| !held.contains(id));
+            (pods.get(pod.uid()).map(|held| spare(pod, held, container, resource)).unwrap_or_default(), free)
+        };
+        let healthy = self.healthy(resource);
+        ensure!(!healthy.is_empty(), "no healthy devices present; cannot allocate unhealthy devices {resource}");
+        let (spare, free) = candidates(&self.ledger.entries().pods, healthy);
+        let mut preferred = Vec::new();
+        if let Provider::Plugin(client, options) = self.provider(resource)
+            && options.get_preferred_allocation_available
+            && (spare.len() + 1..=spare.len() + free.len()).contains(&count)
+        {
+            let container_requests = vec![ContainerPreferredAllocationRequest {
+                available_device_ids: [&spare[..], &free].concat(),
+                must_include_device_ids: spare,
+                allocation_size: count.try_into()?,
+            }];
+            let asked = client.get_preferred_allocation(PreferredAllocationRequest { container_requests });
+            let answers = call("GetPreferredAllocation", TIMEOUT, asked).await?.container_responses;
+            preferred = answers.into_iter().next().unwrap_or_default().device_ids;
+        }
+        // Another pod may have taken some meanwhile, so the choice and its entry are made under one lock.
+        let healthy = self.healthy(resource);
+        let mut book = self.ledger.entries();
+        let (spare, free) = candidates(&book.pods, healthy);
+        let ids = choose(count, &spare, &preferred, &free).with_context(|| {
+            let available = spare.len() + free.len();
+            format!(
+                "requested number of devices unavailable for {resource}. Requested: {count}, Available: {available}"
+            )
+        })?;
+        let held = book.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
+        held.insert(resource.to_owned(), Assignment { ids: ids.clone(), ..Assignment::default() });
+        Ok(ids)
+    }
+
+    async fn allocate(&self, uid: &str, container: &str, resource: &str, ids: Vec<String>) -> Result<Assignment> {
+        let mut answer = ContainerAllocateResponse::default();
+        if let Provider::Plugin(client, _) = self.provider(resource) {
+            let request =
+                AllocateRequest { container_requests: vec![ContainerAllocateRequest { devices_ids: ids.clone() }] };
+            let answers = call("Allocate", TIMEOUT, client.allocate(request)).await?.container_responses;
+            answer = answers.into_iter().next().context("Allocate gave an empty answer")?;
+        } else if matches!(self.provider(resource), Provider::Absent) {
+            bail!("the device plugin for {resource} is gone");
+        }
+        let assignment =
+            Assignment { ids, boot_id: self.boot_id.clone(), answer: BASE64_STANDARD.encode(answer.encode_to_vec()) };
+        if let Some(held) = self.ledger.entries().pods.get_mut(uid).and_then(|held| held.get_mut(container)) {
+            held.insert(resource.to_owned(), assignment.clone());
+        }
+        self.ledger.save().await.map(|()| assignment)
+    }
+
+    /// What the container gets with each of its resources. It tells the plugins that the container is about to start.
+    pub async fn for_start(&self, pod: &Pod, container: &Container) -> Result<Vec<ContainerAllocateResponse>> {
+        let mut answers = Vec::new();
+        for (resource, count) in self.wanted_by(container) {
+            let mut assignment = match self.assignment(pod.uid(), &container.name, &resource) {
+                Some(assignment) => assignment,
+                None => {
+                    Assignment { ids: self.reserve(pod, &container.name, &resource, count).await?, ..<_>::default() }
+                }
+            };
+            let provider = self.provider(&resource);
+            if assignment.boot_id != self.boot_id {
+                ensure!(!matches!(provider, Provider::Absent), "waiting for the device plugin for {resource}");
+                assignment = self.allocate(pod.uid(), &container.name, &resource, assignment.ids).await?;
+            }
+            answers.push(match provider {
+                Provider::Host => tokio::task::spawn_blocking(move || host::grant(&assignment.ids)).await??,
+                Provider::Plugin(client, options) if options.pre_start_required => {
+                    let request = PreStartContainerRequest { devices_ids: assignment.ids.clone() };
+                    call("PreStartContainer", TIMEOUT, client.pre_start_container(request)).await?;
+                    assignment.answer()?
+                }
+                Provider::Plugin(..) | Provider::Absent => assignment.answer()?,
+            });
+        }
+        Ok(answers)
+    }
+
+    /// The devices of one container, by resource.
+    pub fn held_by(&self, uid: &str, container: &str) -> Vec<(String, Device)> {
+        let held =
+            self.ledger.entries().pods.get(uid).and_then(|held| held.get(container)).cloned().unwrap_or_default();
+        let offers = self.offers();
+        let describe = |resource: &str, id: String| {
+            let listed = offers.get(resource).and_then(|offer| offer.devices.iter().find(|device| device.id == id));
+            (resource.to_owned(), listed.cloned().unwrap_or(Device { id, ..Device::default() }))
+        };
+        held.iter().flat_map(|(resource, held)| held.ids.iter().map(|id| describe(resource, id.clone()))).collect()
+    }
+
+    pub fn holders(&self) -> Vec<String> {
+        self.ledger.entries().pods.keys().cloned().collect()
+    }
+
+    pub async fn release(&self, uid: &str) {
+        let held = self.ledger.entries().pods.remove(uid).is_some();
+        // A stale entry on disk is dropped at the next start, so a full disk need not hold the pod back.
+        if held && let Err(error) = self.ledger.save().await {
+            tracing::warn!("cannot record that pod {uid} has given up its devices: {error:#}");
+        }
+    }
+}
+
+impl Assignment {
+    fn answer(&self) -> Result<ContainerAllocateResponse> {
+        Ok(ContainerAllocateResponse::decode(BASE64_STANDARD.decode(&self.answer)?.as_slice())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(text: &str) -> Vec<String> {
+        text.chars().map(String::from).collect()
+    }
+
+    #[test]
+    fn spare_devices_come_first_and_a_plugin_cannot_prefer_a_taken_one() {
+        assert_eq!(choose(3, &ids("s"), &ids("xscc"), &ids("abc")), Some(ids("sca")));
+        assert_eq!(choose(3, &ids(""), &ids("xa"), &ids("ab")), None);
+    }
+
+    #[test]
+    fn only_what_an_init_container_leaves_is_spare() {
+        let pod = crate::spec::pod(
+            "spec: {initContainers: [{name: init}, {name: side, restartPolicy: Always}], containers: [{name: one}, {name: two}]}",
+        );
+        let holding = |text| [("r".to_owned(), Assignment { ids: ids(text), ..Assignment::default() })].into();
+        let held =
+            [("init", "abc"), ("side", "a"), ("one", "b")].map(|(name, text)| (name.to_owned(), holding(text))).into();
+        assert_eq!(
+            ["init", "side", "one", "two"].map(|name| spare(&pod, &held, name, "r").concat()),
+            ["", "abc", "bc", "c"]
+        );
+    }
+}

@@ -1,0 +1,183 @@
+//! Finds plugins by the sockets that they put in `plugins_registry`. A plugin is registered while its socket is there.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use coracle_proto::grpc;
+use coracle_proto::plugins::csi::{Node, NodeGetInfoResponse};
+use coracle_proto::plugins::registration::{PluginInfo, Registration, RegistrationStatus};
+use coracle_proto::plugins::{Empty, device};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::devices::DevicePlugins;
+use super::socket::{FolderWatch, call};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// Covers the moment between the node's start and the return of the drivers that were there before.
+const PATIENCE: Duration = Duration::from_secs(2);
+const DEPTH_LIMIT: usize = 8;
+pub(super) const DRA_V1: &str = "v1.DRAPlugin";
+const DRA_BETA: &str = "v1beta1.DRAPlugin";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Csi,
+    Dra,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Driver {
+    pub protocol: Protocol,
+    pub name: String,
+    pub endpoint: PathBuf,
+    pub versions: Vec<String>,
+    /// What a CSI driver calls this node.
+    pub node_info: NodeGetInfoResponse,
+}
+
+/// The registered CSI and DRA drivers, oldest first. While a driver is upgraded, its name may be there twice.
+#[derive(Clone, Default)]
+pub struct Drivers(pub(super) watch::Sender<Vec<Arc<Driver>>>);
+
+impl Drivers {
+    pub async fn find(&self, protocol: Protocol, name: &str) -> Option<Arc<Driver>> {
+        let newest = |all: &[Arc<Driver>]| all.iter().rfind(|it| it.protocol == protocol && it.name == name).cloned();
+        let mut all = self.0.subscribe();
+        newest(&tokio::time::timeout(PATIENCE, all.wait_for(|all| newest(all).is_some())).await.ok()?.ok()?)
+    }
+
+    /// The newest driver of each name.
+    pub(super) fn all(&self, protocol: Protocol) -> BTreeMap<String, Arc<Driver>> {
+        let all = self.0.borrow();
+        all.iter().filter(|it| it.protocol == protocol).map(|it| (it.name.clone(), it.clone())).collect()
+    }
+}
+
+/// Keeps a driver in the list.
+struct Listing(Drivers, Arc<Driver>);
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|all| all.retain(|driver| !Arc::ptr_eq(driver, &self.1)));
+    }
+}
+
+/// A path, with the inode and time that tell one socket there from the next.
+type Socket = (PathBuf, u64, i64, i64);
+
+#[derive(Clone)]
+pub(super) struct Registrar {
+    pub drivers: Drivers,
+    pub devices: Arc<DevicePlugins>,
+}
+
+impl Registrar {
+    pub async fn run(self, folder: PathBuf, mut watch: FolderWatch) {
+        let mut known: BTreeMap<Socket, AbortOnDropHandle<()>> = BTreeMap::new();
+        loop {
+            let folder = folder.clone();
+            let scanned = tokio::task::spawn_blocking(move || {
+                let mut sockets = Vec::new();
+                if let Err(error) =
+                    std::fs::create_dir_all(&folder).and_then(|()| scan(&folder, 0, &watch, &mut sockets))
+                {
+                    tracing::warn!("cannot look for plugins in {}: {error}", folder.display());
+                }
+                (watch, sockets)
+            });
+            let Ok((returned, sockets)) = scanned.await else { return };
+            known.retain(|socket, _| sockets.contains(socket));
+            for socket in sockets {
+                let start = |(path, ..): &Socket| AbortOnDropHandle::new(tokio::spawn(self.clone().keep(path.clone())));
+                known.entry(socket).or_insert_with_key(start);
+            }
+            watch = returned;
+            watch.changed().await;
+        }
+    }
+
+    async fn keep(self, socket: PathBuf) {
+        let (mut pause, mut last_fault) = (Duration::from_millis(25), String::new());
+        let _listing = loop {
+            let fault = match self.greet(&socket).await {
+                Ok(listing) => break listing,
+                Err(error) => format!("{error:#}"),
+            };
+            // A socket exists a moment before its plugin listens.
+            if pause > Duration::from_secs(1) && fault != last_fault {
+                tracing::warn!("the plugin at {} is not registered: {fault}", socket.display());
+                last_fault = fault;
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(120));
+        };
+        std::future::pending().await
+    }
+
+    async fn greet(&self, socket: &Path) -> Result<Option<Listing>> {
+        let client = grpc::Client::new(socket);
+        let info = call("GetInfo", TIMEOUT, client.get_info(Empty {})).await?;
+        let admitted = self.admit(&info, socket).await;
+        let error = admitted.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+        let status = RegistrationStatus { plugin_registered: admitted.is_ok(), error };
+        let notified = call("NotifyRegistrationStatus", TIMEOUT, client.notify_registration_status(status)).await;
+        let listing = admitted?;
+        notified?;
+        tracing::info!("{} {} is registered", info.r#type, info.name);
+        Ok(listing)
+    }
+
+    async fn admit(&self, info: &PluginInfo, socket: &Path) -> Result<Option<Listing>> {
+        let endpoint = info.endpoint.trim_start_matches("unix://");
+        let endpoint = if endpoint.is_empty() { socket } else { Path::new(endpoint) }.to_owned();
+        let (name, versions) = (info.name.clone(), info.supported_versions.clone());
+        let speaks = |wanted: &dyn Fn(&str) -> bool| {
+            ensure!(versions.iter().any(|version| wanted(version)), "none of the versions {versions:?} is supported");
+            Ok(())
+        };
+        let (protocol, node_info) = match info.r#type.as_str() {
+            "CSIPlugin" => {
+                speaks(&|version| version.trim_start_matches('v').starts_with("1."))?;
+                let node_info =
+                    call("NodeGetInfo", TIMEOUT, grpc::Client::new(&endpoint).node_get_info(Empty {})).await?;
+                ensure!(!node_info.node_id.is_empty(), "NodeGetInfo gave no node ID");
+                (Protocol::Csi, node_info)
+            }
+            "DRAPlugin" => {
+                speaks(&|version| [DRA_V1, DRA_BETA].contains(&version)).map(|()| (Protocol::Dra, <_>::default()))?
+            }
+            "DevicePlugin" => {
+                speaks(&|version| version == device::VERSION)?;
+                return self.devices.connect(name, &endpoint).await.map(|()| None);
+            }
+            other => bail!("no handler for plugins of type {other:?}"),
+        };
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+        ensure!(is_plain && !name.is_empty(), "{name:?} is not a driver's name");
+        let driver = Arc::new(Driver { protocol, name, endpoint, versions, node_info });
+        self.drivers.0.send_modify(|all| all.push(driver.clone()));
+        Ok(Some(Listing(self.drivers.clone(), driver)))
+    }
+}
+
+fn scan(folder: &Path, depth: usize, watch: &FolderWatch, sockets: &mut Vec<Socket>) -> std::io::Result<()> {
+    watch.add(folder)?;
+    for entry in
+        std::fs::read_dir(folder)?.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    {
+        match entry.path().metadata() {
+            Ok(found) if found.file_type().is_socket() => {
+                sockets.push((entry.path(), found.ino(), found.mtime(), found.mtime_nsec()));
+            }
+            // A folder that goes meanwhile brings an event, and so another scan.
+            Ok(found) if found.is_dir() && depth < DEPTH_LIMIT => drop(scan(&entry.path(), depth + 1, watch, sockets)),
+            _ => {}
+        }
+    }
+    Ok(())
+}

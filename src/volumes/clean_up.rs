@@ -1,0 +1,80 @@
+//! Takes a pod's volumes down from what is on disk, with no need of its spec.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+
+use super::csi::{self, Placement};
+use super::layout::{self, PodFolder};
+use super::{Shared, blocking, flex, mount, tree};
+
+/// The kinds whose contents belong to the pod, and end with it.
+const DISPOSABLE: [&str; 5] = [
+    layout::EMPTY_DIR,
+    "kubernetes.io~configmap",
+    "kubernetes.io~secret",
+    "kubernetes.io~downward-api",
+    "kubernetes.io~projected",
+];
+
+/// The volumes that only their drivers can take down.
+struct Remaining {
+    csi: Vec<Placement>,
+    /// The driver's folder name and the mount point.
+    flex: Vec<(String, PathBuf)>,
+}
+
+pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()> {
+    let _idle = volumes.pod_locks.of(&pod.uid).write_owned().await;
+    let folder = pod.clone();
+    let Some(remaining) = blocking(move || remove_own(&folder)).await? else { return Ok(()) };
+    let unpublish = async |placement: Placement| {
+        let name = placement.name.clone();
+        Box::pin(csi::tear_down(volumes.clone(), placement)).await.with_context(|| format!("volume {name}"))
+    };
+    let mut results = join_all(remaining.csi.into_iter().map(unpublish)).await;
+    for (driver, target) in remaining.flex {
+        results.push(flex::unmount(&volumes.config().volume_plugin_dir, &driver, &target).await);
+    }
+    results.into_iter().collect::<Result<()>>()?;
+    blocking(move || remove_rest(&pod)).await
+}
+
+/// Takes down all that needs no driver. Returns `None` if that was everything.
+fn remove_own(pod: &PodFolder) -> Result<Option<Remaining>> {
+    tree::unmount_and_remove(&pod.sub_paths())?;
+    tree::unmount_and_remove(&pod.memory())?;
+    let mut remaining = Remaining { csi: Placement::all_of(pod)?, flex: Vec::new() };
+    for plugin in layout::names_in(&pod.volumes())? {
+        let folder = pod.volumes().join(&plugin);
+        if DISPOSABLE.contains(&plugin.as_str()) {
+            tree::unmount_and_remove(&folder)?;
+        } else if plugin != layout::CSI {
+            for target in layout::names_in(&folder)?.iter().map(|name| folder.join(name)) {
+                if flex::is_driver(&plugin) {
+                    remaining.flex.push((plugin.clone(), target));
+                } else {
+                    release(&target)?;
+                }
+            }
+        }
+    }
+    if remaining.csi.is_empty() && remaining.flex.is_empty() {
+        remove_rest(pod).map(|()| None)
+    } else {
+        Ok(Some(remaining))
+    }
+}
+
+fn release(target: &Path) -> Result<()> {
+    while mount::is_mount_point(target)? {
+        mount::unmount(target).with_context(|| format!("unmount {}", target.display()))?;
+    }
+    layout::remove_mount_point(target)
+}
+
+fn remove_rest(pod: &PodFolder) -> Result<()> {
+    [pod.volumes(), pod.block_volumes(), pod.records()].iter().try_for_each(|folder| tree::remove_tree(folder))
+}

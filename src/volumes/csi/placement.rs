@@ -1,0 +1,141 @@
+//! The paths of a CSI volume, and the note beside it from which it is taken down. Both are upstream's.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::volumes::layout::{self, CSI, PodFolder};
+
+const NOTE: &str = "vol_data.json";
+
+/// Backup tools and drivers read this file too, so it has upstream's keys and no envelope.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Note {
+    #[serde(rename = "specVolID")]
+    pub name: String,
+    pub volume_handle: String,
+    pub driver_name: String,
+    #[serde(default)]
+    pub node_name: String,
+    /// Empty if the driver does not attach.
+    #[serde(rename = "attachmentID", default)]
+    pub attachment: String,
+    #[serde(default)]
+    pub volume_lifecycle_mode: String,
+}
+
+impl Note {
+    pub fn is_inline(&self) -> bool {
+        self.volume_lifecycle_mode == "Ephemeral"
+    }
+
+    /// The volume's name in the Node's status.
+    pub fn unique_name(&self) -> String {
+        format!("kubernetes.io/csi/{}^{}", self.driver_name, self.volume_handle)
+    }
+}
+
+pub fn sha256(parts: &[&str]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, parts.concat().as_bytes()))
+}
+
+/// One CSI volume of one pod.
+#[derive(Clone)]
+pub struct Placement {
+    pub pod: PodFolder,
+    pub name: String,
+    pub is_block: bool,
+}
+
+impl Placement {
+    /// The CSI volumes that a pod has on disk.
+    pub fn all_of(pod: &PodFolder) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (folder, is_block) in [(pod.volumes(), false), (pod.block_volumes(), true)] {
+            all.extend(layout::names_in(&folder.join(CSI))?.into_iter().map(|name| Self {
+                pod: pod.clone(),
+                name,
+                is_block,
+            }));
+        }
+        Ok(all)
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        if self.is_block { self.pod.block_volumes() } else { self.pod.volumes() }.join(CSI).join(&self.name)
+    }
+
+    fn shared(&self) -> PathBuf {
+        self.pod.root.join("plugins/kubernetes.io/csi")
+    }
+
+    pub fn target(&self) -> PathBuf {
+        match self.is_block {
+            true => self.shared().join("volumeDevices/publish").join(&self.name).join(&self.pod.uid),
+            false => self.folder().join("mount"),
+        }
+    }
+
+    pub fn staging(&self, note: &Note) -> PathBuf {
+        match self.is_block {
+            true => self.shared().join("volumeDevices/staging").join(&self.name),
+            false => self.shared().join(&note.driver_name).join(sha256(&[&note.volume_handle])).join("globalmount"),
+        }
+    }
+
+    /// `None` if there is no note or it is damaged.
+    pub fn read(&self) -> Result<Option<Note>> {
+        let file = self.folder().join(NOTE);
+        match fs::read(&file).map(|bytes| serde_json::from_slice(&bytes)) {
+            Ok(Ok(note)) => Ok(Some(note)),
+            Ok(Err(error)) => {
+                tracing::warn!("{} is damaged ({error}), and is set aside", file.display());
+                Ok(fs::rename(&file, file.with_added_extension("damaged")).map(|()| None)?)
+            }
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("read {}", file.display())),
+        }
+    }
+
+    /// Returns once the note would outlast a power cut.
+    pub fn write(&self, note: &Note) -> Result<()> {
+        if self.read()?.as_ref() == Some(note) {
+            return Ok(());
+        }
+        let folder = self.folder();
+        layout::create(&folder)?;
+        let write = || -> io::Result<()> {
+            let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+            draft.write_all(&serde_json::to_vec(note)?)?;
+            draft.as_file().sync_data()?;
+            draft.persist(folder.join(NOTE))?;
+            File::open(&folder)?.sync_all()
+        };
+        write().with_context(|| format!("write {NOTE} in {}", folder.display()))
+    }
+}
+
+/// The notes of every pod's CSI volumes, each with its folder.
+pub fn all_notes(root: &Path) -> Result<Vec<(PathBuf, Note)>> {
+    let mut notes = Vec::new();
+    for uid in layout::names_in(&root.join("pods"))? {
+        for placement in Placement::all_of(&PodFolder::new(root, &uid)?)? {
+            notes.extend(placement.read()?.map(|note| (placement.folder(), note)));
+        }
+    }
+    Ok(notes)
+}
+
+/// The attached volumes that may be mounted, and so must not be detached.
+pub fn in_use(root: &Path) -> Result<BTreeSet<String>> {
+    Ok(all_notes(root)?
+        .iter()
+        .filter(|(_, note)| !note.attachment.is_empty())
+        .map(|(_, note)| note.unique_name())
+        .collect())
+}

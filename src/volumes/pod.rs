@@ -1,0 +1,293 @@
+//! The volumes of one pod, and their mounts in its containers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use coracle_proto::cri;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::{Container, Pod, Volume, VolumeMount};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::empty_dir::{self, Medium};
+use super::layout::{self, PodFolder};
+use super::ownership::FsGroup;
+use super::render::Projection;
+use super::usage::{Gauge, Meter};
+use super::{Shared, host_path, persistent, projected, sub_path};
+use crate::downward;
+use crate::objects::PodObjects;
+use crate::spec::PodExt;
+
+/// What setting up a volume for one pod needs.
+pub(super) struct Site {
+    pub volumes: Arc<Shared>,
+    pub folder: PodFolder,
+    pub pod: watch::Sender<Arc<Pod>>,
+    pub objects: PodObjects,
+}
+
+impl Site {
+    pub fn pod(&self) -> Arc<Pod> {
+        self.pod.borrow().clone()
+    }
+
+    /// Runs `work` to its end even if the caller is dropped. The pod's tear-down waits for it.
+    pub async fn finishing<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let busy = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
+        tokio::spawn(async move { (work.await, busy).0 }).await?
+    }
+
+    /// Like [`Site::finishing`], for work that blocks.
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let busy = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
+        super::blocking(move || (work(), busy).0).await
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Place {
+    Path(PathBuf),
+    Device(PathBuf),
+    /// A reference, which the runtime mounts.
+    Image(String),
+}
+
+/// A volume that is set up.
+pub(super) struct Ready {
+    pub place: Place,
+    pub read_only: bool,
+    /// Whether the runtime may relabel it for SELinux.
+    pub is_managed: bool,
+    pub extra_group: Option<i64>,
+    pub claim: Option<String>,
+    pub gauge: Gauge,
+    pub upkeep: Option<AbortOnDropHandle<()>>,
+}
+
+impl Ready {
+    pub fn at(place: Place, meter: Meter) -> Self {
+        let gauge = Gauge::new(meter);
+        Self { place, read_only: false, is_managed: false, extra_group: None, claim: None, gauge, upkeep: None }
+    }
+
+    pub fn managed(path: PathBuf, meter: Meter) -> Self {
+        Self { is_managed: true, ..Self::at(Place::Path(path), meter) }
+    }
+
+    /// Runs `upkeep` for as long as the volume is in use.
+    pub fn kept_by(mut self, upkeep: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.upkeep = Some(AbortOnDropHandle::new(tokio::spawn(upkeep)));
+        self
+    }
+}
+
+pub(super) struct Attached {
+    site: Arc<Site>,
+    ready: Mutex<BTreeMap<String, Arc<Ready>>>,
+}
+
+/// A pod's volumes. Their contents are kept current until the last clone is dropped.
+#[derive(Clone)]
+pub struct PodVolumes(pub(super) Arc<Attached>);
+
+pub(super) fn failure(volume: &str, error: &anyhow::Error) -> String {
+    format!("MountVolume.SetUp failed for volume {volume:?} : {error:#}")
+}
+
+fn names_used_by(container: &Container) -> impl Iterator<Item = &str> {
+    let mounts = container.volume_mounts.iter().flatten().map(|mount| mount.name.as_str());
+    mounts.chain(container.volume_devices.iter().flatten().map(|device| device.name.as_str()))
+}
+
+/// Whether a mount is to be read-only all the way down, given whether the pod's runtime handler can do that.
+pub fn recursive_read_only(mount: &VolumeMount, supported: bool) -> Result<bool> {
+    match mount.recursive_read_only.as_deref().filter(|_| mount.read_only == Some(true)) {
+        Some("Enabled") if !supported => {
+            bail!("volume {:?} requested recursive read-only mode, but the runtime does not support it", mount.name)
+        }
+        Some("Enabled" | "IfPossible") => Ok(supported),
+        _ => Ok(false),
+    }
+}
+
+impl Attached {
+    pub fn ready(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Ready>>> {
+        self.ready.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl PodVolumes {
+    pub(super) fn new(site: Site) -> Self {
+        Self(Arc::new(Attached { site: Arc::new(site), ready: Mutex::default() }))
+    }
+
+    /// Brings new labels, annotations and resources to the downward API's files.
+    pub fn update(&self, pod: Arc<Pod>) {
+        self.0.site.pod.send_if_modified(|current| {
+            let before = std::mem::replace(current, pod);
+            let (old, new) = (&before.metadata, &current.metadata);
+            (&old.labels, &old.annotations) != (&new.labels, &new.annotations)
+                || before.containers().zip(current.containers()).any(|(old, new)| old.resources != new.resources)
+        });
+    }
+
+    /// Supplemental groups that the pod's PersistentVolumes ask for.
+    pub fn extra_groups(&self) -> Vec<i64> {
+        self.0.ready().values().filter_map(|ready| ready.extra_group).collect()
+    }
+
+    /// Sets up, all at once, the volumes that these containers use and that are not ready yet.
+    pub(super) async fn set_up_for(&self, containers: Vec<&Container>) -> Result<()> {
+        let mut wanted: BTreeSet<&str> = containers.into_iter().flat_map(names_used_by).collect();
+        wanted.retain(|name| !self.0.ready().contains_key(*name));
+        let pod = self.0.site.pod();
+        let set_up = async |volume: &Volume| match Box::pin(set_up(&self.0.site, &pod, volume)).await {
+            Ok(ready) => self.0.ready().insert(volume.name.clone(), Arc::new(ready)).and(None),
+            Err(error) => Some(failure(&volume.name, &error)),
+        };
+        let mut work = Vec::new();
+        for volume in pod.spec().volumes.iter().flatten().filter(|volume| wanted.contains(volume.name.as_str())) {
+            work.push(set_up(volume));
+        }
+        let failures: Vec<String> = join_all(work).await.into_iter().flatten().collect();
+        ensure!(failures.is_empty(), "{}", failures.join("; "));
+        Ok(())
+    }
+
+    fn find(&self, name: &str, container: &Container) -> Result<Arc<Ready>> {
+        let ready = self.0.ready().get(name).cloned();
+        ready.with_context(|| format!("cannot find volume {name:?} to mount into container {:?}", container.name))
+    }
+
+    /// The container's mounts and block devices. Call it for each start, since a subPath is looked up afresh.
+    pub async fn mounts(
+        &self,
+        container: &Container,
+        env: &BTreeMap<String, String>,
+    ) -> Result<(Vec<cri::Mount>, Vec<cri::Device>)> {
+        // An ephemeral container may be the first to use a volume.
+        self.set_up_for(vec![container]).await?;
+        let (mut mounts, mut devices) = (Vec::new(), Vec::new());
+        for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
+            mounts.push(self.mount(container, index, mount, &sub_path_of(mount, env)?).await?);
+        }
+        for device in container.volume_devices.iter().flatten() {
+            let ready = self.find(&device.name, container)?;
+            let Place::Device(path) = &ready.place else {
+                bail!("volume {} has volumeMode Filesystem, but is specified in volumeDevices", device.name)
+            };
+            devices.push(cri::Device {
+                container_path: device.device_path.clone(),
+                host_path: path.to_string_lossy().into(),
+                permissions: if ready.read_only { "r" } else { "mrw" }.into(),
+            });
+        }
+        Ok((mounts, devices))
+    }
+
+    async fn mount(&self, container: &Container, index: usize, mount: &VolumeMount, sub: &str) -> Result<cri::Mount> {
+        let (site, ready) = (&self.0.site, self.find(&mount.name, container)?);
+        let has_recursive_read_only =
+            site.volumes.facts().handlers.get("").is_some_and(|it| it.recursive_read_only_mounts);
+        let propagation = match mount.mount_propagation.as_deref() {
+            Some("HostToContainer") => cri::MountPropagation::HostToContainer,
+            Some("Bidirectional") => cri::MountPropagation::Bidirectional,
+            _ => cri::MountPropagation::Private,
+        };
+        let mut result = cri::Mount {
+            container_path: format!("/{}", mount.mount_path.trim_start_matches('/')),
+            readonly: ready.read_only || mount.read_only == Some(true),
+            recursive_read_only: recursive_read_only(mount, has_recursive_read_only)?,
+            selinux_relabel: ready.is_managed,
+            propagation: propagation.into(),
+            ..cri::Mount::default()
+        };
+        match ready.place.clone() {
+            Place::Device(_) => bail!("volume {} has volumeMode Block, but is specified in volumeMounts", mount.name),
+            Place::Image(image) => {
+                result.image =
+                    Some(cri::ImageSpec { user_specified_image: image.clone(), image, ..Default::default() });
+                result.image_sub_path = sub.to_owned();
+            }
+            Place::Path(path) if sub.is_empty() => result.host_path = path.to_string_lossy().into(),
+            Place::Path(path) => {
+                layout::check_name("container", &container.name)?;
+                let target = site.folder.sub_paths().join(format!("{}/{}/{index}", mount.name, container.name));
+                result.host_path = target.to_string_lossy().into();
+                let sub = PathBuf::from(sub);
+                site.blocking(move || sub_path::bind(&path, &sub, &target)).await.with_context(|| {
+                    format!(
+                        "failed to prepare subPath for volumeMount {:?} of container {:?}",
+                        mount.name, container.name
+                    )
+                })?;
+            }
+        }
+        Ok(result)
+    }
+}
+
+fn sub_path_of(mount: &VolumeMount, env: &BTreeMap<String, String>) -> Result<String> {
+    let Some(expression) = mount.sub_path_expr.as_deref().filter(|expression| !expression.is_empty()) else {
+        let path = mount.sub_path.clone().unwrap_or_default();
+        return sub_path::validate(&path).map(|()| path);
+    };
+    let missing = std::cell::RefCell::new(BTreeSet::new());
+    let path = downward::expand(expression, |name| {
+        let value = env.get(name).map(String::as_str).filter(|value| !value.is_empty());
+        missing.borrow_mut().extend(value.is_none().then(|| name.to_owned()));
+        value
+    });
+    let missing = Vec::from_iter(missing.into_inner());
+    ensure!(missing.is_empty(), "missing value for {}", missing.join(", "));
+    sub_path::validate(&path).map(|()| path)
+}
+
+async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
+    layout::check_name("volume", &volume.name)?;
+    if let Some(projection) = Projection::of(volume) {
+        projected::set_up(site, &volume.name, projection).await
+    } else if let Some(source) = &volume.empty_dir {
+        let medium = Medium::of(source, pod, &site.volumes.facts().allocatable)?;
+        let (path, group) = (site.folder.volume(layout::EMPTY_DIR, &volume.name), FsGroup::of(pod));
+        let ready =
+            Ready::managed(path.clone(), if medium == Medium::Disk { Meter::Folder } else { Meter::FileSystem });
+        site.blocking(move || empty_dir::set_up(&path, &medium, group).map(|()| ready)).await
+    } else if let Some(source) = &volume.host_path {
+        let (path, kind) = (PathBuf::from(&source.path), source.type_.clone().unwrap_or_default());
+        super::blocking(move || host_path::check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None)))
+            .await
+    } else if let Some(source) = &volume.image {
+        let reference = source.reference.clone().context("the image volume has no reference")?;
+        Ok(Ready { read_only: true, ..Ready::at(Place::Image(reference), Meter::None) })
+    } else {
+        Box::pin(persistent::set_up(site, pod, volume)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expression_needs_its_variables_and_stays_in_the_volume() {
+        let env =
+            [("POD", "web"), ("UP", ".."), ("ROOT", "/etc"), ("EMPTY", "")].map(|(k, v)| (k.into(), v.into())).into();
+        for (expression, expected) in [
+            ("logs/$(POD)", Ok("logs/web")),
+            ("$(EMPTY)/$(NONE)", Err("missing value for EMPTY, NONE")),
+            ("a/$(UP)", Err("subPath `a/..` must not contain '..'")),
+            ("$(ROOT)", Err("subPath `/etc` must not be an absolute path")),
+        ] {
+            let mount = VolumeMount { sub_path_expr: Some(expression.into()), ..VolumeMount::default() };
+            let found = sub_path_of(&mount, &env).map_err(|error| error.to_string());
+            assert_eq!(found.as_deref().map_err(String::as_str), expected);
+        }
+    }
+}

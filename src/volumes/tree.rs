@@ -1,0 +1,210 @@
+//! Walks, measures and removes folders that pods write to. No link is followed and no mount is entered.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::io::Errno;
+
+use super::mount;
+
+const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// A file, or a folder whose contents have been visited.
+pub(super) struct Entry<'a> {
+    pub parent: BorrowedFd<'a>,
+    pub name: &'a CStr,
+    pub file: BorrowedFd<'a>,
+    pub stat: &'a Stat,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Mounts {
+    Skip,
+    Refuse,
+    Unmount,
+}
+
+pub(super) fn is_folder(stat: &Stat) -> bool {
+    FileType::from_raw_mode(stat.st_mode).is_dir()
+}
+
+pub(super) fn open_folder(path: &Path) -> io::Result<OwnedFd> {
+    Ok(fs::open(path, FOLDER, Mode::empty())?)
+}
+
+/// `None` if the entry is gone, or is a mount to be skipped.
+fn open_entry(parent: BorrowedFd, name: &CStr, flags: OFlags, mounts: Mounts) -> io::Result<Option<OwnedFd>> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    loop {
+        match (fs::openat2(parent, name, flags, Mode::empty(), ResolveFlags::NO_XDEV), mounts) {
+            (Ok(file), _) => return Ok(Some(file)),
+            (Err(Errno::NOENT), _) | (Err(Errno::XDEV | Errno::NOTDIR | Errno::LOOP), Mounts::Skip) => return Ok(None),
+            (Err(Errno::XDEV), Mounts::Refuse) => return Err(io::Error::other(format!("{name:?} is a mount point"))),
+            (Err(Errno::XDEV), Mounts::Unmount) => {
+                mount::unmount(&mount::path_of(parent).join(std::ffi::OsStr::from_bytes(name.to_bytes())))?;
+            }
+            (Err(error), _) => return Err(error.into()),
+        }
+    }
+}
+
+type Visitor<'a> = &'a mut dyn FnMut(Entry) -> io::Result<()>;
+
+/// Visits the files of one folder, and returns the names of the folders in it.
+fn visit_files(folder: BorrowedFd, mounts: Mounts, visit: Visitor) -> io::Result<Vec<CString>> {
+    let mut folders = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        if name == c"." || name == c".." {
+            continue;
+        }
+        let Some(file) = open_entry(folder, name, OFlags::PATH, mounts)? else { continue };
+        let stat = fs::fstat(&file)?;
+        if is_folder(&stat) {
+            folders.push(name.to_owned());
+        } else {
+            visit(Entry { parent: folder, name, file: file.as_fd(), stat: &stat })?;
+        }
+    }
+    Ok(folders)
+}
+
+/// Visits all that is beneath `top`, each folder after its contents.
+///
+/// It holds one folder open and climbs back through `..`, so no depth exhausts the stack or the descriptors.
+pub(super) fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
+    struct Above {
+        stat: Stat,
+        entered: CString,
+        waiting: Vec<CString>,
+    }
+    let mut trail: Vec<Above> = Vec::new();
+    let mut here = top;
+    let mut waiting = visit_files(here.as_fd(), mounts, visit)?;
+    loop {
+        if let Some(name) = waiting.pop() {
+            let Some(inner) = open_entry(here.as_fd(), &name, FOLDER, mounts)? else { continue };
+            trail.push(Above { stat: fs::fstat(&here)?, entered: name, waiting });
+            here = inner;
+            waiting = visit_files(here.as_fd(), mounts, visit)?;
+        } else if let Some(above) = trail.pop() {
+            let parent = fs::openat(&here, c"..", FOLDER, Mode::empty())?;
+            let found = fs::fstat(&parent)?;
+            if (found.st_dev, found.st_ino) != (above.stat.st_dev, above.stat.st_ino) {
+                return Err(io::Error::other(format!("folder {:?} was moved meanwhile", above.entered)));
+            }
+            let stat = fs::fstat(&here)?;
+            visit(Entry { parent: parent.as_fd(), name: &above.entered, file: here.as_fd(), stat: &stat })?;
+            (here, waiting) = (parent, above.waiting);
+        } else {
+            return Ok(());
+        }
+    }
+}
+
+/// Removes a file or a folder with its contents, if it exists. It fails at a mount point, and removes nothing in it.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    remove(path, Mounts::Refuse).with_context(|| format!("remove {}", path.display()))
+}
+
+/// Like [`remove_tree`], but each mount on the way is unmounted, with its contents untouched.
+pub(super) fn unmount_and_remove(path: &Path) -> Result<()> {
+    remove(path, Mounts::Unmount).with_context(|| format!("remove {}", path.display()))
+}
+
+fn remove(path: &Path, mounts: Mounts) -> io::Result<()> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    let name = CString::new(name.as_bytes())?;
+    let parent = match open_folder(parent) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        parent => parent?,
+    };
+    let Some(file) = open_entry(parent.as_fd(), &name, OFlags::PATH, mounts)? else { return Ok(()) };
+    let stat = fs::fstat(&file)?;
+    let mut unlink = |entry: Entry| {
+        let flags = if is_folder(entry.stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        match fs::unlinkat(entry.parent, entry.name, flags) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    };
+    if is_folder(&stat) {
+        walk(fs::openat(&file, c".", FOLDER, Mode::empty())?, mounts, &mut unlink)?;
+    }
+    unlink(Entry { parent: parent.as_fd(), name: &name, file: file.as_fd(), stat: &stat })
+}
+
+/// What a folder takes on its file system.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+/// Counts allocated blocks, and a file with several links once.
+pub fn measure(folder: &Path) -> io::Result<Footprint> {
+    let top = open_folder(folder)?;
+    let mut total = Footprint { bytes: fs::fstat(&top)?.st_blocks as u64 * 512, inodes: 1 };
+    let mut linked = HashSet::new();
+    walk(top, Mounts::Skip, &mut |Entry { stat, .. }| {
+        if stat.st_nlink < 2 || is_folder(stat) || linked.insert(stat.st_ino) {
+            total.bytes += stat.st_blocks as u64 * 512;
+            total.inodes += 1;
+        }
+        Ok(())
+    })?;
+    Ok(total)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn removal_does_not_follow_links() {
+        let root = tempfile::tempdir().unwrap();
+        let (kept, doomed) = (root.path().join("kept"), root.path().join("doomed"));
+        std::fs::create_dir_all(kept.join("inner")).unwrap();
+        std::fs::create_dir_all(doomed.join("a/b")).unwrap();
+        symlink(&kept, doomed.join("a/link")).unwrap();
+        symlink(&kept, root.path().join("link")).unwrap();
+        for path in [&doomed, &doomed, &root.path().join("link"), &doomed.join("a")] {
+            remove_tree(path).unwrap();
+            assert!(!path.exists());
+        }
+        assert!(kept.join("inner").exists());
+    }
+
+    #[test]
+    fn a_tree_deeper_than_any_path_is_measured_and_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let mut here = open_folder(root.path()).unwrap();
+        for _ in 0..3000 {
+            fs::mkdirat(&here, "deep", Mode::RWXU).unwrap();
+            here = fs::openat(&here, "deep", FOLDER, Mode::empty()).unwrap();
+        }
+        drop(here);
+        assert_eq!(measure(root.path()).unwrap().inodes, 3001);
+        remove_tree(&root.path().join("deep")).unwrap();
+        assert_eq!(measure(root.path()).unwrap().inodes, 1);
+    }
+
+    #[test]
+    fn hard_links_count_once_and_holes_not_at_all() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::write(root.path().join("a"), vec![1; 1 << 20]).unwrap();
+        std::fs::hard_link(root.path().join("a"), root.path().join("b")).unwrap();
+        std::fs::File::create(root.path().join("sparse")).unwrap().set_len(1 << 30).unwrap();
+        let found = measure(root.path()).unwrap();
+        assert_eq!((found.bytes >> 20, found.inodes), (1, 3));
+    }
+}

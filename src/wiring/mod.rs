@@ -1,0 +1,3 @@
+//! Where the parts of the node are built and joined.
+
+mod storage;

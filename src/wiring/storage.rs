@@ -1,0 +1,69 @@
+//! Builds the objects, volumes and devices, and starts what protects the node's memory and disks.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::api;
+use crate::config::{self, Settings};
+use crate::events::Recorder;
+use crate::node::Node;
+use crate::objects::Objects;
+use crate::plugins::{Devices, ExclusiveCpus};
+use crate::pod::Pods;
+use crate::volumes::Volumes;
+
+const STATE: &str = "/var/lib/coracle";
+
+#[derive(Clone)]
+pub struct Storage {
+    pub objects: Objects,
+    pub volumes: Volumes,
+    pub devices: Devices,
+}
+
+pub async fn open(
+    config: &config::Live,
+    settings: &Settings,
+    client: Option<api::Client>,
+    node: &Node,
+    pods: &Pods,
+    events: &Recorder,
+) -> Result<Storage> {
+    let objects = Objects::new(client);
+    let server = objects.server().clone();
+    let (host_devices, for_devices) = (settings.host_devices.clone(), (node.clone(), server.clone()));
+    let open = move || Devices::open(Path::new(STATE), host_devices, for_devices.0, for_devices.1);
+    let devices = tokio::task::spawn_blocking(open).await??;
+    let volumes = Volumes::open(config.clone(), server.clone(), node.clone(), devices.drivers(), events.clone()).await;
+    if server.exists() {
+        devices.announce(server, node.clone());
+        objects.keep_offline(&Path::new(STATE).join("offline-objects"), settings.offline_start);
+        if settings.offline_start {
+            tokio::spawn(prune_offline_copy(objects.clone(), pods.clone()));
+        }
+    }
+    Ok(Storage { objects, volumes, devices })
+}
+
+/// Opens the sockets for plugins, which a node has and `coracle run` has not. Pods that need none run without them.
+pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods, cpus: Arc<dyn ExclusiveCpus>) {
+    let (devices, root, pods) = (devices.clone(), config.borrow().root_dir.clone(), pods.clone());
+    if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, cpus)).await {
+        tracing::error!("plugins cannot reach this node: {error:#}");
+    }
+}
+
+async fn prune_offline_copy(objects: Objects, pods: Pods) {
+    let mut changes = pods.changes();
+    pods.synced().await;
+    loop {
+        objects.retain_offline(|| pods.list().into_iter().map(|entry| entry.pod).collect());
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if changes.changed().await.is_err() {
+            return;
+        }
+    }
+}
