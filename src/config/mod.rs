@@ -24,7 +24,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 pub use flags::Flags;
-pub use reload::watch;
+pub use reload::{settings_changed, watch};
 pub use settings::*;
 pub use table::Config;
 pub use value::{AuthorizationMode, CgroupDriver, ChangeDetection, LogFormat, ShutdownPeriod, SwapBehavior, Threshold};

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
-use super::{Config, Flags, Live, document, resolve};
+use super::{Config, Flags, Live, SETTINGS_FILE, Settings, document, resolve};
 use crate::state_file;
 
 const LAST_GOOD: &str = "/var/lib/coracle/last-good-config.json";
@@ -29,7 +29,7 @@ struct LastGood {
 
 /// Loads the configuration, waiting while its file is missing, and follows it from then on.
 pub async fn watch(flags: Flags) -> Result<Live> {
-    let mut changes = Changes::new(&flags)?;
+    let mut changes = Changes::new(flags.path("config"), flags.path("config-dir"))?;
     if let Some(file) = flags.path("config").filter(|file| !file.exists()) {
         info!("waiting for the configuration file {}; kubeadm init or join writes it", file.display());
         while !file.exists() {
@@ -51,6 +51,20 @@ pub async fn watch(flags: Flags) -> Result<Live> {
         }
     });
     Ok(live)
+}
+
+/// Returns once the settings file is valid and says something new.
+pub async fn settings_changed() -> Result<()> {
+    let mut changes = Changes::new(Some(SETTINGS_FILE.into()), None)?;
+    let before = Settings::current().ok().map(|(settings, _)| settings);
+    loop {
+        changes.next().await;
+        match Settings::current() {
+            Ok((settings, _)) if Some(&settings) != before.as_ref() => return Ok(()),
+            Ok((_, warnings)) => warnings.iter().for_each(|warning| warn!("{warning}")),
+            Err(cause) => error!("the new settings are refused, and the last good ones stay: {cause:#}"),
+        }
+    }
 }
 
 async fn blocking(flags: &Flags, work: fn(&Flags) -> Result<Config>) -> Result<Config> {
@@ -105,12 +119,12 @@ struct Changes {
 }
 
 impl Changes {
-    fn new(flags: &Flags) -> Result<Self> {
-        let absolute = |flag| flags.path(flag).map(std::path::absolute).transpose();
+    fn new(file: Option<PathBuf>, folder: Option<PathBuf>) -> Result<Self> {
+        let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
         let events = Inotify::init().and_then(|inotify| inotify.into_event_stream(vec![0; 1024]));
         let mut changes = Self {
-            file: absolute("config")?,
-            folder: absolute("config-dir")?,
+            file: absolute(file)?,
+            folder: absolute(folder)?,
             hangup: signal(SignalKind::hangup())?,
             events: events.inspect_err(|cause| warn!("cannot watch the configuration, so it is polled: {cause}")).ok(),
             seen: Vec::new(),

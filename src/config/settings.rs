@@ -86,9 +86,7 @@ impl Settings {
     /// The settings in force: the file's, the defaults without one, or the last good ones if it is invalid.
     pub fn load() -> Result<Self> {
         let saved = || state_file::load::<Self>(Path::new(LAST_GOOD), LAST_GOOD_VERSION);
-        let read =
-            if Path::new(SETTINGS_FILE).exists() { Self::read(Path::new(SETTINGS_FILE)) } else { Ok(<_>::default()) };
-        match read {
+        match Self::current() {
             Ok((settings, warnings)) => {
                 warnings.iter().for_each(|warning| warn!("{warning}"));
                 if saved().unwrap_or_default() != settings
@@ -106,6 +104,10 @@ impl Settings {
                 None => Err(cause),
             },
         }
+    }
+
+    pub(super) fn current() -> Result<(Self, Vec<String>)> {
+        if Path::new(SETTINGS_FILE).exists() { Self::read(Path::new(SETTINGS_FILE)) } else { Ok(<_>::default()) }
     }
 
     /// Reads one file. Returns warnings too.

@@ -1,1 +1,13 @@
-//! The node's client and serving certificates.
+//! The node's two certificates: the one that it signs in with, and the one that it serves.
+//!
+//! `store` keeps them in upstream's files, and `request` gets new ones signed by the cluster.
+
+mod client;
+mod kubeconfig;
+mod pair;
+mod request;
+mod serving;
+mod store;
+
+pub use client::connect;
+pub use serving::serving_certificate;

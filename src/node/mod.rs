@@ -34,6 +34,8 @@ pub struct Facts {
     pub uid: Option<String>,
     /// Never empty; the node's first family comes first.
     pub ips: Vec<IpAddr>,
+    /// The names and addresses by which the API server may call the node.
+    pub host_names: BTreeSet<String>,
     pub capacity: Resources,
     pub allocatable: Resources,
     pub labels: BTreeMap<String, String>,

@@ -164,6 +164,7 @@ impl Observer {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut facts = self.local.clone();
         facts.name = config.node_name.clone();
+        facts.host_names = facts.ips.iter().map(ToString::to_string).chain([facts.name.clone()]).collect();
         facts.uid = object["metadata"]["uid"].as_str().map(str::to_owned);
         (facts.pressure, facts.shutting_down) = (reported.pressure, reported.shutting_down);
         let listed = strings(&status["capacity"]).filter_map(|(name, text)| Some((name, Amount::parse(text).ok()?)));
@@ -183,6 +184,7 @@ impl Observer {
                 .chain(of_type("ExternalIP"))
                 .flat_map(|address| text(&address["address"]).parse());
             if let Some(first) = ips.next() {
+                facts.host_names = list(&status["addresses"]).map(|address| text(&address["address"])).collect();
                 let other = ips.find(|ip: &std::net::IpAddr| ip.is_ipv4() != first.is_ipv4());
                 facts.ips = [first].into_iter().chain(other).collect();
             }

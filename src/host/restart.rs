@@ -1,0 +1,39 @@
+//! Applies a new configuration. Containers outlive the daemon, so most changes are applied by executing it afresh.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+
+use nix::sys::signal::{SigHandler, Signal, signal};
+use tracing::{error, info};
+
+use crate::config;
+
+/// The fields whose readers follow changes.
+const APPLIED_IN_PLACE: [&str; 8] = [
+    "logging.format",
+    "logging.verbosity",
+    "maxPods",
+    "podsPerCore",
+    "nodeLeaseDurationSeconds",
+    "nodeStatusMaxImages",
+    "nodeStatusReportFrequency",
+    "nodeStatusUpdateFrequency",
+];
+
+pub async fn on_change(mut live: config::Live, program: PathBuf) {
+    let started_with = live.borrow_and_update().clone();
+    let needs_restart = |now: &std::sync::Arc<config::Config>| {
+        now.differences(&started_with).iter().any(|field| !APPLIED_IN_PLACE.contains(field))
+    };
+    tokio::select! {
+        Ok(_) = live.wait_for(needs_restart) => {}
+        Ok(()) = config::settings_changed() => {}
+        else => return,
+    }
+    info!("restarting in place to apply the new configuration; containers go on");
+    // SAFETY: no handler is installed. An ignored signal stays so across exec, so a late SIGHUP cannot kill the new image.
+    let _ = unsafe { signal(Signal::SIGHUP, SigHandler::SigIgn) };
+    let mut arguments = std::env::args_os();
+    let cause = std::process::Command::new(&program).arg0(arguments.next().unwrap_or_default()).args(arguments).exec();
+    error!("cannot execute {}, so the new configuration waits for a restart: {cause}", program.display());
+}
