@@ -1,6 +1,7 @@
 //! The kubelet and the command line.
 
 mod api;
+mod cli;
 mod config;
 mod credentials;
 mod downward;

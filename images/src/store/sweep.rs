@@ -77,7 +77,7 @@ impl Store {
         for (name, path) in files::list(&self.path(RECORDS))? {
             match files::load_or_set_aside::<Record>(&path, &self.path("layer.damaged"))? {
                 Some(record) if named.contains(&name) || used.contains(&record.folder) => {
-                    drop(used.insert(record.folder))
+                    _ = used.insert(record.folder)
                 }
                 _ => {
                     files::remove(&path)?;
