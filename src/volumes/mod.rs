@@ -28,7 +28,7 @@ mod usage;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures::future::join_all;
@@ -44,6 +44,7 @@ pub use self::tree::{Footprint, measure, remove_tree};
 pub use self::usage::{Figures, VolumeUsage};
 use crate::config::{self, Config};
 use crate::events::Recorder;
+use crate::metrics::series::STORAGE_OPERATION;
 use crate::node::{Facts, Node};
 use crate::objects::{PodObjects, Server};
 use crate::plugins::Drivers;
@@ -71,6 +72,13 @@ struct Shared {
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let work: Box<dyn FnOnce() -> Result<T> + Send> = Box::new(work);
     tokio::task::spawn_blocking(work).await?
+}
+
+async fn timed<T>(operation: &str, kind: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let (start, result) = (Instant::now(), work.await);
+    STORAGE_OPERATION
+        .observe(&[operation, if result.is_ok() { "success" } else { "fail-unknown" }, kind], start.elapsed());
+    result
 }
 
 impl Shared {
@@ -126,7 +134,16 @@ impl Volumes {
         if let Some(attached) = attached.and_then(|attached| attached.upgrade()) {
             attached.ready().clear();
         }
-        tokio::spawn(clean_up::tear_down(self.0.clone(), PodFolder::new(&self.0.root, uid)?)).await?
+        let work = clean_up::tear_down(self.0.clone(), PodFolder::new(&self.0.root, uid)?);
+        tokio::spawn(timed("volume_unmount", "all", Box::pin(work))).await?
+    }
+
+    /// Returns once the pod's emptyDir volumes have been torn down.
+    pub async fn emptied(&self, uid: &str) {
+        let Ok(pod) = PodFolder::new(&self.0.root, uid) else { return };
+        while tokio::fs::try_exists(pod.volumes().join(layout::EMPTY_DIR)).await.unwrap_or(false) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     /// The figures of a pod's volumes, no older than `volumeStatsAggPeriod`.

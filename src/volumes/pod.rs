@@ -16,7 +16,7 @@ use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
 use super::render::Projection;
 use super::usage::{Gauge, Meter};
-use super::{Shared, host_path, persistent, projected, sub_path};
+use super::{Shared, host_path, persistent, projected, sub_path, timed};
 use crate::downward;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
@@ -100,6 +100,21 @@ pub(super) fn failure(volume: &str, error: &anyhow::Error) -> String {
     format!("MountVolume.SetUp failed for volume {volume:?} : {error:#}")
 }
 
+/// The volume's kind, for metrics.
+fn kind(volume: &Volume) -> &'static str {
+    let kinds = [
+        (volume.projected.is_some(), "kubernetes.io/projected"),
+        (volume.config_map.is_some(), "kubernetes.io/configmap"),
+        (volume.secret.is_some(), "kubernetes.io/secret"),
+        (volume.downward_api.is_some(), "kubernetes.io/downward-api"),
+        (volume.empty_dir.is_some(), "kubernetes.io/empty-dir"),
+        (volume.host_path.is_some(), "kubernetes.io/host-path"),
+        (volume.csi.is_some(), "kubernetes.io/csi"),
+        (volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some(), "claim"),
+    ];
+    kinds.into_iter().find(|(is, _)| *is).map_or("other", |(_, name)| name)
+}
+
 fn names_used_by(container: &Container) -> impl Iterator<Item = &str> {
     let mounts = container.volume_mounts.iter().flatten().map(|mount| mount.name.as_str());
     mounts.chain(container.volume_devices.iter().flatten().map(|device| device.name.as_str()))
@@ -147,7 +162,13 @@ impl PodVolumes {
         let mut wanted: BTreeSet<&str> = containers.into_iter().flat_map(names_used_by).collect();
         wanted.retain(|name| !self.0.ready().contains_key(*name));
         let pod = self.0.site.pod();
-        let set_up = async |volume: &Volume| match Box::pin(set_up(&self.0.site, &pod, volume)).await {
+        let set_up = async |volume: &Volume| match timed(
+            "volume_mount",
+            kind(volume),
+            Box::pin(set_up(&self.0.site, &pod, volume)),
+        )
+        .await
+        {
             Ok(ready) => self.0.ready().insert(volume.name.clone(), Arc::new(ready)).and(None),
             Err(error) => Some(failure(&volume.name, &error)),
         };

@@ -229,7 +229,7 @@ mod tests {
     #[test]
     fn only_what_an_init_container_leaves_is_spare() {
         let pod = crate::spec::pod(
-            "spec: {initContainers: [{name: init}, {name: side, restartPolicy: Always}], containers: [{name: one}, {name: two}]}",
+            "initContainers: [{name: init}, {name: side, restartPolicy: Always}], containers: [{name: one}, {name: two}]",
         );
         let holding = |text| [("r".to_owned(), Assignment { ids: ids(text), ..Assignment::default() })].into();
         let held =
