@@ -131,6 +131,10 @@ impl Reader {
         loop {
             let rotated = Rotated::list(&self.path)?;
             for next in rotated.iter().copied().filter(|rotated| Some(*rotated) > self.passed) {
+                // Until there is a new live file, the newest rotated one may still be written to.
+                if Some(&next) == rotated.last() && !self.path.exists() {
+                    return Ok(false);
+                }
                 let Some(mut file) = next.open(&self.path)? else { continue };
                 let mut start = Vec::new();
                 file.by_ref().take(HEAD).read_to_end(&mut start)?;
