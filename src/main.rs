@@ -24,4 +24,10 @@ mod volumes;
 mod wiring;
 mod yaml;
 
-fn main() {}
+fn main() -> anyhow::Result<std::process::ExitCode> {
+    if let Some(code) = coracle_runtime::helper_process() {
+        return Ok(code);
+    }
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    tokio::runtime::Runtime::new()?.block_on(cli::run()).map(|()| std::process::ExitCode::SUCCESS)
+}

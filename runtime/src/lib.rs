@@ -1,8 +1,34 @@
 //! The CRI runtime: sandboxes, containers, cgroups, logs and streams.
+//!
+//! In the daemon, `service` answers CRI's calls from `engine`, which holds the sandboxes and containers and writes a
+//! `launch` for each. Processes belong to the `keeper`, which outlives the daemon: its reaper forks a `worker` to
+//! make namespaces, start a container or exec in one, and its log writer carries their output.
 
 mod cdi;
 pub mod cgroups;
+mod engine;
 mod fault;
+mod folders;
 mod image_service;
+mod keeper;
+mod launch;
+mod overlay;
+mod owner;
+mod process;
+mod runtime;
+mod service;
 mod streams;
+mod sys;
 mod terminal;
+mod worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use keeper::helper_process;
+pub use launch::Handler;
+pub use runtime::{Error, Options, Runtime};
+
+/// No state here is left half-changed by a panic, so a poisoned lock is as good as any.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -175,9 +175,9 @@ fn create(hierarchy: &Hierarchy, folder: &Path) -> io::Result<()> {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => {
             Err(error).context(|| format!("create {}", folder.display()))
         }
-        _ if hierarchy.has("cpuset") => ["cpuset.cpus", "cpuset.mems"]
-            .into_iter()
-            .try_for_each(|file| inherit_cpuset(folder, file).map(drop)),
+        _ if hierarchy.has("cpuset") => {
+            ["cpuset.cpus", "cpuset.mems"].into_iter().try_for_each(|file| inherit_cpuset(folder, file).map(drop))
+        }
         _ => Ok(()),
     }
 }

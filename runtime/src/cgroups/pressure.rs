@@ -32,7 +32,7 @@ impl MemoryWatch {
         if sources.is_empty() {
             return Err(io::Error::other(format!("{} offers no memory events", folder.display())));
         }
-        let sources = sources.into_iter().map(|fd| AsyncFd::with_interest(fd, interest)).collect::<Result<_, _>>()?;
+        let sources = sources.into_iter().map(|fd| crate::sys::watch(fd, interest)).collect::<Result<_, _>>()?;
         Ok(Self { sources, interest })
     }
 

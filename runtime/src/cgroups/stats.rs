@@ -110,7 +110,8 @@ impl Stats {
             self.block_io.insert(device.into(), BlockIo { reads, writes, read_bytes, write_bytes });
         }
         [self.cpu_pressure, self.memory_pressure, self.io_pressure] =
-            ["cpu.pressure", "memory.pressure", "io.pressure"].map(|file| group.read("", file).as_deref().map(pressure));
+            ["cpu.pressure", "memory.pressure", "io.pressure"]
+                .map(|file| group.read("", file).as_deref().map(pressure));
     }
 
     fn read_v1(&mut self, group: &Group, cpu: &str, memory: &str) {

@@ -8,8 +8,8 @@ use tokio::sync::Mutex;
 use zbus::zvariant::{DynamicType, OwnedObjectPath, Value};
 use zbus::{Connection, MatchRule, Message, MessageStream};
 
-use super::limits::{Limits, group_weight};
 use super::layout;
+use super::limits::{Limits, group_weight};
 
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,7 +31,11 @@ async fn job(bus: &Connection, method: &str, body: &(impl serde::Serialize + Dyn
     while let Some(signal) = ended.next().await {
         let (_, job, _, result): (u32, OwnedObjectPath, String, String) = signal?.body().deserialize()?;
         if job == queued {
-            return if result == "done" { Ok(()) } else { Err(zbus::Error::Failure(format!("its job ended as {result}"))) };
+            return if result == "done" {
+                Ok(())
+            } else {
+                Err(zbus::Error::Failure(format!("its job ended as {result}")))
+            };
         }
     }
     Err(zbus::Error::Failure("the bus closed".into()))

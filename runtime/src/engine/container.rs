@@ -1,0 +1,108 @@
+//! What is known of a container.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use coracle_proto::Status;
+use coracle_proto::cri::{self, ContainerState};
+use tokio::sync::watch;
+
+use super::stdio::Held;
+use crate::cgroups::Leaf;
+use crate::locked;
+use crate::process::Handle;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Record {
+    #[prost(message, required, tag = "1")]
+    pub status: cri::ContainerStatus,
+    #[prost(string, tag = "2")]
+    pub sandbox_id: String,
+    #[prost(message, required, tag = "3")]
+    pub leaf: Leaf,
+    #[prost(bool, tag = "4")]
+    pub stdin: bool,
+    #[prost(bool, tag = "5")]
+    pub stdin_once: bool,
+    #[prost(bool, tag = "6")]
+    pub tty: bool,
+    #[prost(int32, tag = "7")]
+    pub stop_signal: i32,
+    /// The sandbox or container whose PID namespace it joins, if any.
+    #[prost(string, tag = "8")]
+    pub pids_of: String,
+    /// When its start began, or 0.
+    #[prost(int64, tag = "9")]
+    pub attempted_at: i64,
+    /// The OOM kills in its pod before it started.
+    #[prost(uint64, tag = "10")]
+    pub earlier_oom_kills: u64,
+    /// Whether a worker has something to do after its exit.
+    #[prost(bool, tag = "11")]
+    pub needs_release: bool,
+}
+
+impl Record {
+    pub fn name(&self) -> String {
+        let own = self.status.metadata.clone().unwrap_or_default();
+        format!("{}_{}_{}", own.name, own.attempt, self.sandbox_id)
+    }
+
+    pub fn resources(&self) -> cri::LinuxContainerResources {
+        self.status.resources.as_ref().and_then(|resources| resources.linux.clone()).unwrap_or_default()
+    }
+}
+
+pub struct Container {
+    pub id: String,
+    pub sandbox_id: String,
+    record: Mutex<Record>,
+    /// Held while it is started, updated or removed. True once it is removed.
+    pub(super) gate: tokio::sync::Mutex<bool>,
+    /// Present while it runs.
+    pub(super) process: watch::Sender<Option<Arc<Handle>>>,
+    pub(super) streams: Mutex<Option<Arc<Held>>>,
+    /// True once its cgroup is gone and its last hooks have run.
+    pub(super) cleaned: tokio::sync::Mutex<bool>,
+    pub(super) asked_to_stop: AtomicBool,
+    pub(super) killed: AtomicBool,
+    pub cpu: crate::service::CpuRate,
+    pub disk: crate::service::DiskUse,
+}
+
+impl Container {
+    pub(super) fn new(record: Record) -> Arc<Self> {
+        Arc::new(Self {
+            id: record.status.id.clone(),
+            sandbox_id: record.sandbox_id.clone(),
+            record: Mutex::new(record),
+            gate: Default::default(),
+            process: Default::default(),
+            streams: Default::default(),
+            cleaned: Default::default(),
+            asked_to_stop: Default::default(),
+            killed: Default::default(),
+            cpu: Default::default(),
+            disk: Default::default(),
+        })
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        locked(&self.record)
+    }
+
+    pub fn state(&self) -> ContainerState {
+        self.record().status.state()
+    }
+
+    /// Its main process, or an error if it does not run.
+    pub fn running(&self) -> Result<Arc<Handle>, Status> {
+        let process = self.process.borrow().clone();
+        process.ok_or_else(|| Status::failed_precondition(format!("container {} is not running", self.id)))
+    }
+
+    /// Returns once its exit is published.
+    pub(super) async fn stopped(&self) {
+        let _ = self.process.subscribe().wait_for(Option::is_none).await;
+    }
+}

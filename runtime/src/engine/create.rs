@@ -1,0 +1,187 @@
+//! Creating a container: everything is checked and decided, and nothing runs yet.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use coracle_images::Image;
+use coracle_proto::Status;
+use coracle_proto::cri::{self, ContainerConfig, ContainerEventType, ContainerState, NamespaceMode};
+
+use super::container::Record;
+use super::sandbox_files::own_ids;
+use super::{Container, Engine, Sandbox, new_id};
+use crate::cgroups::Leaf;
+use crate::fault::{Context, blocking, refusal, status};
+use crate::folders::{Kind, file};
+use crate::launch::{self, Inputs, signals};
+use crate::{keeper, locked, process, sys};
+
+fn security(config: &ContainerConfig) -> Option<&cri::LinuxContainerSecurityContext> {
+    config.linux.as_ref()?.security_context.as_ref()
+}
+
+/// The digest that goes with the name by which the image was asked for, else any, else its id.
+fn reference(image: &Image, asked: &cri::ImageSpec) -> String {
+    let named = coracle_images::Reference::parse(&asked.user_specified_image).ok();
+    let start = named.map(|name| format!("{}/{}@", name.registry, name.repository));
+    let matching = image.digests.iter().find(|digest| start.as_ref().is_some_and(|start| digest.starts_with(start)));
+    matching.or(image.digests.first()).unwrap_or(&image.id).clone()
+}
+
+impl Engine {
+    pub async fn create_container(
+        self: Arc<Self>,
+        sandbox: Arc<Sandbox>,
+        config: ContainerConfig,
+    ) -> Result<String, Status> {
+        let _gate = sandbox.gate.read().await;
+        sandbox.check_ready()?;
+        let asked = config.image.as_ref().map_or("", |image| &image.image);
+        let image =
+            self.images.resolve(asked).ok_or_else(|| Status::not_found(format!("image {asked:?} not found")))?;
+        let record = self.describe_container(&sandbox, &config, &image).map_err(status)?;
+        let id = record.status.id.clone();
+        self.containers.reserve(record.name(), &id)?;
+
+        let (engine, owner) = (self.clone(), sandbox.clone());
+        match blocking(move || engine.prepare(&owner, &config, &image, record)).await {
+            Ok(record) => self.containers.insert(&id, Container::new(record)),
+            Err(error) => {
+                if let Err(error) = self.forget_container(&id).await {
+                    tracing::warn!("cannot undo the failed container {id}: {error}");
+                }
+                self.containers.remove(&id);
+                return Err(status(error));
+            }
+        }
+        self.announce(&sandbox, &id, ContainerEventType::Created);
+        Ok(id)
+    }
+
+    fn describe_container(&self, sandbox: &Sandbox, config: &ContainerConfig, image: &Image) -> io::Result<Record> {
+        let (id, pod) = (new_id()?, sandbox.record().clone());
+        if security(config).is_some_and(|asked| asked.privileged) && !pod.privileged {
+            return Err(refusal("a privileged container needs a privileged sandbox"));
+        }
+        let options = security(config).and_then(|asked| asked.namespace_options.clone()).unwrap_or_default();
+        if options.userns_options.is_some() && own_ids(&options) != own_ids(&pod.namespaces()) {
+            return Err(refusal("the container's user namespace differs from its sandbox's"));
+        }
+        let pids_of = match options.pid() {
+            NamespaceMode::Pod if pod.namespaces().pid() == NamespaceMode::Pod => sandbox.id.clone(),
+            NamespaceMode::Target => {
+                let target = self.containers.get(&options.target_id).ok().filter(|it| it.sandbox_id == sandbox.id);
+                let target = target.filter(|target| target.state() == ContainerState::Running);
+                target
+                    .ok_or_else(|| {
+                        refusal(format!("the target container {} does not run in this pod", options.target_id))
+                    })?
+                    .id
+                    .clone()
+            }
+            _ => String::new(),
+        };
+        let (stop_signal, named_signal) = signals::stop_signal(config.stop_signal, &image.config.stop_signal)?;
+        let asked = config.image.clone().unwrap_or_default();
+        let log = (!pod.log_directory.is_empty() && !config.log_path.is_empty())
+            .then(|| Path::new(&pod.log_directory).join(config.log_path.trim_start_matches('/')));
+        let resources = config.linux.as_ref().and_then(|linux| linux.resources.clone());
+        let shown = image.tags.iter().find(|tag| tag.ends_with(&asked.user_specified_image)).or(image.tags.first());
+        Ok(Record {
+            sandbox_id: sandbox.id.clone(),
+            leaf: Leaf::new(*locked(&self.driver), &pod.cgroup_parent, &id)?,
+            stdin: config.stdin,
+            stdin_once: config.stdin_once,
+            tty: config.tty,
+            stop_signal,
+            pids_of,
+            status: cri::ContainerStatus {
+                id,
+                metadata: Some(config.metadata.clone().ok_or_else(|| refusal("the container has no metadata"))?),
+                created_at: sys::now(),
+                image_ref: reference(image, &asked),
+                image_id: image.id.clone(),
+                image: Some(cri::ImageSpec { image: shown.unwrap_or(&asked.image).clone(), ..asked }),
+                labels: config.labels.clone(),
+                annotations: config.annotations.clone(),
+                mounts: config.mounts.clone(),
+                log_path: log.map(|path| path.to_string_lossy().into()).unwrap_or_default(),
+                resources: Some(cri::ContainerResources { linux: Some(resources.unwrap_or_default()) }),
+                stop_signal: named_signal,
+                ..Default::default()
+            },
+            ..Record::default()
+        })
+    }
+
+    fn prepare(
+        &self,
+        sandbox: &Sandbox,
+        config: &ContainerConfig,
+        image: &Image,
+        mut record: Record,
+    ) -> io::Result<Record> {
+        let (id, pod) = (record.status.id.clone(), sandbox.record().clone());
+        let (run, data) = (self.folders.run_of(Kind::Container, &id), self.folders.data_of(Kind::Container, &id));
+        [&run, &data]
+            .into_iter()
+            .try_for_each(|folder| fs::create_dir(folder).context(|| format!("create {}", folder.display())))?;
+        let lease = |name: &str| {
+            let image = self.images.resolve(name).ok_or_else(|| refusal(format!("image {name:?} not found")))?;
+            self.images.lease(&image, &id).map_err(|error| io::Error::other(error.to_string()))
+        };
+        let namespaces = pod.namespaces();
+        let asked = security(config).and_then(|asked| asked.namespace_options.as_ref()).map(|options| options.pid());
+        let host_pids = match asked.unwrap_or(NamespaceMode::Pod) {
+            NamespaceMode::Node => true,
+            NamespaceMode::Pod => namespaces.pid() == NamespaceMode::Node,
+            NamespaceMode::Container | NamespaceMode::Target => false,
+        };
+        let launch = launch::plan(Inputs {
+            id: &id,
+            config,
+            image_id: &image.id,
+            image: &image.config,
+            lease: &lease,
+            accounts: &self.accounts,
+            folders: &self.folders,
+            cgroup: &record.leaf.path,
+            own_pids: !host_pids && record.pids_of.is_empty(),
+            hostname: &pod.hostname,
+            pins: sandbox.files.pins(&namespaces),
+            ids: own_ids(&namespaces),
+            pod_files: sandbox.files.shared(&namespaces),
+            handler: self.handler(&pod.status.runtime_handler)?,
+        })?;
+        process::store(&run.join(file::LAUNCH), &launch)?;
+        let log = Path::new(&record.status.log_path);
+        if let Some(folder) = log.parent() {
+            fs::create_dir_all(folder).context(|| format!("create {}", folder.display()))?;
+            keeper::open_log(log)?;
+        }
+
+        record.needs_release = launch.handler.is_some() || launch.hooks.iter().any(|hook| hook.moment == "poststop");
+        let launch::Process { uid, gid, groups, .. } = launch.process;
+        let user = cri::LinuxContainerUser {
+            uid: uid.into(),
+            gid: gid.into(),
+            supplemental_groups: groups.into_iter().map(i64::from).collect(),
+        };
+        record.status.user = Some(cri::ContainerUser { linux: Some(user) });
+        self.archive.note(Kind::Container, &id, &record)?;
+        Ok(record)
+    }
+
+    /// Removes a container's files, and lets go of its images.
+    pub(super) async fn forget_container(&self, id: &str) -> io::Result<()> {
+        self.archive.discard(Kind::Container, id).await?;
+        let (images, id) = (self.images.clone(), id.to_owned());
+        blocking(move || {
+            images.release(&id);
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,222 @@
+//! The daemon's side of an exec.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use coracle_proto::Status;
+use coracle_proto::cri::{ExecRequest, ExecSyncResponse};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
+use rustix::io::Errno;
+use rustix::termios::Winsize;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::unix::pipe;
+use tokio::time::{sleep, timeout};
+use tokio_util::io::StreamReader;
+use tokio_util::sync::CancellationToken;
+
+use super::{Container, Engine};
+use crate::fault::status;
+use crate::folders::Kind;
+use crate::keeper::protocol::{Answer, Job};
+use crate::keeper::wire::Channel;
+use crate::sys;
+use crate::terminal::{Input, Output, Resize, Session};
+
+/// How long a command's children may keep its output open after it has exited.
+const LINGER: Duration = Duration::from_millis(500);
+/// What is read after that at most, which is all that a pipe can hold.
+const LAST_BYTES: usize = 1 << 20;
+/// What ExecSync keeps of each output, so that both fit in one gRPC message.
+const KEPT_BYTES: u64 = 7 << 20;
+
+/// The reading end, then the writing end.
+pub fn pipe_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?)
+}
+
+pub fn resizer(terminal: OwnedFd) -> Resize {
+    Box::new(move |ws_col, ws_row| {
+        let _ = rustix::termios::tcsetwinsize(&terminal, Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 });
+    })
+}
+
+fn read_some(source: &OwnedFd) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(32 << 10);
+    match rustix::io::read(source, rustix::buffer::spare_capacity(&mut bytes)) {
+        // A terminal ends with EIO.
+        Ok(_) | Err(Errno::IO) => Ok(bytes),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Reads a pipe or a terminal to its end or, once `over` has come, for as long as something is there.
+pub fn output(source: OwnedFd, over: BoxFuture<'static, ()>) -> io::Result<Output> {
+    struct Reading {
+        source: AsyncFd<OwnedFd>,
+        over: Option<BoxFuture<'static, ()>>,
+        allowance: usize,
+    }
+    rustix::io::ioctl_fionbio(&source, true)?;
+    let reading = Reading { source: sys::watch(source, Interest::READABLE)?, over: Some(over), allowance: LAST_BYTES };
+    let chunks = stream::try_unfold(reading, |mut reading| async move {
+        let mut read = None;
+        if let Some(over) = &mut reading.over {
+            tokio::select! {
+                biased;
+                () = over => reading.over = None,
+                bytes = reading.source.async_io(Interest::READABLE, read_some) => read = Some(bytes?),
+            }
+        }
+        let bytes = read.unwrap_or_else(|| {
+            let bytes = if reading.allowance == 0 {
+                Vec::new()
+            } else {
+                read_some(reading.source.get_ref()).unwrap_or_default()
+            };
+            reading.allowance = reading.allowance.saturating_sub(bytes.len());
+            bytes
+        });
+        io::Result::Ok((!bytes.is_empty()).then(|| (bytes::Bytes::from(bytes), reading)))
+    });
+    Ok(Box::new(StreamReader::new(chunks.fuse().boxed())))
+}
+
+async fn exit_code(worker: &Channel) -> io::Result<i32> {
+    match worker.answer().await? {
+        (Answer::Exited(code), _) => Ok(code),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+async fn collect(mut output: Output) -> io::Result<Vec<u8>> {
+    let mut kept = Vec::new();
+    if (&mut output).take(KEPT_BYTES).read_to_end(&mut kept).await? as u64 == KEPT_BYTES {
+        tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
+    }
+    Ok(kept)
+}
+
+/// A command that runs. It is killed when `worker` is dropped.
+struct Command {
+    worker: Channel,
+    input: OwnedFd,
+    stdout: Output,
+    stderr: Option<Output>,
+    resize: Option<Resize>,
+    /// To be cancelled when the command has exited.
+    exited: CancellationToken,
+}
+
+impl Engine {
+    async fn spawn(
+        &self,
+        container: &Container,
+        command: Vec<String>,
+        terminal: bool,
+        keep_orphans: bool,
+    ) -> Result<Command, Status> {
+        let process = container.running()?;
+        if command.is_empty() {
+            return Err(Status::invalid_argument("there is no command to execute"));
+        }
+        let job =
+            Job::Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
+        let exited = CancellationToken::new();
+        let lingering = |source| output(source, exited.clone().cancelled_owned().then(|()| sleep(LINGER)).boxed());
+        let spawned = async {
+            if terminal {
+                let worker = self.reaper.work(&job, &[process.as_fd()]).await?;
+                let terminal =
+                    worker.answer().await?.1.pop().ok_or_else(|| io::Error::other("no terminal was opened"))?;
+                let (input, stdout) = (terminal.try_clone()?, lingering(terminal.try_clone()?)?);
+                return Ok(Command {
+                    worker,
+                    input,
+                    stdout,
+                    stderr: None,
+                    resize: Some(resizer(terminal)),
+                    exited: exited.clone(),
+                });
+            }
+            let ((input_end, input), (out, out_end), (errors, errors_end)) = (pipe_pair()?, pipe_pair()?, pipe_pair()?);
+            let ends = [input_end, out_end, errors_end];
+            let worker =
+                self.reaper.work(&job, &[process.as_fd(), ends[0].as_fd(), ends[1].as_fd(), ends[2].as_fd()]).await?;
+            drop(ends);
+            worker.answer().await?;
+            io::Result::Ok(Command {
+                worker,
+                input,
+                stdout: lingering(out)?,
+                stderr: Some(lingering(errors)?),
+                resize: None,
+                exited: exited.clone(),
+            })
+        };
+        spawned.await.map_err(status)
+    }
+
+    pub async fn exec(&self, container: &Container, request: ExecRequest) -> Result<Session, Status> {
+        let Command { worker, input, stdout, stderr, resize, exited } =
+            self.spawn(container, request.cmd, request.tty, false).await?;
+        let wanted = |output: Option<Output>, asked: bool| {
+            // A command must not block on, or die of, an output that nobody asked for.
+            let (kept, unread) = if asked { (output, None) } else { (None, output) };
+            if let Some(mut unread) = unread {
+                tokio::spawn(async move { tokio::io::copy(&mut unread, &mut tokio::io::sink()).await });
+            }
+            kept
+        };
+        let stdin = request.stdin.then(|| {
+            rustix::io::ioctl_fionbio(&input, true)?;
+            io::Result::Ok(Box::new(pipe::Sender::from_owned_fd_unchecked(input)?) as Input)
+        });
+        // A task, since the outputs end only after the exit is seen, whenever the caller comes to ask for it.
+        let exit = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+            let _exited = exited.drop_guard();
+            exit_code(&worker).await
+        }));
+        Ok(Session {
+            stdin: stdin.transpose().map_err(status)?,
+            stdout: wanted(Some(stdout), request.stdout),
+            stderr: wanted(stderr, request.stderr),
+            resize,
+            exit: Box::pin(async move { exit.await.map_err(io::Error::other).flatten().map_err(status) }),
+        })
+    }
+
+    /// After `seconds`, unless that is 0, the command and all that it started are killed.
+    pub async fn exec_sync(
+        &self,
+        container: &Container,
+        command: Vec<String>,
+        seconds: i64,
+    ) -> Result<ExecSyncResponse, Status> {
+        let limit =
+            u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map_or(Duration::MAX, Duration::from_secs);
+        let late = || Status::deadline_exceeded(format!("the command timed out after {seconds}s"));
+        let begun = std::time::Instant::now();
+        let spawned = timeout(limit, self.spawn(container, command, false, seconds > 0)).await.map_err(|_| late())?;
+        let Command { worker, input, stdout, stderr, exited, .. } = spawned?;
+        drop(input);
+        let exit = async {
+            let _exited = exited.drop_guard();
+            if let Ok(code) = timeout(limit.saturating_sub(begun.elapsed()), exit_code(&worker)).await {
+                return code.map_err(status);
+            }
+            if worker.send(&Job::Proceed, &[]).await.is_ok() {
+                // A process that is stuck in the kernel dies when it gets out.
+                let _ = timeout(Duration::from_secs(2), exit_code(&worker)).await;
+            }
+            Err(late())
+        };
+        let read = |output: Option<Output>| async {
+            collect(output.unwrap_or_else(|| Box::new(tokio::io::empty()))).await.map_err(status)
+        };
+        let (exit_code, stdout, stderr) = tokio::try_join!(exit, read(Some(stdout)), read(stderr))?;
+        Ok(ExecSyncResponse { stdout, stderr, exit_code })
+    }
+}

@@ -1,0 +1,186 @@
+//! Start-up: what an earlier daemon, or an earlier boot, left behind.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coracle_proto::cri::{ContainerState, NamespaceMode, PodSandboxState};
+use futures::future::join_all;
+
+use super::life::Ending;
+use super::sandbox_files::{Files, NETWORK_PINS};
+use super::stdio::Held;
+use super::{Container, Engine, Sandbox, container, sandbox};
+use crate::fault::{Context, unless_missing};
+use crate::folders::{Folders, Kind, file, shared};
+use crate::locked;
+use crate::process::{self, Handle, Started};
+
+/// How long start-up waits for workers that the last daemon left at work.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn names(folder: &Path) -> Vec<String> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect()
+}
+
+pub fn prepare_folders(folders: &Folders) -> io::Result<()> {
+    let kinds = [Kind::Sandbox, Kind::Container].map(Kind::folder);
+    let of_this_boot = kinds.iter().chain(&[shared::PIDS, shared::SECCOMP]).map(|name| folders.run.join(name));
+    // The run root need not be a tmpfs.
+    let (boot, note) = (fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(), folders.run.join("boot"));
+    if fs::read(&note).is_ok_and(|noted| !noted.is_empty() && noted != boot) {
+        of_this_boot.clone().try_for_each(|folder| unless_missing(fs::remove_dir_all(folder)))?;
+    }
+    fs::write(note, boot)?;
+    let private =
+        of_this_boot.chain(kinds.map(|name| folders.data.join(name))).chain([folders.trash(), folders.stage()]);
+    for (folder, mode) in private.map(|folder| (folder, 0o700)).chain([(NETWORK_PINS.into(), 0o755)]) {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(mode)
+            .create(&folder)
+            .context(|| format!("create {}", folder.display()))?;
+    }
+    // The root of a pod's user namespace has to pass through it to reach the stage.
+    fs::set_permissions(&folders.run, fs::Permissions::from_mode(0o711))
+}
+
+/// A worker holds a lock on the folder of what it is making.
+async fn await_worker(folder: &Path, deadline: Instant) {
+    let Ok(lock) = File::open(folder) else { return };
+    while lock.try_lock().is_err() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+impl Engine {
+    fn ids(&self, kind: Kind) -> BTreeSet<String> {
+        let all = [&self.folders.run, &self.folders.data].into_iter().flat_map(|root| names(&root.join(kind.folder())));
+        all.filter(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect()
+    }
+
+    pub(super) async fn recover(self: &Arc<Self>) -> io::Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        names(&self.folders.trash()).iter().for_each(|name| self.archive.delete(self.folders.trash().join(name)));
+        let mut unfinished = Vec::new();
+        for id in self.ids(Kind::Sandbox) {
+            await_worker(&self.folders.run_of(Kind::Sandbox, &id), deadline).await;
+            unfinished.extend(self.recover_sandbox(&id)?);
+        }
+        let containers = self.ids(Kind::Container);
+        let recovered = join_all(containers.iter().map(|id| Box::pin(self.recover_container(id, deadline)))).await;
+        recovered.into_iter().collect::<io::Result<()>>()?;
+        self.images.retain_holders(&self.containers.all().iter().map(|container| container.id.clone()).collect());
+
+        let ready = self.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
+        let (engine, ready) = (self.clone(), ready.iter().map(|sandbox| sandbox.id.clone()).collect::<HashSet<_>>());
+        self.sweep.spawn(async move {
+            engine.network.retain(&ready).await;
+            for sandbox in unfinished {
+                if let Err(error) = engine.undo_sandbox(&sandbox).await {
+                    tracing::warn!("cannot undo the unfinished sandbox {}: {error}", sandbox.id);
+                }
+            }
+        });
+        self.sweep.close();
+        Ok(())
+    }
+
+    /// Lists the sandbox again, or returns it if it has to be undone.
+    fn recover_sandbox(self: &Arc<Self>, id: &str) -> io::Result<Option<Arc<Sandbox>>> {
+        let loaded = self.archive.load(Kind::Sandbox, id, |record: &sandbox::Record| record.status.metadata.is_some());
+        let Some((mut record, on_disk)) = loaded.filter(|(record, _)| record.status.id == id) else {
+            // All that is known of it follows from its id.
+            let init = process::load(&self.folders.run_of(Kind::Sandbox, id).join(file::STARTED)).ok();
+            init.map(Handle::find)
+                .transpose()?
+                .flatten()
+                .iter()
+                .try_for_each(|init| crate::sys::signal(init, libc::SIGKILL))?;
+            let mut record = sandbox::Record::default();
+            record.status.id = id.into();
+            return Ok(Some(Sandbox::new(record, &self.folders)));
+        };
+        if !record.made {
+            return Ok(Some(Sandbox::new(record, &self.folders)));
+        }
+        let (files, options) = (Files::of(&self.folders, id), record.namespaces());
+        let init = process::load(&files.run.join(file::STARTED)).ok().map(Handle::find).transpose()?.flatten();
+        let whole = files.are_pinned(&options) && (init.is_some() || options.pid() != NamespaceMode::Pod);
+        if !whole || record.status.state() != PodSandboxState::Ready {
+            record.mark_stopped();
+        } else if !on_disk {
+            self.archive.keep(Kind::Sandbox, id, &record)?;
+        }
+        // Two records may hold one name after a removal that a power cut undid.
+        let _ = self.sandboxes.reserve(record.name(), id);
+        let sandbox = Sandbox::new(record, &self.folders);
+        *locked(&sandbox.init) = init.map(Arc::new);
+        self.sandboxes.insert(id, sandbox.clone());
+        self.watch_init(&sandbox);
+        Ok(None)
+    }
+
+    async fn recover_container(self: &Arc<Self>, id: &str, deadline: Instant) -> io::Result<()> {
+        let folder = self.folders.run_of(Kind::Container, id);
+        await_worker(&folder, deadline).await;
+        let started: Option<Started> = process::load(&folder.join(file::STARTED)).ok();
+        let process = started.map(Handle::find).transpose()?.flatten();
+        let loaded = self.archive.load(Kind::Container, id, |record: &container::Record| !record.leaf.path.is_empty());
+        let Some((mut record, on_disk)) = loaded.filter(|(record, _)| self.sandboxes.get(&record.sandbox_id).is_ok())
+        else {
+            // Nobody could list or stop it, and the kubelet would start a second one.
+            process.iter().try_for_each(|process| crate::sys::signal(process, libc::SIGKILL))?;
+            if let Err(error) = self.forget_container(id).await {
+                tracing::warn!("cannot remove what is left of container {id}: {error}");
+            }
+            return Ok(());
+        };
+        let launchable = folder.join(file::LAUNCH).exists();
+        let exited = record.status.state() == ContainerState::Exited;
+        if !on_disk && record.attempted_at != 0 {
+            self.archive.keep(Kind::Container, id, &record)?;
+        }
+        if !exited && (started.is_some() || !launchable) {
+            record.status.started_at = started.map_or(record.attempted_at, |started| started.at);
+        }
+        let _ = self.containers.reserve(record.name(), id);
+        let container = Container::new(record.clone());
+        self.containers.insert(id, container.clone());
+        if exited {
+            if launchable {
+                self.clean_up_later(&container);
+            }
+            return Ok(());
+        }
+        if started.is_none() && launchable {
+            // A start that was cut short never ran the command, so the container is as it was created.
+            if let Err(error) = record.leaf.remove().await {
+                tracing::warn!("container {id}: {error}");
+            }
+            return Ok(());
+        }
+        *locked(&container.streams) = started.and_then(|_| Held::open(&folder, &record).ok()).map(Arc::new);
+        match process {
+            Some(process) => {
+                self.reaper.warm();
+                self.writer.warm();
+                self.adopt(&container, process);
+            }
+            None => {
+                self.finish(&container, process::load(&folder.join(file::EXIT)).map_or(Ending::Unknown, Ending::Exited))
+                    .await
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! The daemon's connection to a half of the keeper, which it starts, upgrades and replaces as needed.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::protocol::{self, Job, Notice, Order};
+use super::wire::{self, Channel};
+use super::{Role, spawn};
+use crate::fault::{Context, blocking};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What the log writer's link passes on.
+pub enum Report {
+    /// The writer may know of no container.
+    Connected,
+    Grown {
+        id: String,
+        size: u64,
+    },
+}
+
+#[derive(Clone)]
+enum State {
+    Down(String),
+    Up(Arc<Channel>),
+}
+
+pub struct Link {
+    role: Role,
+    state: watch::Receiver<State>,
+    wanted: Arc<Notify>,
+    supervisor: AbortOnDropHandle<()>,
+}
+
+impl Link {
+    /// Connects to a process that runs already. A new one is started only when it is needed.
+    pub fn new(role: Role, run_root: PathBuf, reports: Option<mpsc::Sender<Report>>) -> Self {
+        let (publish, state) = watch::channel(State::Down("it is starting".into()));
+        let wanted = Arc::new(Notify::new());
+        let supervisor = Supervisor { role, run_root, publish, reports };
+        Self { role, state, supervisor: AbortOnDropHandle::new(tokio::spawn(supervisor.run(wanted.clone()))), wanted }
+    }
+
+    /// Starts the process now, if there is none.
+    pub fn warm(&self) {
+        self.wanted.notify_one();
+    }
+
+    pub async fn send(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.warm();
+        let mut state = self.state.clone();
+        let attempts = async {
+            loop {
+                let current = state.borrow_and_update().clone();
+                if let State::Up(channel) = current {
+                    match channel.send(order, fds).await {
+                        Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {}
+                        result => return result,
+                    }
+                }
+                state.changed().await.map_err(|_| io::Error::other("the runtime has been dismantled"))?;
+            }
+        };
+        let result = timeout(PATIENCE, attempts).await.unwrap_or_else(|_| {
+            Err(io::Error::other(match &*self.state.borrow() {
+                State::Down(cause) => cause.clone(),
+                State::Up(_) => "it does not read".into(),
+            }))
+        });
+        result.context(|| format!("reach {}", self.role.name()))
+    }
+
+    /// Sends an order that has an answer, and returns the descriptors that come with that.
+    pub async fn ask(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> io::Result<Vec<OwnedFd>> {
+        let (ours, theirs) = wire::pair()?;
+        self.send(order, &[&[theirs.as_fd()], fds].concat()).await?;
+        drop(theirs);
+        Ok(Channel::new(ours)?.answer().await?.1)
+    }
+
+    /// Has the reaper fork a worker for `job`.
+    pub async fn work(&self, job: &Job, fds: &[BorrowedFd<'_>]) -> io::Result<Channel> {
+        let (ours, theirs) = wire::pair()?;
+        let worker = Channel::new(ours)?;
+        worker.send(job, fds).await.context(|| "hand the job to a worker")?;
+        self.send(&Order::Fork, &[theirs.as_fd()]).await?;
+        Ok(worker)
+    }
+
+    /// Ends the process, if there is one, and removes its cgroup.
+    pub async fn dismiss(&self, run_root: &std::path::Path) -> io::Result<()> {
+        self.supervisor.abort();
+        let mut state = self.state.clone();
+        while state.changed().await.is_ok() {}
+        if let Ok(socket) = spawn::connect(self.role, run_root) {
+            let channel = Channel::new(socket)?;
+            channel.send(&Order::Quit, &[]).await?;
+            let hung_up = async { while channel.receive::<Notice>().await.is_ok() {} };
+            timeout(PATIENCE, hung_up).await.context(|| format!("stop {}", self.role.name()))?;
+        }
+        spawn::plain_group(self.role)?.group()?.remove().await
+    }
+}
+
+struct Supervisor {
+    role: Role,
+    run_root: PathBuf,
+    publish: watch::Sender<State>,
+    reports: Option<mpsc::Sender<Report>>,
+}
+
+impl Supervisor {
+    async fn run(self, wanted: Arc<Notify>) {
+        let name = self.role.name();
+        let mut found = spawn::connect(self.role, &self.run_root).ok();
+        if found.is_none() {
+            wanted.notified().await;
+        }
+        let mut pause = Duration::ZERO;
+        loop {
+            let begun = Instant::now();
+            let cause = match self.greet(found.take()).await {
+                Ok(Some(channel)) => self.listen(Arc::new(channel)).await,
+                Ok(None) => continue,
+                Err(error) => error,
+            };
+            tracing::warn!("{name} is lost, and will be replaced: {cause}");
+            self.publish.send_replace(State::Down(cause.to_string()));
+            pause = if begun.elapsed() > PATIENCE { Duration::ZERO } else { pause };
+            sleep(pause).await;
+            pause = (pause * 2).clamp(Duration::from_millis(20), Duration::from_secs(10));
+        }
+    }
+
+    /// A connection to a process of our own build, or `None` after an upgrade.
+    async fn greet(&self, found: Option<OwnedFd>) -> io::Result<Option<Channel>> {
+        let socket = match found.map_or_else(|| spawn::connect(self.role, &self.run_root), Ok) {
+            Ok(socket) => socket,
+            Err(_) => {
+                spawn::start(self.role, &self.run_root).await?;
+                spawn::connect(self.role, &self.run_root)?
+            }
+        };
+        let (channel, own) = (Channel::new(socket)?, spawn::build()?);
+        let (hello, _) = channel.receive().await?;
+        if matches!(hello, Notice::Hello { protocol: protocol::VERSION, build } if build == own) {
+            return Ok(Some(channel));
+        }
+        tracing::info!("upgrading {} in place", self.role.name());
+        let executable = blocking(spawn::executable).await?;
+        channel.send(&Order::Upgrade { build: own }, &[executable.as_fd()]).await?;
+        while let Ok((notice, _)) = channel.receive().await {
+            if let Notice::Warning(cause) = notice {
+                // Containers go on without a keeper, and a new one picks them up.
+                channel.send(&Order::Quit, &[]).await?;
+                return Err(io::Error::other(cause));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn listen(&self, channel: Arc<Channel>) -> io::Error {
+        self.publish.send_replace(State::Up(channel.clone()));
+        let mut report = Some(Report::Connected);
+        loop {
+            if let (Some(reports), Some(report)) = (&self.reports, report.take()) {
+                let _ = reports.send(report).await;
+            }
+            match channel.receive().await {
+                Ok((Notice::Grown { id, size }, _)) => report = Some(Report::Grown { id, size }),
+                Ok((Notice::Warning(text), _)) => tracing::warn!("{}: {text}", self.role.name()),
+                Ok((Notice::Hello { .. }, _)) => {}
+                Err(error) => return error,
+            }
+        }
+    }
+}

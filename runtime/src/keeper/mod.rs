@@ -1,0 +1,54 @@
+//! The keeper: two small single-threaded processes that outlive the daemon.
+//!
+//! The reaper forks a worker for each job and records exits. The log writer copies containers' output to their
+//! logs and to attached clients. Neither knows Kubernetes. `link` and `spawn` are the daemon's side.
+
+mod link;
+mod port;
+pub mod protocol;
+mod reaper;
+mod spawn;
+pub mod wire;
+mod writer;
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+pub use link::{Link, Report};
+pub use writer::log::open as open_log;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Reaper,
+    Writer,
+}
+
+impl Role {
+    /// The process's name, and its first argument.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Reaper => "coracle-reaper",
+            Self::Writer => "coracle-logs",
+        }
+    }
+}
+
+/// Runs this process as a half of the keeper, if it was started as one. Call it first in `main`, before any thread.
+pub fn helper_process() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next()?;
+    let role = [Role::Reaper, Role::Writer].into_iter().find(|role| name == role.name())?;
+    let (run_root, build) = (PathBuf::from(arguments.next()?), arguments.next()?.into_string().ok()?);
+    let inherited = arguments.next().and_then(|fd| fd.to_str()?.parse().ok());
+
+    let _ = rustix::thread::set_name(&CString::new(role.name()).ok()?);
+    crate::sys::raise_file_limit();
+    let port = port::Port::new(role, run_root, build);
+    let result = match role {
+        Role::Reaper => reaper::run(port),
+        Role::Writer => writer::run(port, inherited),
+    };
+    // It has no terminal and no log. The daemon reports the end of the connection.
+    Some(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,122 @@
+//! What the daemon, the keeper and its workers say to each other.
+//!
+//! `Hello`, `Upgrade` and `Quit` never change. The daemon upgrades a keeper of any other build before it sends
+//! anything else.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::process::Started;
+
+pub const VERSION: u32 = 1;
+
+/// From the daemon to a half of the keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Carries the executable to become.
+    Upgrade {
+        build: String,
+    },
+    Quit,
+    /// For the reaper. Carries the socket on which the new worker gets its [`Job`].
+    Fork,
+    /// For the log writer, as are the rest. Carries a terminal, or both outputs and perhaps an input to hold open.
+    Watch {
+        id: String,
+        log: Option<PathBuf>,
+    },
+    /// Carries a socket for the [`Answer`].
+    Reopen {
+        id: String,
+    },
+    /// Writes what is left and lets go. Carries a socket for the answer.
+    Finish {
+        id: String,
+    },
+    /// Carries a socket for the answer, and a pipe for each output. The answer carries the terminal, if any.
+    Attach {
+        id: String,
+    },
+    CloseInput {
+        id: String,
+    },
+}
+
+/// From a half of the keeper to the daemon.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Hello { protocol: u32, build: String },
+    Grown { id: String, size: u64 },
+    Warning(String),
+}
+
+/// From the daemon to a worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// Makes and pins a sandbox's namespaces.
+    Sandbox(SandboxPlan),
+    /// Writes sysctls in the pinned namespaces.
+    Tune { pins: Pins, sysctls: Vec<(String, String)> },
+    /// Carries the three standard streams, then the process whose PID namespace to join, if any.
+    Start { folder: PathBuf },
+    /// Carries the container's process, then the three standard streams unless there is a terminal. Whatever the
+    /// daemon sends next, or its hanging up, kills the command with its descendants.
+    Exec { folder: PathBuf, command: Vec<String>, terminal: bool, keep_orphans: bool },
+    /// Runs an exited container's last hooks.
+    Release { folder: PathBuf },
+    /// The reply to [`Answer::NeedsGroup`].
+    Proceed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Failed(String),
+    /// The worker waits for the cgroup to be made.
+    NeedsGroup {
+        pid: i32,
+    },
+    /// Carries a handle of the process, then its terminal, if any.
+    Started {
+        process: Started,
+        oom_score_refused: bool,
+    },
+    /// An exec runs. Carries its terminal, if any.
+    Running,
+    Exited(i32),
+}
+
+/// The files on which a sandbox's own namespaces are mounted. `None` is the host's namespace.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pins {
+    pub user: Option<PathBuf>,
+    pub net: Option<PathBuf>,
+    pub ipc: Option<PathBuf>,
+    pub uts: Option<PathBuf>,
+}
+
+impl Pins {
+    /// Each pin with its name in /proc/PID/ns and its clone flag, the user namespace last.
+    pub fn each(&self) -> impl Iterator<Item = (&PathBuf, &'static str, libc::c_int)> {
+        [
+            (&self.net, "net", libc::CLONE_NEWNET),
+            (&self.ipc, "ipc", libc::CLONE_NEWIPC),
+            (&self.uts, "uts", libc::CLONE_NEWUTS),
+            (&self.user, "user", libc::CLONE_NEWUSER),
+        ]
+        .into_iter()
+        .filter_map(|(path, name, flag)| Some((path.as_ref()?, name, flag)))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SandboxPlan {
+    pub folder: PathBuf,
+    pub pins: Pins,
+    pub hostname: String,
+    /// As /proc/PID/uid_map and gid_map take them.
+    pub id_maps: Option<[String; 2]>,
+    /// The cgroup of the pod's own PID 1, if it shares its PID namespace.
+    pub init_group: Option<String>,
+}

@@ -1,0 +1,87 @@
+//! The reaper: forks workers, adopts the containers that they leave, and records each exit before it reaps.
+
+use std::fs;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::port::Port;
+use super::protocol::{Answer, Order};
+use super::wire;
+use crate::folders::{file, shared};
+use crate::process::{self, Exit};
+use crate::{sys, worker};
+
+pub fn run(mut port: Port) -> io::Result<()> {
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let deaths = SigSet::from(Signal::SIGCHLD);
+    deaths.thread_block()?;
+    let deaths = SignalFd::with_flags(&deaths, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let events = port.events()?;
+    epoll::add(&events, &deaths, EventData::new_u64(0), EventFlags::IN)?;
+    // Read once here, for every worker.
+    crate::cgroups::layout::get();
+
+    loop {
+        while let Ok(Some(_)) = deaths.read_signal() {}
+        reap(&port.run_root);
+        let mut ready = [MaybeUninit::uninit(); 4];
+        let ready = match epoll::wait(&events, &mut ready, None) {
+            Err(Errno::INTR) => continue,
+            result => result?.0,
+        };
+        for event in ready.iter().filter(|event| Port::owns(event)) {
+            match port.serve(&events, event) {
+                Some((Order::Fork, sockets)) => sockets.into_iter().for_each(|socket| fork(socket, &port.run_root)),
+                Some((Order::Upgrade { build }, fds)) => port.upgrade(fds.first(), &build, None),
+                Some((Order::Quit, _)) => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn fork(socket: OwnedFd, run_root: &Path) {
+    // SAFETY: the reaper has one thread.
+    match unsafe { nix::unistd::fork() } {
+        Ok(side) if side.is_child() => {
+            // SAFETY: the worker never returns to the owners of the reaper's descriptors.
+            if unsafe { sys::close_others(socket.as_fd()) }.is_ok() {
+                worker::run(socket, run_root);
+            }
+            sys::exit(0)
+        }
+        Ok(_) => {}
+        Err(cause) => drop(wire::send(socket, &Answer::Failed(format!("cannot fork a worker: {cause}")), &[])),
+    }
+}
+
+/// A child that has exited, with its exit code, left unreaped.
+fn zombie() -> Option<(i32, i32)> {
+    // SAFETY: all zeroes is a valid siginfo_t, which waitid either fills for a child or leaves with no pid.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL);
+        let signalled = if info.si_code == libc::CLD_EXITED { 0 } else { 128 };
+        (info.si_pid() != 0).then(|| (info.si_pid(), signalled + info.si_status()))
+    }
+}
+
+fn reap(run_root: &Path) {
+    while let Some((pid, code)) = zombie() {
+        let link = run_root.join(shared::PIDS).join(pid.to_string());
+        if let Ok(folder) = fs::read_link(&link) {
+            // The folder is gone if the daemon was quicker and has removed the container.
+            let _ = process::store(&folder.join(file::EXIT), &Exit { code, at: sys::now() });
+            let _ = fs::remove_file(link);
+        }
+        // SAFETY: a null status is allowed.
+        unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::__WALL) };
+    }
+}

@@ -1,0 +1,204 @@
+//! Seccomp profiles. The daemon files each under its digest; the first worker to need it compiles it for all.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::path::{Path, PathBuf};
+
+use coracle_proto::cri::{ProfileType, SecurityProfile};
+use libseccomp::error::{SeccompErrno, SeccompError};
+use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use serde::{Deserialize, Serialize};
+
+use super::seccomp_default;
+use crate::fault::{Context, refusal};
+use crate::sys;
+
+const PROFILE_LIMIT: u64 = 1 << 20;
+
+/// The part of the OCI runtime specification's profile that is honoured.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Profile {
+    pub default_action: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_errno_ret: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub architectures: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub syscalls: Option<Vec<Rule>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rule {
+    pub names: Vec<String>,
+    pub action: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub errno_ret: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub args: Option<Vec<Condition>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    pub index: u32,
+    #[serde(default)]
+    pub value: u64,
+    #[serde(default)]
+    pub value_two: u64,
+    pub op: String,
+}
+
+fn action(name: &str, errno: Option<i32>) -> io::Result<ScmpAction> {
+    match ScmpAction::from_str(name, Some(errno.unwrap_or(libc::EPERM))) {
+        Ok(ScmpAction::Notify) | Err(_) => Err(refusal(format!("the action {name:?} is not supported"))),
+        Ok(action) => Ok(action),
+    }
+}
+
+impl Condition {
+    fn compare(&self) -> io::Result<ScmpArgCompare> {
+        match self.op.parse() {
+            Ok(ScmpCompareOp::MaskedEqual(_)) => {
+                Ok(ScmpArgCompare::new(self.index, ScmpCompareOp::MaskedEqual(self.value), self.value_two))
+            }
+            Ok(op) => Ok(ScmpArgCompare::new(self.index, op, self.value)),
+            Err(_) => Err(refusal(format!("the comparison {:?} is unknown", self.op))),
+        }
+    }
+}
+
+impl Profile {
+    fn read(path: &str) -> io::Result<Self> {
+        let mut text = Vec::new();
+        if !fs::metadata(path)?.is_file()
+            || File::open(path)?.take(PROFILE_LIMIT + 1).read_to_end(&mut text)? as u64 > PROFILE_LIMIT
+        {
+            return Err(refusal("it is not a regular file of at most 1 MiB"));
+        }
+        let profile: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?;
+        action(&profile.default_action, None)?;
+        for rule in profile.syscalls.iter().flatten() {
+            action(&rule.action, None)?;
+            rule.args.iter().flatten().try_for_each(|condition| condition.compare().map(drop))?;
+        }
+        Ok(profile)
+    }
+
+    fn compile(&self) -> io::Result<Vec<u8>> {
+        let failed = |error: SeccompError| io::Error::other(error.to_string());
+        let otherwise = action(&self.default_action, self.default_errno_ret)?;
+        let mut filter = ScmpFilterContext::new(otherwise).map_err(failed)?;
+        // A binary tree is quicker to load and to run; an old library has none.
+        let _ = filter.set_ctl_optimize(2);
+        for name in self.architectures.iter().flatten() {
+            filter.add_arch(name.parse::<ScmpArch>().map_err(failed)?).map_err(failed)?;
+        }
+        let mut newest = 0;
+        for rule in self.syscalls.iter().flatten() {
+            let (verdict, given) = (action(&rule.action, rule.errno_ret)?, rule.args.as_deref().unwrap_or_default());
+            let conditions = given.iter().map(Condition::compare).collect::<io::Result<Vec<_>>>()?;
+            // Two conditions on one argument are alternatives, as with runc.
+            let repeats =
+                given.iter().enumerate().any(|(at, it)| given[..at].iter().any(|other| other.index == it.index));
+            let alternatives: Vec<_> = if repeats { conditions.chunks(1).collect() } else { vec![&conditions] };
+            for call in rule.names.iter().filter_map(|name| ScmpSyscall::from_name(name).ok()) {
+                newest = newest.max(Some(call.as_raw_syscall()).filter(|number| *number < 1024).unwrap_or(0));
+                for conditions in alternatives.iter().filter(|_| verdict != otherwise) {
+                    match filter.add_rule_conditional(verdict, call, conditions) {
+                        Err(error) if error.errno() != Some(SeccompErrno::EEXIST) => return Err(failed(error)),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        let mut exported = File::from(rustix::fs::memfd_create(c"filter", rustix::fs::MemfdFlags::CLOEXEC)?);
+        filter.export_bpf(&exported).map_err(failed)?;
+        exported.rewind()?;
+        let mut program =
+            if matches!(otherwise, ScmpAction::Errno(_)) { newer_calls_are_absent(newest) } else { Vec::new() };
+        exported.read_to_end(&mut program)?;
+        Ok(program)
+    }
+}
+
+/// Answers ENOSYS for calls newer than the profile, so that a new libc falls back on an older call.
+fn newer_calls_are_absent(newest: i32) -> Vec<u8> {
+    /// From here to 1023, every architecture numbers its calls alike.
+    const FIRST_COMMON: i32 = 424;
+    let program: [(u16, u8, u8, u32); 4] = [
+        (0x20, 0, 0, 0),
+        (0x25, 0, 2, newest.max(FIRST_COMMON - 1) as u32),
+        (0x25, 1, 0, 1023),
+        (0x06, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+    ];
+    program
+        .iter()
+        .flat_map(|(code, yes, no, value)| [&code.to_ne_bytes()[..], &[*yes, *no], &value.to_ne_bytes()].concat())
+        .collect()
+}
+
+fn publish(path: &Path, content: &[u8]) -> io::Result<()> {
+    // Forked workers would share a random generator's state, so the name comes from the thread.
+    let draft = path.with_extension(format!("draft-{}", rustix::thread::gettid().as_raw_pid()));
+    fs::write(&draft, content).and_then(|()| fs::rename(&draft, path)).context(|| format!("write {}", path.display()))
+}
+
+/// Files the profile that is asked for in `cache`, and returns its path there.
+pub fn choose(asked: Option<&SecurityProfile>, capabilities: u64, cache: &Path) -> io::Result<Option<PathBuf>> {
+    let profile = match asked.map(|asked| (asked.profile_type(), asked.localhost_ref.as_str())) {
+        Some((ProfileType::Localhost, path)) => {
+            let path = path.strip_prefix("localhost/").unwrap_or(path);
+            Profile::read(path).context(|| format!("load the seccomp profile {path}"))?
+        }
+        Some((_, path)) if !path.is_empty() => return Err(refusal("only a Localhost seccomp profile may name a file")),
+        Some((ProfileType::RuntimeDefault, _)) => seccomp_default::profile(capabilities),
+        Some((ProfileType::Unconfined, _)) | None => return Ok(None),
+    };
+    let text = serde_json::to_vec(&profile)?;
+    let path = cache.join(hex::encode(ring::digest::digest(&ring::digest::SHA256, &text))).with_extension("json");
+    if !path.exists() {
+        publish(&path, &text)?;
+    }
+    Ok(Some(path))
+}
+
+pub fn compiled(profile: &Path) -> io::Result<Vec<u8>> {
+    let cached = profile.with_extension("bpf");
+    fs::read(&cached).or_else(|_| {
+        let program = crate::process::load::<Profile>(profile)?.compile().context(|| "compile the seccomp profile")?;
+        publish(&cached, &program).map(|()| program)
+    })
+}
+
+pub fn load(program: &[u8]) -> io::Result<()> {
+    let len = u16::try_from(program.len() / size_of::<libc::sock_filter>()).map_err(io::Error::other)?;
+    let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only copies the `len` instructions that `program` holds.
+    sys::check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &header) }).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_profile_fits_the_kernels_limit_with_any_capabilities() {
+        for capabilities in [0, u64::MAX] {
+            let instructions = seccomp_default::profile(capabilities).compile().unwrap().len() / 8;
+            assert!((300..4096).contains(&instructions), "{instructions}");
+        }
+    }
+
+    #[test]
+    fn a_profile_that_cannot_be_enforced_is_refused_with_its_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("listener.json");
+        fs::write(&path, r#"{"defaultAction": "SCMP_ACT_NOTIFY"}"#).unwrap();
+        let asked =
+            SecurityProfile { profile_type: ProfileType::Localhost.into(), localhost_ref: path.display().to_string() };
+        let error = choose(Some(&asked), 0, folder.path()).unwrap_err().to_string();
+        assert!(error.contains("listener.json") && error.contains("SCMP_ACT_NOTIFY"), "{error}");
+    }
+}

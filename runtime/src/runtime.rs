@@ -1,0 +1,145 @@
+//! Opening the runtime, and taking it apart.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use coracle_images::Store;
+use coracle_net::Network;
+use coracle_proto::cri::{self, Cri};
+use coracle_proto::grpc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::cgroups::{Driver, Leaf, layout};
+use crate::engine::Engine;
+use crate::fault::{Context, blocking};
+use crate::folders::Folders;
+use crate::image_service::Images;
+use crate::launch::Handler;
+use crate::service::Service;
+use crate::{locked, owner, sys};
+
+#[derive(Clone)]
+pub struct Options {
+    /// Records and writable layers.
+    pub data_root: PathBuf,
+    /// What dies with the boot, and `cri.sock`.
+    pub run_root: PathBuf,
+    pub images: coracle_images::Options,
+    pub network: coracle_net::Options,
+    /// Outside OCI runtimes, by RuntimeClass handler.
+    pub handlers: BTreeMap<String, Handler>,
+    pub cgroup_driver: Driver,
+    /// Asks an owner that waits in [`Runtime::wanted_elsewhere`] to give way.
+    pub take_over: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            data_root: "/var/lib/coracle".into(),
+            run_root: "/run/coracle".into(),
+            images: Default::default(),
+            network: Default::default(),
+            handlers: BTreeMap::new(),
+            cgroup_driver: Driver::of_host(),
+            take_over: true,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("process {pid} owns the runtime already")]
+    Owned { pid: u32 },
+    #[error("the runtime needs root")]
+    NotRoot,
+    #[error(transparent)]
+    Images(#[from] coracle_images::Error),
+    #[error(transparent)]
+    Network(#[from] coracle_net::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// The runtime, owned by this process and served on its socket. Containers go on when it is dropped.
+pub struct Runtime {
+    engine: Arc<Engine>,
+    cri: Cri,
+    _server: AbortOnDropHandle<()>,
+    _lock: File,
+}
+
+impl Runtime {
+    pub async fn open(options: Options) -> Result<Self, Error> {
+        if !rustix::process::geteuid().is_root() {
+            return Err(Error::NotRoot);
+        }
+        layout::get().check()?;
+        sys::raise_file_limit();
+        let lock = owner::claim(&options.run_root, options.take_over).await?;
+        let (store, network) = (Store::open(options.images)?, Network::open(options.network)?);
+        let folders = Folders { data: options.data_root, run: options.run_root };
+        let socket = folders.run.join("cri.sock");
+        let engine =
+            Engine::open(folders, options.cgroup_driver.usable(), options.handlers, store.clone(), network).await?;
+        let images = Images::new(store);
+        let service = Arc::new(Service::new(engine.clone(), images.clone()));
+        let cri = Cri { runtime: service.clone(), images: Arc::new(images), extras: Some(service) };
+        let routes = vec![cri::runtime_routes(cri.runtime.clone()), cri::image_routes(cri.images.clone())];
+        let server = AbortOnDropHandle::new(tokio::spawn(grpc::serve(owner::listen(&socket)?, routes)));
+        Ok(Self { engine, cri, _server: server, _lock: lock })
+    }
+
+    /// The runtime's services, as plain calls.
+    pub fn cri(&self) -> Cri {
+        self.cri.clone()
+    }
+
+    /// For new containers, and as the answer to RuntimeConfig. Without a running systemd, it stays cgroupfs.
+    pub fn set_cgroup_driver(&self, driver: Driver) {
+        *locked(&self.engine.driver) = driver.usable();
+    }
+
+    /// Whether the built-in bridge serves while there is no CNI configuration.
+    pub fn use_builtin_network(&self, wanted: bool) {
+        self.engine.network.use_builtin(wanted);
+    }
+
+    /// Returns when another process asks to own the runtime. This process should then exit.
+    pub async fn wanted_elsewhere(&self) -> io::Result<()> {
+        owner::listen(&self.engine.folders.run.join(owner::HAND_OVER))?.accept().await.map(drop)
+    }
+
+    /// Waits until every record has reached the disk.
+    pub async fn settle(&self) {
+        self.engine.settle().await;
+    }
+
+    /// If no sandbox is left, stops the keeper and removes the bridge, its rules, the runtime's cgroups and the run
+    /// root. Tells whether it did. Images stay.
+    pub async fn dismantle(&self) -> Result<bool, Error> {
+        let engine = &self.engine;
+        engine.sweep.wait().await;
+        engine.settle().await;
+        if !engine.sandboxes.is_unused() {
+            return Ok(false);
+        }
+        engine.reaper.dismiss(&engine.folders.run).await?;
+        engine.writer.dismiss(&engine.folders.run).await?;
+        Leaf::remove_default_parent();
+        engine.network.dismantle().await?;
+        let folders = engine.folders.clone();
+        blocking(move || {
+            // Fails, and so spares the rest, if a sandbox that could not be undone still has mounts there.
+            let sandboxes = folders.run.join(crate::folders::Kind::Sandbox.folder());
+            std::fs::remove_dir(&sandboxes)
+                .and_then(|()| std::fs::remove_dir_all(&folders.run))
+                .context(|| format!("remove {}", folders.run.display()))
+        })
+        .await?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,96 @@
+//! Summaries for the list calls, and the verbose parts of the status calls.
+
+use std::collections::BTreeMap;
+
+use coracle_proto::cri::{self, RuntimeCondition, RuntimeHandler, RuntimeHandlerFeatures};
+use serde_json::{Value, json};
+
+use crate::engine::{BUILT_IN, Container, Engine, Sandbox};
+use crate::folders::Kind;
+use crate::launch::Launch;
+use crate::{locked, worker};
+
+/// crictl shows each value as JSON.
+fn entry(key: &str, value: Value) -> BTreeMap<String, String> {
+    [(key.into(), value.to_string())].into()
+}
+
+pub fn sandbox_summary(sandbox: &Sandbox) -> cri::PodSandbox {
+    let status = &sandbox.record().status;
+    cri::PodSandbox {
+        id: status.id.clone(),
+        metadata: status.metadata.clone(),
+        state: status.state,
+        created_at: status.created_at,
+        labels: status.labels.clone(),
+        annotations: status.annotations.clone(),
+        runtime_handler: status.runtime_handler.clone(),
+    }
+}
+
+pub fn container_summary(container: &Container) -> cri::Container {
+    let status = &container.record().status;
+    cri::Container {
+        id: status.id.clone(),
+        pod_sandbox_id: container.sandbox_id.clone(),
+        metadata: status.metadata.clone(),
+        // Image collection matches containers to images by these.
+        image: status.image.clone().map(|image| cri::ImageSpec { image: status.image_id.clone(), ..image }),
+        image_ref: status.image_id.clone(),
+        image_id: status.image_id.clone(),
+        state: status.state,
+        created_at: status.created_at,
+        labels: status.labels.clone(),
+        annotations: status.annotations.clone(),
+    }
+}
+
+pub fn of_sandbox(sandbox: &Sandbox) -> BTreeMap<String, String> {
+    let record = sandbox.record().clone();
+    let info = json!({
+        "pid": sandbox.init_pid().unwrap_or(0),
+        "hostname": record.hostname,
+        "cgroupParent": record.cgroup_parent,
+        "netNamespacePath": sandbox.network_namespace(),
+    });
+    entry("info", info)
+}
+
+pub fn of_container(engine: &Engine, container: &Container) -> BTreeMap<String, String> {
+    let launch = Launch::load(&engine.folders.run_of(Kind::Container, &container.id)).ok();
+    let spec =
+        launch.and_then(|launch| worker::oci::config(&launch, &launch.data.join("upper"), Vec::new(), None).ok());
+    let pid = container.running().map_or(0, |process| process.started.pid);
+    let cgroup = container.record().leaf.path.clone();
+    entry("info", json!({"sandboxID": container.sandbox_id, "pid": pid, "cgroup": cgroup, "runtimeSpec": spec}))
+}
+
+pub fn of_runtime(engine: &Engine, verbose: bool) -> cri::StatusResponse {
+    let condition = |kind: &str, fault: Option<(&str, String)>| {
+        let (reason, message) = fault.clone().unwrap_or_default();
+        RuntimeCondition { r#type: kind.into(), status: fault.is_none(), reason: reason.into(), message }
+    };
+    let network = engine.network.ready().err().map(|cause| ("NetworkPluginNotReady", cause));
+    let built_in = BUILT_IN.into_iter().filter(|name| !engine.handlers.contains_key(*name)).map(|name| (name, true));
+    let handlers = built_in.chain(engine.handlers.keys().map(|name| (name.as_str(), false)));
+    let handlers = handlers.map(|(name, user_namespaces)| RuntimeHandler {
+        name: name.into(),
+        features: Some(RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces }),
+    });
+    let config = || {
+        let driver = format!("{:?}", *locked(&engine.driver)).to_lowercase();
+        let folders = &engine.folders;
+        entry(
+            "config",
+            json!({"rootDir": folders.data, "stateDir": folders.run, "cgroupDriver": driver, "runtimeHandlers": engine.handlers}),
+        )
+    };
+    cri::StatusResponse {
+        status: Some(cri::RuntimeStatus {
+            conditions: vec![condition("RuntimeReady", None), condition("NetworkReady", network)],
+        }),
+        info: if verbose { config() } else { BTreeMap::new() },
+        runtime_handlers: handlers.collect(),
+        features: Some(cri::RuntimeFeatures { supplemental_groups_policy: true }),
+    }
+}

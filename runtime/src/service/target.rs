@@ -1,0 +1,64 @@
+//! What the stream server drives.
+
+use std::fs::File;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+use std::sync::Arc;
+
+use coracle_proto::Status;
+use coracle_proto::cri::{AttachRequest, ExecRequest};
+use nix::sched::CloneFlags;
+use tokio::net::{TcpSocket, TcpStream};
+
+use crate::engine::Engine;
+use crate::fault::{Context, blocking, status};
+use crate::terminal::{Session, StreamTarget};
+
+pub struct Target(pub Arc<Engine>);
+
+/// Runs `work` in a network namespace, on a thread that ends with it. Blocks.
+pub fn in_network<T: Send>(pin: Option<&Path>, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    let Some(pin) = pin else { return Ok(work()) };
+    let inside = || {
+        nix::sched::setns(File::open(pin)?, CloneFlags::CLONE_NEWNET)?;
+        io::Result::Ok(work())
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("the thread failed")))
+    })
+    .context(|| "enter the pod's network namespace")
+}
+
+#[async_trait::async_trait]
+impl StreamTarget for Target {
+    async fn exec(&self, request: ExecRequest) -> Result<Session, Status> {
+        self.0.exec(&*self.0.containers.get(&request.container_id)?, request).await
+    }
+
+    async fn attach(&self, request: AttachRequest) -> Result<Session, Status> {
+        let container = self.0.containers.get(&request.container_id)?;
+        container.running()?;
+        self.0.attach(container, request).await.map_err(status)
+    }
+
+    async fn dial(&self, sandbox_id: &str, port: u16) -> Result<TcpStream, Status> {
+        let sandbox = self.0.sandboxes.get(sandbox_id)?;
+        sandbox.check_ready()?;
+        // A socket stays in the namespace where it was made.
+        let sockets =
+            move || in_network(sandbox.network_namespace().as_deref(), || [TcpSocket::new_v4(), TcpSocket::new_v6()]);
+        let sockets = blocking(sockets).await.map_err(status)?;
+        let mut faults = Vec::new();
+        for (socket, address) in
+            sockets.into_iter().zip([IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()])
+        {
+            match async { socket?.connect((address, port).into()).await }.await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => faults.push(format!("{address}: {error}")),
+            }
+        }
+        Err(Status::unavailable(format!("cannot connect to port {port} in the pod: {}", faults.join("; "))))
+    }
+}

@@ -1,0 +1,153 @@
+//! Running a command in a container, with all of the container's confinement.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::process::{Pid, Signal};
+use rustix::pty::OpenptFlags;
+
+use super::confine::Confinement;
+use super::membership::Membership;
+use super::start::Running;
+use super::{await_exec, enter, give_pipes, give_up, missing_descriptor, outside, set_oom_score, take_streams, wait};
+use crate::fault::Context;
+use crate::folders::file;
+use crate::keeper::protocol::Answer;
+use crate::keeper::wire;
+use crate::launch::{Launch, Process};
+use crate::overlay;
+use crate::process::{self, Started};
+
+pub struct Request {
+    pub command: Vec<String>,
+    pub terminal: bool,
+    /// Makes the command adopt its orphans, so that a kill finds them all.
+    pub keep_orphans: bool,
+}
+
+pub fn exec(daemon: &OwnedFd, folder: &Path, request: Request, fds: Vec<OwnedFd>) -> io::Result<()> {
+    let mut fds = fds.into_iter();
+    let container = fds.next().ok_or(()).map_err(missing_descriptor)?;
+    let streams = (!request.terminal).then(|| <[OwnedFd; 3]>::try_from(Vec::from_iter(fds)));
+    let streams = streams.transpose().map_err(missing_descriptor)?;
+    let launch = Launch::load(folder)?;
+    let mut process = Process { command: request.command, ..launch.process.clone() };
+    if request.terminal && !process.env.iter().any(|entry| entry.starts_with("TERM=")) {
+        process.env.push("TERM=xterm".into());
+    }
+    streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;
+    set_oom_score(process.oom_score_adj);
+    let host_processes = File::open("/proc")?;
+
+    let (child, terminal) = match &launch.handler {
+        Some(handler) => outside::exec(handler, &launch, folder, &process, streams)?,
+        None => {
+            let main: Started = process::load(&folder.join(file::STARTED))?;
+            let membership = Membership::beside(&launch.cgroup, main.pid)?;
+            spawn(&launch, Confinement::prepare(process)?, membership, &container, streams, request.keep_orphans)?
+        }
+    };
+    // If the daemon is gone, the poll below says so.
+    let _ = wire::send(daemon, &Answer::Running, terminal.as_ref().map(AsFd::as_fd).as_slice());
+    drop(terminal);
+    let mut ends = [PollFd::new(&child.handle, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut ends, None))?;
+    if ends[0].revents().is_empty() {
+        kill_family(&host_processes, child.pid);
+    }
+    let code = wait(&child.handle)?;
+    // A socket that is closed with a message unread would lose our answer.
+    let _ = rustix::net::recv(daemon, &mut [0; 64], rustix::net::RecvFlags::DONTWAIT);
+    wire::send(daemon, &Answer::Exited(code), &[])
+}
+
+fn spawn(
+    launch: &Launch,
+    confinement: Confinement,
+    membership: Membership,
+    container: &OwnedFd,
+    streams: Option<[OwnedFd; 3]>,
+    keep_orphans: bool,
+) -> io::Result<Running> {
+    confinement.choose_profile()?;
+    let (report, reporter) = wire::pair()?;
+    // The child must not show in the container's PID namespace while it has the host's root.
+    let outer = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+    enter(container, outer).context(|| "enter the container")?;
+    let Some(child) = membership.fork(0)? else {
+        let run = || -> io::Result<Infallible> {
+            membership.join()?;
+            let user = if launch.pins.user.is_some() { libc::CLONE_NEWUSER } else { 0 };
+            enter(container, libc::CLONE_NEWCGROUP | user).context(|| "enter the container")?;
+            if user != 0 {
+                super::become_namespace_root()?;
+            }
+            rustix::process::setsid()?;
+            match &streams {
+                Some(streams) => take_streams(streams.each_ref().map(AsFd::as_fd))?,
+                None => open_terminal(&reporter).context(|| "open a terminal")?,
+            }
+            if keep_orphans {
+                rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+            }
+            confinement.execute(reporter.as_fd())
+        };
+        let Err(cause) = run();
+        give_up(&reporter, &cause)
+    };
+    drop((reporter, streams));
+    match await_exec(&report) {
+        Ok(terminal) => Ok((child, terminal)),
+        Err(error) => wait(&child.handle).and(Err(error)),
+    }
+}
+
+fn open_terminal(report: &OwnedFd) -> io::Result<()> {
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::NONBLOCK;
+    let master = overlay::open_beneath(overlay::handle("/")?, Path::new("/dev/ptmx"), flags)?;
+    // These fail on anything else that the container may have put at that path.
+    rustix::pty::unlockpt(&master)?;
+    let slave =
+        rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    rustix::process::ioctl_tiocsctty(&slave)?;
+    wire::send(report, &Answer::Running, &[master.as_fd()])?;
+    take_streams([slave.as_fd(); 3])
+}
+
+/// Each process with its parent and its session.
+fn lineage(processes: &File) -> Vec<[i32; 3]> {
+    let read = |pid: i32| {
+        let stat = rustix::fs::openat(processes, format!("{pid}/stat"), OFlags::RDONLY, Mode::empty()).ok()?;
+        let mut text = [0; 256];
+        let length = rustix::io::read(stat, &mut text).ok()?;
+        let text = String::from_utf8_lossy(&text[..length]);
+        let mut fields = text.rsplit_once(')')?.1.split_whitespace();
+        Some([pid, fields.nth(1)?.parse().ok()?, fields.nth(1)?.parse().ok()?])
+    };
+    let entries = Dir::read_from(processes).into_iter().flatten().flatten();
+    entries.filter_map(|entry| read(entry.file_name().to_str().ok()?.parse().ok()?)).collect()
+}
+
+/// Kills our child `head`, its descendants and its session. Each is stopped first, so that none forks or reaps.
+fn kill_family(processes: &File, head: i32) {
+    let send = |pid, signal| Pid::from_raw(pid).map(|pid| rustix::process::kill_process(pid, signal));
+    let (mut family, mut found) = (BTreeSet::new(), vec![head]);
+    while !found.is_empty() {
+        for pid in found {
+            send(pid, Signal::STOP);
+            family.insert(pid);
+        }
+        let kin =
+            |[pid, parent, session]: &[i32; 3]| !family.contains(pid) && (family.contains(parent) || *session == head);
+        found = lineage(processes).into_iter().filter(kin).map(|[pid, ..]| pid).collect();
+    }
+    for pid in family {
+        send(pid, Signal::KILL);
+    }
+}

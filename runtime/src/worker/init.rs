@@ -1,0 +1,264 @@
+//! The built-in way to run a container: libcontainer's init process, ended by our own executor.
+//!
+//! libcontainer mounts the kernel's file systems, makes the devices, runs the hooks, changes the root, masks paths
+//! and sets up the terminal. The executor adds the volumes, and confines and executes the command.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::error::Error;
+use std::io;
+use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use libcontainer::container::{Container, ContainerStatus, State};
+use libcontainer::notify_socket::NotifyListener;
+use libcontainer::oci_spec::runtime::{self as oci, LinuxDeviceType, LinuxNamespaceType, Spec};
+use libcontainer::process::args::{ContainerArgs, ContainerType};
+use libcontainer::process::channel;
+use libcontainer::workload::{Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError};
+
+use super::confine::Confinement;
+use super::membership::Membership;
+use super::start::{Prepared, Running};
+use super::{await_exec, become_namespace_root, binds, enter, enter_pins, give_up, take_streams};
+use crate::cgroups::layout;
+use crate::fault::{Context, unless_missing};
+use crate::keeper::wire;
+use crate::launch::{Launch, Mount};
+use crate::overlay;
+use crate::sys::{self, MountChange};
+
+/// libcontainer's errors keep their cause in their sources.
+fn flatten(error: impl Error) -> io::Error {
+    let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+    let mut causes: Vec<_> = causes.map(ToString::to_string).collect();
+    causes.dedup();
+    io::Error::other(causes.join(": "))
+}
+
+struct Finish {
+    cgroups: Vec<(PathBuf, OwnedFd)>,
+    volumes: Vec<(PathBuf, OwnedFd)>,
+    cwd: PathBuf,
+    read_only: bool,
+    privileged: bool,
+    confinement: Confinement,
+    report: OwnedFd,
+}
+
+impl Finish {
+    fn mount(&self) -> io::Result<()> {
+        let root = overlay::handle("/")?;
+        for (target, tree) in &self.cgroups {
+            binds::attach(&root, tree, target)?;
+            let name = target.file_name().unwrap_or_default().to_string_lossy();
+            for alias in name.split(',').filter(|alias| *alias != name) {
+                std::os::unix::fs::symlink(&*name, target.with_file_name(alias))?;
+            }
+        }
+        if !self.cgroups.is_empty() && !self.privileged {
+            MountChange::read_only().apply(overlay::handle(layout::ROOT)?, false)?;
+        }
+        self.volumes.iter().try_for_each(|(target, tree)| binds::attach(&root, tree, target))?;
+        binds::make(&root, &self.cwd, true).context(|| format!("make the working folder {}", self.cwd.display()))?;
+        if self.read_only {
+            MountChange::read_only().apply(root, false).context(|| "make the root read-only")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct LastSteps(Rc<Finish>);
+
+impl Executor for LastSteps {
+    fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
+        self.0.mount().map_err(|cause| give_up(&self.0.report, &cause))
+    }
+
+    /// The environment goes straight to `execve`.
+    fn setup_envs(&self, _: HashMap<String, String>) -> Result<(), ExecutorSetEnvsError> {
+        Ok(())
+    }
+
+    fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
+        let confinement = &self.0.confinement;
+        let Err(cause) = confinement.choose_profile().and_then(|()| confinement.execute(self.0.report.as_fd()));
+        give_up(&self.0.report, &cause)
+    }
+}
+
+fn hooks(launch: &Launch, moment: &str) -> Option<Vec<oci::Hook>> {
+    let hooks = launch.hooks.iter().filter(|hook| hook.moment == moment).map(|given| {
+        let mut hook = oci::Hook::default();
+        hook.set_path(given.path.clone().into()).set_timeout(given.timeout);
+        hook.set_args(Some(given.args.clone())).set_env(Some(given.env.clone()));
+        hook
+    });
+    Some(hooks.collect())
+}
+
+fn run_hooks(
+    launch: &Launch,
+    moment: &str,
+    folder: &Path,
+    status: ContainerStatus,
+    pid: Option<i32>,
+) -> io::Result<()> {
+    let state = State::new(&launch.id, status, pid, folder.into());
+    libcontainer::hooks::run_hooks(hooks(launch, moment).as_ref(), Some(&state), None, None, None)
+        .map_err(flatten)
+        .context(|| format!("run the {moment} hooks"))
+}
+
+fn spec(launch: &Launch) -> Spec {
+    let namespace = |kind, path: Option<&str>| {
+        let mut namespace = oci::LinuxNamespace::default();
+        namespace.set_typ(kind).set_path(path.map(PathBuf::from));
+        namespace
+    };
+    // The worker's mount namespace will do, unless a user namespace has to own it.
+    let existing = launch.pins.user.is_none().then_some("/proc/self/ns/mnt");
+    let mut namespaces = vec![namespace(LinuxNamespaceType::Mount, existing)];
+    namespaces.extend(launch.own_cgroup_namespace().then(|| namespace(LinuxNamespaceType::Cgroup, None)));
+    let devices = launch.nodes.iter().map(|node| {
+        let mut device = oci::LinuxDevice::default();
+        device.set_path(node.path.clone().into()).set_major(node.major.into()).set_minor(node.minor.into());
+        device.set_typ(match node.kind {
+            'b' => LinuxDeviceType::B,
+            'p' => LinuxDeviceType::P,
+            _ => LinuxDeviceType::C,
+        });
+        device.set_file_mode(Some(node.file_mode)).set_uid(Some(node.uid)).set_gid(Some(node.gid));
+        device
+    });
+    let mut linux = oci::Linux::default();
+    linux.set_namespaces(Some(namespaces)).set_devices(Some(devices.collect())).set_resources(None);
+    linux.set_masked_paths(Some(launch.masked_paths.clone())).set_readonly_paths(Some(launch.read_only_paths.clone()));
+
+    let cgroups = match (layout::get().is_v2(), launch.privileged) {
+        (true, true) => Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev"),
+        (true, false) => Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev,ro"),
+        (false, _) => Mount::kernel(layout::ROOT, "tmpfs", "nosuid,noexec,nodev,mode=755,size=64k"),
+    };
+    let mounts = launch.kernel_mounts().into_iter().chain([cgroups]).chain(launch.device_mounts.clone()).map(|given| {
+        let mut mount = oci::Mount::default();
+        mount.set_destination(given.destination.into()).set_typ(Some(given.kind));
+        mount.set_source(Some(given.source.into())).set_options(Some(given.options));
+        mount
+    });
+
+    // The process stays root for the executor. Without HOME, libcontainer would load the image's NSS modules.
+    let mut process = oci::Process::default();
+    process.set_env(Some(vec!["HOME=/".into()])).set_capabilities(None).set_rlimits(None).set_no_new_privileges(None);
+    let mut root = oci::Root::default();
+    root.set_readonly(Some(false));
+    let mut spec = Spec::default();
+    spec.set_process(Some(process)).set_root(Some(root)).set_hostname(None);
+    spec.set_linux(Some(linux)).set_mounts(Some(mounts.collect()));
+    if !launch.hooks.is_empty() {
+        let mut inner = oci::Hooks::default();
+        inner
+            .set_create_container(hooks(launch, "createContainer"))
+            .set_start_container(hooks(launch, "startContainer"));
+        spec.set_hooks(Some(inner));
+    }
+    spec
+}
+
+/// libcontainer waits for a start signal on this socket, so the signal is sent in advance.
+fn start_signal(folder: &Path) -> io::Result<NotifyListener> {
+    let path = folder.join("start.sock");
+    unless_missing(std::fs::remove_file(&path))?;
+    let listener = NotifyListener::new(&path).map_err(flatten)?;
+    // The folder's own path may be too long for a socket address.
+    let folder = overlay::handle(folder)?;
+    UnixStream::connect(format!("{}/start.sock", sys::path_of(&folder)))?;
+    Ok(listener)
+}
+
+pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: std::fs::File) -> io::Result<Running> {
+    let Prepared { launch, folder, root, trees, streams, neighbour, .. } = prepared;
+    let hooked = !launch.hooks.is_empty();
+    if hooked {
+        // Hooks find the root through the bundle.
+        crate::process::store(&folder.join("config.json"), &super::oci::config(launch, &root, Vec::new(), None)?)?;
+    }
+    let (confinement, membership) = (Confinement::prepare(launch.process.clone())?, Membership::open(&launch.cgroup)?);
+    let ((report, reporter), (console, console_end)) = (wire::pair()?, wire::pair()?);
+    let (mut to_worker, mut from_init) = channel::main_channel().map_err(flatten)?;
+    let (mut to_init, mut from_worker) = channel::init_channel().map_err(flatten)?;
+    let notify_listener = start_signal(folder)?;
+    let container = hooked.then(|| Container::new(&launch.id, ContainerStatus::Creating, None, folder, folder));
+    let container = container.transpose().map_err(flatten)?;
+    if let Some(neighbour) = neighbour {
+        enter(neighbour, libc::CLONE_NEWPID).context(|| "enter the shared PID namespace")?;
+    }
+    enter_pins(&launch.pins)?;
+
+    let Some(child) = membership.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
+        let volumes = launch.binds.iter().map(|bind| bind.target.clone()).zip(trees).collect();
+        let (cwd, read_only, privileged) = (launch.process.cwd.clone().into(), launch.read_only, launch.privileged);
+        let finish = Rc::new(Finish { cgroups, volumes, cwd, read_only, privileged, confinement, report: reporter });
+        let arguments = ContainerArgs {
+            container_type: ContainerType::InitContainer,
+            syscall: Default::default(),
+            spec: Rc::new(spec(launch)),
+            rootfs: root,
+            console_socket: launch.terminal.then(|| console_end.into_raw_fd()),
+            notify_listener,
+            preserve_fds: 0,
+            container,
+            user_ns_config: None,
+            // The init process does not read it.
+            cgroup_config: libcgroups::common::CgroupConfig {
+                cgroup_path: launch.cgroup.clone().into(),
+                systemd_cgroup: false,
+                container_name: launch.id.clone(),
+            },
+            detached: true,
+            executor: Box::new(LastSteps(finish.clone())),
+            no_pivot: false,
+            stdin: None,
+            stdout: None,
+            stderr: None,
+            as_sibling: false,
+            pid_file: None,
+        };
+        let init = || -> io::Result<Infallible> {
+            membership.join()?;
+            take_streams(streams.each_ref().map(AsFd::as_fd))?;
+            if launch.pins.user.is_some() {
+                become_namespace_root()?;
+            }
+            let ended =
+                libcontainer::process::init::container_init_process(&arguments, &mut to_worker, &mut from_worker);
+            Err(ended.map_or_else(flatten, |()| io::Error::other("it returned"))).context(|| "set the container up")
+        };
+        let Err(cause) = init();
+        give_up(&finish.report, &cause)
+    };
+
+    drop((reporter, console_end, streams));
+if launch.pins.user.is_none() {
+// The child takes this mount namespace over, and changes the root of all who are in it.
+enter(host_mounts, libc::CLONE_NEWNS)?;
+}
+    to_worker.close().map_err(flatten)?;
+    if hooked && from_init.wait_for_hook_request().is_ok() {
+        for moment in ["prestart", "createRuntime"] {
+            run_hooks(launch, moment, folder, ContainerStatus::Creating, Some(child.pid))?;
+        }
+        to_init.hook_done().map_err(flatten)?;
+    }
+    await_exec(&report)?;
+    let terminal = if launch.terminal { wire::receive_bytes(console.as_fd())?.1.pop() } else { None };
+    run_hooks(launch, "poststart", folder, ContainerStatus::Running, Some(child.pid))?;
+    Ok((child, terminal))
+}
+
+pub fn release(launch: &Launch, folder: &Path) -> io::Result<()> {
+    run_hooks(launch, "poststop", folder, ContainerStatus::Stopped, None)
+}

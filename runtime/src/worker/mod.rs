@@ -1,0 +1,136 @@
+//! A worker: a fork of the reaper that does one job for the daemon and exits.
+//!
+//! It has a single thread, so it may fork again, change namespaces and call libcontainer.
+
+mod binds;
+mod confine;
+mod exec;
+mod init;
+mod membership;
+pub mod oci;
+mod outside;
+mod sandbox;
+mod start;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{FileType, Mode, Uid};
+use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions};
+
+pub use self::sandbox::sysctl_path;
+use crate::fault::Context;
+use crate::keeper::protocol::{Answer, Job, Pins};
+use crate::keeper::wire;
+use crate::sys;
+
+pub fn run(daemon: OwnedFd, run_root: &Path) {
+    if let Err(error) = work(&daemon, run_root) {
+        let _ = wire::send(&daemon, &Answer::Failed(error.to_string()), &[]);
+    }
+}
+
+fn work(daemon: &OwnedFd, run_root: &Path) -> io::Result<()> {
+    // Standard input is the reaper's listening socket.
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    // Keeps a container's processes out of our children's /proc/PID until these execute their command.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    match wire::receive(daemon)? {
+        (Job::Sandbox(plan), _) => sandbox::create(daemon, run_root, &plan),
+        (Job::Tune { pins, sysctls }, _) => {
+            sandbox::tune(&pins, &sysctls)?;
+            wire::send(daemon, &Answer::Done, &[])
+        }
+        (Job::Start { folder }, fds) => start::start(daemon, run_root, &folder, fds),
+        (Job::Exec { folder, command, terminal, keep_orphans }, fds) => {
+            exec::exec(daemon, &folder, exec::Request { command, terminal, keep_orphans }, fds)
+        }
+        (Job::Release { folder }, _) => {
+            start::release(&folder)?;
+            wire::send(daemon, &Answer::Done, &[])
+        }
+        (Job::Proceed, _) => Err(io::Error::other("the worker was given no job")),
+    }
+}
+
+/// Locks `folder` until this worker exits, so that a new daemon waits to see what became of the job.
+fn claim(daemon: &OwnedFd, folder: &Path) -> io::Result<File> {
+    let lock = File::open(folder).context(|| format!("open {}", folder.display()))?;
+    lock.lock()?;
+    // A daemon that died before the lock was taken may have been replaced already.
+    wire::send(daemon, &Answer::NeedsGroup { pid: rustix::process::getpid().as_raw_pid() }, &[])?;
+    wire::receive::<Job>(daemon)?;
+    Ok(lock)
+}
+
+/// Tells whether it was allowed: lowering the score needs CAP_SYS_RESOURCE.
+fn set_oom_score(score: i64) -> bool {
+    fs::write("/proc/self/oom_score_adj", score.clamp(-1000, 1000).to_string()).is_ok()
+}
+
+fn enter(namespace: impl AsFd, kinds: libc::c_int) -> io::Result<()> {
+    // SAFETY: no memory is passed.
+    sys::check(unsafe { libc::setns(namespace.as_fd().as_raw_fd(), kinds) }).map(drop)
+}
+
+fn enter_pins(pins: &Pins) -> io::Result<()> {
+    pins.each().try_for_each(|(pin, name, kind)| {
+        File::open(pin).and_then(|pin| enter(pin, kind)).context(|| format!("enter the pod's {name} namespace"))
+    })
+}
+
+/// Inside a user namespace, takes the ids of its root in place of the host's.
+fn become_namespace_root() -> io::Result<()> {
+    confine::set_ids(0, 0, &[])
+}
+
+/// A process can open /dev/stdout and its siblings only if their pipes are its own.
+fn give_pipes(streams: &[OwnedFd], host_uid: u32) -> io::Result<()> {
+    for stream in streams {
+        if FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode) == FileType::Fifo {
+            rustix::fs::fchown(stream, Some(Uid::from_raw(host_uid)), None)?;
+        }
+    }
+    Ok(())
+}
+
+fn take_streams([input, output, errors]: [BorrowedFd; 3]) -> io::Result<()> {
+    rustix::stdio::dup2_stdin(input)?;
+    rustix::stdio::dup2_stdout(output)?;
+    Ok(rustix::stdio::dup2_stderr(errors)?)
+}
+
+fn missing_descriptor<T>(_: T) -> io::Error {
+    io::Error::other("the job lacks a descriptor; the keeper may have run out of them")
+}
+
+/// Ends a child that could not execute its command, and tells the worker why.
+fn give_up(report: impl AsFd, cause: &io::Error) -> ! {
+    let _ = wire::send(report, &Answer::Failed(cause.to_string()), &[]);
+    sys::exit(127)
+}
+
+/// Reads a child's reports until its exec closes the socket. One of them may carry a terminal.
+fn await_exec(report: &OwnedFd) -> io::Result<Option<OwnedFd>> {
+    let mut terminal = None;
+    loop {
+        match wire::receive(report) {
+            Ok((Answer::Failed(cause), _)) => return Err(io::Error::other(cause)),
+            Ok((_, mut fds)) => terminal = fds.pop(),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(terminal),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Waits for a child, and gives its exit code.
+fn wait(child: &OwnedFd) -> io::Result<i32> {
+    let status =
+        rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::PidFd(child.as_fd()), WaitIdOptions::EXITED))?;
+    let code =
+        status.and_then(|status| status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)));
+    code.ok_or_else(|| io::Error::other("the process ended without a status"))
+}

@@ -1,0 +1,137 @@
+//! A sandbox's namespaces, its sysctls, and the PID 1 of a pod that shares its processes.
+
+use std::convert::Infallible;
+use std::fs;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::sys::signal::{SigHandler, Signal};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::DumpableBehavior;
+
+use super::membership::Membership;
+use super::{await_exec, become_namespace_root, claim, confine, enter_pins, give_up, set_oom_score, wait};
+use crate::fault::Context;
+use crate::folders::shared;
+use crate::keeper::protocol::{Answer, Job, Pins, SandboxPlan};
+use crate::keeper::wire;
+use crate::process::Started;
+use crate::sys;
+
+const NOBODY: u32 = 65535;
+
+/// A child is born in the new namespaces. It stays only if the pod needs a PID 1.
+pub fn create(daemon: &OwnedFd, run_root: &Path, plan: &SandboxPlan) -> io::Result<()> {
+    let _lock = claim(daemon, &plan.folder)?;
+    let mut membership = plan.init_group.as_deref().map(Membership::open).transpose()?;
+    let namespaces = plan.pins.each().fold(0, |all, (.., kind)| all | kind);
+    let oom_score_refused = membership.is_some() && !set_oom_score(-998);
+    let (ours, theirs) = wire::pair()?;
+    let forked = match &membership {
+        Some(membership) => membership.fork(namespaces | libc::CLONE_NEWPID | libc::CLONE_NEWNS),
+        // SAFETY: a worker has one thread.
+        None => unsafe { sys::clone(namespaces, None) },
+    };
+    let Some(child) = forked.context(|| "make the pod's namespaces")? else {
+        drop(ours);
+        let Err(cause) = furnish(&theirs, plan, membership.take(), run_root);
+        give_up(&theirs, &cause)
+    };
+    drop(theirs);
+    for (file, map) in ["uid_map", "gid_map"].into_iter().zip(plan.id_maps.iter().flatten()) {
+        fs::write(format!("/proc/{}/{file}", child.pid), map).context(|| format!("set the {file} {map:?}"))?;
+    }
+    for (pin, name, _) in plan.pins.each() {
+        fs::write(pin, "")
+            .and_then(|()| Ok(rustix::mount::mount_bind(format!("/proc/{}/ns/{name}", child.pid), pin)?))
+            .context(|| format!("pin the {name} namespace at {}", pin.display()))?;
+    }
+    wire::send(&ours, &Job::Proceed, &[])?;
+    await_exec(&ours)?;
+    if membership.is_none() {
+        wire::send(daemon, &Answer::Done, &[])?;
+        return wait(&child.handle).map(drop);
+    }
+    let process = Started::announce(child.pid, sys::now(), run_root, &plan.folder)?;
+    wire::send(daemon, &Answer::Started { process, oom_score_refused }, &[child.handle.as_fd()])
+}
+
+fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_root: &Path) -> io::Result<Infallible> {
+    let stays = init.map(Membership::join).transpose()?.is_some();
+    wire::receive::<Job>(worker)?;
+    if plan.pins.user.is_some() {
+        become_namespace_root()?;
+    }
+    if plan.pins.uts.is_some() && !plan.hostname.is_empty() {
+        rustix::system::sethostname(plan.hostname.as_bytes())
+            .context(|| format!("set the host name {:?}", plan.hostname))?;
+    }
+    if plan.pins.net.is_some() {
+        coracle_net::loopback_up().map_err(io::Error::other)?;
+        set("net.ipv4.ip_unprivileged_port_start", "0")?;
+        // The kernel refuses groups that a user namespace does not map.
+        if plan.pins.user.is_none() {
+            set("net.ipv4.ping_group_range", "0 2147483647")?;
+        }
+    }
+    if !stays {
+        sys::exit(0);
+    }
+    shed_the_host(&run_root.join(shared::STAGE)).context(|| "confine the pod's first process")?;
+    // SAFETY: this process never returns to the owners of its descriptors. With SIGCHLD ignored, the kernel reaps.
+    unsafe {
+        nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
+        libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0);
+    }
+    loop {
+        nix::unistd::pause();
+    }
+}
+
+/// Leaves the process an empty root and no privilege, since the pod's containers can see it.
+fn shed_the_host(stage: &Path) -> io::Result<()> {
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    rustix::mount::mount("empty", stage, "tmpfs", MountFlags::RDONLY, c"mode=555")?;
+    rustix::process::chdir(stage)?;
+    rustix::process::pivot_root(".", ".")?;
+    rustix::mount::unmount(".", UnmountFlags::DETACH)?;
+    rustix::process::chdir("/")?;
+    rustix::process::setsid()?;
+    rustix::thread::set_name(c"pause")?;
+    // A small user namespace may not map this id. Its root has no rights on the host either.
+    if confine::set_ids(NOBODY, NOBODY, &[]).is_err() && rustix::process::getgid().as_raw() == NOBODY {
+        become_namespace_root()?;
+    }
+    confine::set_capabilities(0, 0)?;
+    rustix::thread::set_no_new_privs(true)?;
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// A sysctl's path beneath /proc/sys. Whichever of `.` and `/` comes first is the separator.
+pub fn sysctl_path(name: &str) -> String {
+    if name.chars().find(|letter| matches!(letter, '.' | '/')) == Some('/') {
+        return name.into();
+    }
+    name.split('.').map(|part| part.replace('/', ".")).collect::<Vec<_>>().join("/")
+}
+
+fn set(name: &str, value: &str) -> io::Result<()> {
+    let result = match sysctl_path(name).as_str() {
+        // Its file belongs to the host's root, even in a user namespace.
+        "kernel/domainname" => rustix::system::setdomainname(value.as_bytes()).map_err(io::Error::from),
+        path => {
+            let file = fs::OpenOptions::new().write(true).open(format!("/proc/sys/{path}"));
+            file.and_then(|mut file| file.write_all(value.as_bytes()))
+        }
+    };
+    result.context(|| format!("set the sysctl {name} to {value:?}"))
+}
+
+pub fn tune(pins: &Pins, sysctls: &[(String, String)]) -> io::Result<()> {
+    enter_pins(pins)?;
+    if pins.user.is_some() {
+        become_namespace_root()?;
+    }
+    sysctls.iter().try_for_each(|(name, value)| set(name, value))
+}

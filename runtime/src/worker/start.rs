@@ -1,0 +1,99 @@
+//! Starting a container.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
+
+use super::{binds, claim, give_pipes, init, missing_descriptor, outside, set_oom_score};
+use crate::cgroups::{Group, layout};
+use crate::fault::{Context, unless_missing};
+use crate::folders::shared;
+use crate::keeper::protocol::Answer;
+use crate::keeper::wire;
+use crate::launch::{Access, Bind, Launch};
+use crate::overlay::Stage;
+use crate::process::Started;
+use crate::sys::{self, Child};
+
+/// A container whose files are ready, in the worker's own mount namespace.
+pub struct Prepared<'a> {
+    pub launch: &'a Launch,
+    pub folder: &'a Path,
+    pub stage: Stage,
+    pub root: PathBuf,
+    /// One detached mount for each of the launch's binds.
+    pub trees: Vec<OwnedFd>,
+    pub streams: [OwnedFd; 3],
+    /// A process in the PID namespace to join.
+    pub neighbour: Option<OwnedFd>,
+}
+
+/// A command that runs, with its terminal.
+pub type Running = (Child, Option<OwnedFd>);
+
+pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+    let neighbour = (fds.len() > 3).then(|| fds.remove(3));
+    let streams: [OwnedFd; 3] = fds.try_into().map_err(missing_descriptor)?;
+    let launch = Launch::load(folder)?;
+    let _lock = claim(daemon, folder)?;
+    let oom_score_refused = !set_oom_score(launch.process.oom_score_adj);
+    give_pipes(&streams, launch.process.host_uid)?;
+
+    let ids = launch.pins.user.as_ref().map(File::open).transpose().context(|| "open the pod's user namespace")?;
+    let ids = ids.as_ref().map(AsFd::as_fd);
+    let cgroups = if launch.handler.is_none() { cgroup_trees(&launch)? } else { Vec::new() };
+    let hosts = launch.binds.iter().map(|bind| binds::from_host(bind, ids)).collect::<io::Result<Vec<_>>>()?;
+    let host_mounts = File::open("/proc/self/ns/mnt")?;
+let mut stage = Stage::enter(&run_root.join(shared::STAGE))?;
+    let trees = launch.binds.iter().zip(hosts);
+    let trees = trees.map(|(bind, host)| host.map_or_else(|| binds::from_image(bind, &mut stage, ids), Ok));
+    let trees = trees.collect::<io::Result<_>>()?;
+    make_upper(&launch).context(|| format!("prepare {}", launch.data.display()))?;
+    let root = stage.overlay(&launch.layers, Some(&launch.data), ids)?;
+
+    let at = sys::now();
+    let prepared = Prepared { launch: &launch, folder, stage, root, trees, streams, neighbour };
+    let (child, terminal) = match &launch.handler {
+        None => init::run(prepared, cgroups, host_mounts)?,
+        Some(handler) => outside::run(handler, prepared)?,
+    };
+    let process = Started::announce(child.pid, at, run_root, folder)?;
+    let fds: Vec<_> = [&child.handle].into_iter().chain(&terminal).map(AsFd::as_fd).collect();
+    wire::send(daemon, &Answer::Started { process, oom_score_refused }, &fds)
+}
+
+/// The root folder shows the upper folder's owner and mode.
+fn make_upper(launch: &Launch) -> io::Result<()> {
+    let (upper, work) = (launch.data.join("upper"), launch.data.join("work"));
+    // A start that the daemon's death cut short leaves a mark there that would fail the mount.
+    unless_missing(fs::remove_dir_all(&work))?;
+    fs::create_dir(work)?;
+    fs::create_dir_all(&upper)?;
+    let (uid, gid) = launch.root_ids;
+    let Some(top) = launch.layers.first().map(fs::metadata).transpose()? else {
+        return chown(upper, Some(uid), Some(gid));
+    };
+    chown(&upper, Some(uid.saturating_add(top.uid())), Some(gid.saturating_add(top.gid())))?;
+    fs::set_permissions(upper, top.permissions())
+}
+
+/// On v1, the container's own group in each hierarchy. libcontainer would leave them writable.
+fn cgroup_trees(launch: &Launch) -> io::Result<Vec<(PathBuf, OwnedFd)>> {
+    let access = if launch.privileged { Access::Writable } else { Access::ReadOnly };
+    let mut trees = Vec::new();
+    for (hierarchy, folder) in Group::new(&launch.cgroup)?.folders().filter(|_| !layout::get().is_v2()) {
+        let tree = binds::from_host(&Bind::private(folder, &hierarchy.mount, access), None)?;
+        trees.extend(tree.map(|tree| (hierarchy.mount.clone(), tree)));
+    }
+    Ok(trees)
+}
+
+pub fn release(folder: &Path) -> io::Result<()> {
+    let launch = Launch::load(folder)?;
+    match &launch.handler {
+        None => init::release(&launch, folder),
+        Some(handler) => outside::release(handler, &launch, folder),
+    }
+}
