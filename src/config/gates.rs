@@ -23,7 +23,6 @@ pub const GATES: &[(&str, Stage, bool)] = &[
     ("PodLevelResources", Stage::Beta, true),
     ("ReduceDefaultCrashLoopBackOffDecay", Stage::Alpha, false),
     ("RotateKubeletServerCertificate", Stage::Beta, true),
-    ("SystemdWatchdog", Stage::Beta, true),
     ("UserNamespacesSupport", Stage::Beta, true),
 ];
 

@@ -26,9 +26,6 @@ pub async fn prepare(live: &config::Live) -> Result<()> {
     if config.make_iptables_util_chains {
         tokio::task::spawn_blocking(kernel::make_hint_chains);
     }
-    if config.gate("SystemdWatchdog") {
-        tokio::spawn(systemd::feed_watchdog());
-    }
     tokio::spawn(restart::on_change(live.clone(), std::env::current_exe()?));
     Ok(())
 }

@@ -21,13 +21,14 @@ fn notify(state: &str) {
     }
 }
 
-/// Tells the service manager, if there is one, that the node has started.
+/// Tells the service manager, if there is one, that the node has started, and feeds its watchdog from then on.
 pub fn notify_ready() {
     notify("READY=1");
+    tokio::spawn(feed_watchdog());
 }
 
 /// Feeds the watchdog for as long as the async threads run.
-pub async fn feed_watchdog() {
+async fn feed_watchdog() {
     let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
     let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
     let Some(limit) = number("WATCHDOG_USEC").filter(|limit| ours && *limit > 0) else { return };

@@ -21,7 +21,7 @@ const APPROVAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// The client of the API server; None on a standalone node. Its requests wait while a bootstrap is in progress.
 pub fn connect(config: &Config) -> Result<Option<Client>> {
     let Some(kubeconfig) = config.kubeconfig.clone() else { return Ok(None) };
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = super::provider().install_default();
     let identity = Identity {
         node: config.node_name.clone(),
         kubeconfig,

@@ -33,7 +33,7 @@ impl Pair {
         let leaf = chain.first().context("it holds no certificate")?.clone();
         let (_, leaf) = x509_parser::parse_x509_certificate(&leaf)?;
         let key = PrivateKeyDer::from_pem_slice(&pem).context("it holds no private key")?;
-        let key = CertifiedKey::from_der(chain, key, &rustls::crypto::ring::default_provider())?;
+        let key = CertifiedKey::from_der(chain, key, &super::provider())?;
         let name = |name: &GeneralName| match *name {
             GeneralName::DNSName(name) => Some(name.to_owned()),
             GeneralName::IPAddress(bytes) => {

@@ -94,7 +94,7 @@ fn self_signed(folder: &Path, facts: &Facts) -> Result<Pair> {
     let mut params = rcgen::CertificateParams::new(Vec::from_iter(facts.host_names.iter().cloned()))?;
     params.distinguished_name.push(rcgen::DnType::CommonName, &facts.name);
     params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
-    let key = rcgen::KeyPair::generate()?;
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let (certificate, key) = (params.self_signed(&key)?.pem(), key.serialize_pem());
     let saved = store::write(&files[1], key.as_bytes(), 0o600)
         .and_then(|()| store::write(&files[0], certificate.as_bytes(), 0o644));

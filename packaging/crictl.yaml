@@ -1,0 +1,2 @@
+runtime-endpoint: unix:///run/coracle/cri.sock
+image-endpoint: unix:///run/coracle/cri.sock
