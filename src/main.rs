@@ -1,11 +1,14 @@
-//! The kubelet and the command line.
+//! The kubelet and the command line. `wiring` joins the parts; `pod` is where a pod's life happens.
 
+mod admission;
+mod allowance;
 mod api;
 mod cli;
 mod config;
 mod credentials;
 mod downward;
 mod events;
+mod footprint;
 mod host;
 mod identity;
 mod logs;
@@ -15,19 +18,20 @@ mod objects;
 mod plugins;
 mod pod;
 mod pressure;
+mod probes;
 mod quantity;
 mod resources;
 mod server;
+mod sources;
 mod spec;
 mod state_file;
 mod volumes;
 mod wiring;
 mod yaml;
 
-fn main() -> anyhow::Result<std::process::ExitCode> {
-    if let Some(code) = coracle_runtime::helper_process() {
-        return Ok(code);
-    }
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    tokio::runtime::Runtime::new()?.block_on(cli::run()).map(|()| std::process::ExitCode::SUCCESS)
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // The keeper and its children fork, so they must begin before any thread does.
+    coracle_runtime::helper_process().unwrap_or_else(cli::main)
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{
-    Container, ContainerStatus, EphemeralContainer, Pod, PodSecurityContext, PodSpec, PodStatus,
+    AppArmorProfile, Container, ContainerStatus, EphemeralContainer, Pod, PodSecurityContext, PodSpec, PodStatus,
 };
 
 /// Where a pod came from: `api`, `file` or `http`.
@@ -151,6 +151,30 @@ pub fn is_sidecar(init: &Container) -> bool {
 
 pub fn lookup<'a>(map: &'a Option<BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
     map.as_ref()?.get(key).map(String::as_str)
+}
+
+/// A sysctl's name with dots. Where its first separator is a slash, dots and slashes have swapped roles.
+pub fn sysctl_name(name: &str) -> String {
+    if name.chars().find(|letter| matches!(letter, '.' | '/')) != Some('/') {
+        return name.to_owned();
+    }
+    name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")
+}
+
+/// The AppArmor profile that a container names by its field, by the older annotation, or through its pod.
+pub fn app_armor(pod: &Pod, container: &Container) -> Option<AppArmorProfile> {
+    let annotated = || {
+        let value = pod.annotation(&format!("container.apparmor.security.beta.kubernetes.io/{}", container.name))?;
+        let (kind, name) = match value {
+            "" => return None,
+            "unconfined" => ("Unconfined", None),
+            "runtime/default" => ("RuntimeDefault", None),
+            name => ("Localhost", Some(name.trim_start_matches("localhost/").to_owned())),
+        };
+        Some(AppArmorProfile { type_: kind.to_owned(), localhost_profile: name })
+    };
+    let own = container.security_context.as_ref().and_then(|context| context.app_armor_profile.clone());
+    own.or_else(annotated).or_else(|| pod.security().app_armor_profile.clone())
 }
 
 /// A count of seconds from a spec, kept small enough to add to any instant.

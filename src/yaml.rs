@@ -1,10 +1,14 @@
 //! YAML and JSON, read as Kubernetes reads them.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
+use serde_saphyr::Spanned;
 
 /// The largest file or download that is read.
 pub const SIZE_LIMIT: usize = 10 << 20;
@@ -13,6 +17,10 @@ pub const SIZE_LIMIT: usize = 10 << 20;
 ///
 /// The parser's budget bounds the rest: 64 levels of nesting, 250,000 nodes and 50,000 aliases.
 pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
+    Ok(parse::<Value>(bytes)?.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<Vec<T>> {
     ensure!(bytes.len() <= SIZE_LIMIT, "it is larger than the limit of {} MiB", SIZE_LIMIT >> 20);
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
@@ -20,9 +28,66 @@ pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
         // One anchor that many containers share is ordinary in manifests.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let documents: Vec<Value> =
-        serde_saphyr::from_slice_multiple_with_options(bytes, options).map_err(|error| anyhow!("{error}"))?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+    serde_saphyr::from_slice_multiple_with_options(bytes, options).map_err(|error| anyhow!("{error}"))
+}
+
+/// Where the fields of a file's documents are.
+pub struct Lines(Vec<Spanned<Outline>>);
+
+impl Lines {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(parse(bytes).unwrap_or_default())
+    }
+
+    /// The line of a field such as `spec.containers[0].name`, or of as much of it as is there.
+    pub fn find(&self, document: usize, field: &str) -> Option<u64> {
+        let mut node = self.0.get(document)?;
+        for part in field.split(['.', '[', ']']).filter(|part| !part.is_empty()) {
+            let Some(child) = node.value.0.get(part) else { break };
+            node = child;
+        }
+        Some(node.referenced.line())
+    }
+}
+
+/// A node's children, by key or by index.
+#[derive(Default)]
+struct Outline(HashMap<String, Spanned<Outline>>);
+
+impl<'de> Deserialize<'de> for Outline {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+macro_rules! leaves {
+    ($($visit:ident($($kind:ty)?))*) => {
+        $(fn $visit<E>(self $(, _: $kind)?) -> Result<Self, E> { Ok(self) })*
+    };
+}
+
+impl<'de> Visitor<'de> for Outline {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("any value")
+    }
+
+    leaves!(visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64) visit_str(&str) visit_unit() visit_none());
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            self.0.insert(self.0.len().to_string(), item);
+        }
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = entries.next_entry()? {
+            self.0.insert(key, value);
+        }
+        Ok(self)
+    }
 }
 
 /// A file's bytes, cut just past the limit so that [`documents`] refuses a huge one cheaply.

@@ -2,10 +2,12 @@
 //!
 //! - [`cri`]: the Container Runtime Interface, as messages and as two traits.
 //! - [`plugins`]: CSI, device plugins, DRA, plugin registration and pod resources.
+//! - [`health`]: gRPC's health check, which probes call.
 //! - [`grpc`]: serves such a trait on a Unix socket, or implements it by calling one.
 
 pub mod cri;
 pub mod grpc;
+pub mod health;
 pub mod plugins;
 
 pub use tonic::{Code, Status};

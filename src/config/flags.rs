@@ -16,7 +16,7 @@ impl Flags {
         self.0.get(flag).map(Vec::as_slice)
     }
 
-    pub(super) fn path(&self, flag: &str) -> Option<PathBuf> {
+    pub fn path(&self, flag: &str) -> Option<PathBuf> {
         self.uses(flag)?.last().filter(|path| !path.is_empty()).map(PathBuf::from)
     }
 

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::Event;
+use crate::allowance::Allowance;
 
 /// An object may have this many events of a kind at once, and then one for each `REFILL`.
-const BURST: f64 = 25.0;
+const BURST: u32 = 25;
 const REFILL: Duration = Duration::from_secs(300);
 /// This many messages with one reason, none more than `SIMILAR_WITHIN` after the last, become one event.
 const SIMILAR: usize = 10;
@@ -18,29 +19,6 @@ const SIMILAR_WITHIN: Duration = Duration::from_secs(600);
 const OBJECTS: usize = 512;
 /// Distinct events that are remembered for each.
 const SERIES: usize = 64;
-
-/// A token bucket.
-pub struct Allowance {
-    tokens: f64,
-    at: Instant,
-}
-
-impl Allowance {
-    pub fn new(tokens: f64, at: Instant) -> Self {
-        Self { tokens, at }
-    }
-
-    /// Takes a token, or says how long it is until there is one.
-    pub fn take(&mut self, now: Instant, refill: Duration, burst: f64) -> Result<(), Duration> {
-        self.tokens = burst.min(self.tokens + (now - self.at).div_duration_f64(refill));
-        self.at = now;
-        if self.tokens < 1.0 {
-            return Err(refill.mul_f64(1.0 - self.tokens));
-        }
-        self.tokens -= 1.0;
-        Ok(())
-    }
-}
 
 /// The occurrences that share one Event object.
 #[derive(Clone, Copy, Debug)]
@@ -69,10 +47,14 @@ impl Correlator {
     pub fn admit(&mut self, event: &Event, now: Instant) -> Option<Series> {
         let object = self.hasher.hash_one((&event.subject.uid, event.kind));
         if self.objects.len() >= OBJECTS && !self.objects.contains_key(&object) {
-            let oldest = self.objects.iter().min_by_key(|(_, history)| history.allowance.at).map(|(key, _)| *key);
+            let oldest = self
+                .objects
+                .iter()
+                .min_by_key(|(_, history)| history.series.last().map(|series| series.latest))
+                .map(|(key, _)| *key);
             self.objects.remove(&oldest?);
         }
-        let fresh = || History { allowance: Allowance::new(BURST, now), series: Vec::new() };
+        let fresh = || History { allowance: Allowance::new(REFILL, BURST, now), series: Vec::new() };
         let history = self.objects.entry(object).or_insert_with(fresh);
 
         let reason = self.hasher.hash_one(&event.reason);
@@ -93,7 +75,7 @@ impl Correlator {
             history.series.remove(0);
         }
         history.series.push(series);
-        history.allowance.take(now, REFILL, BURST).ok().map(|()| series)
+        history.allowance.take(now).ok().map(|()| series)
     }
 }
 

@@ -10,7 +10,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{broadcast, mpsc};
 
 use crate::spec::{PodExt, Role};
 
@@ -49,6 +49,7 @@ pub struct Recorder {
     node: Arc<str>,
     queue: Option<mpsc::Sender<(Instant, Arc<Event>)>>,
     recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
+    live: broadcast::Sender<Arc<Event>>,
 }
 
 impl Recorder {
@@ -60,7 +61,12 @@ impl Recorder {
             tokio::spawn(send::run(client, node.clone(), waiting, per_second, burst));
             queue
         });
-        Self { node, queue, recent: Arc::default() }
+        Self { node, queue, recent: Arc::default(), live: broadcast::Sender::new(64) }
+    }
+
+    /// The events from now on.
+    pub fn follow(&self) -> broadcast::Receiver<Arc<Event>> {
+        self.live.subscribe()
     }
 
     pub fn pod(&self, pod: &Pod, kind: Kind, reason: &str, message: impl Into<String>) {
@@ -100,6 +106,7 @@ impl Recorder {
         if self.queue.as_ref().is_some_and(|queue| queue.try_send((Instant::now(), event.clone())).is_err()) {
             tracing::debug!(object, reason, "an event is dropped: {QUEUE} others wait for the API server");
         }
+        let _ = self.live.send(event.clone());
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
         if recent.len() == RECENT {
             recent.pop_front();

@@ -10,7 +10,8 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::Event;
-use super::correlate::{Allowance, Correlator, Series};
+use super::correlate::{Correlator, Series};
+use crate::allowance::Allowance;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -25,16 +26,11 @@ pub async fn run(
     burst: u32,
 ) {
     let mut correlator = Correlator::default();
-    let burst = f64::from(burst.max(1));
-    let mut allowance = Allowance::new(burst, Instant::now());
+    let mut allowance = Allowance::per_second(per_second, burst);
     while let Some((recorded, event)) = waiting.recv().await {
         let Some(series) = correlator.admit(&event, recorded) else { continue };
         tokio::time::sleep_until((recorded + HEAD_START).into()).await;
-        while per_second > 0
-            && let Err(wait) = allowance.take(Instant::now(), Duration::from_secs(1) / per_second, burst)
-        {
-            tokio::time::sleep(wait).await;
-        }
+        allowance.wait().await;
         for attempt in 1..=TRIES {
             match write(&client, &node, &event, &series).await {
                 Ok(()) => break,

@@ -1,5 +1,27 @@
 //! A pod's life on the node.
+//!
+//! The `supervisor` admits pods and keeps a `worker` for each. A worker loops: `observe` the runtime into `seen`,
+//! `plan`, start the `steps`, work out the `status`, and leave it to `report` to tell the API server. `plan` and
+//! `status` are pure, and share `progress`. `translate` turns specs into CRI's terms. Others read the `table`.
 
+pub mod folders;
+mod id_ranges;
+mod last_words;
+mod observe;
+mod outcome;
+mod plan;
+mod progress;
+mod report;
+mod seen;
+mod status;
+mod steps;
+mod supervisor;
 mod table;
+mod translate;
+mod wish;
+mod worker;
 
+pub use outcome::Outcome;
+pub use steps::{Equipment, Puller};
+pub use supervisor::{OWNER, Supervisor, own_name};
 pub use table::{Ending, Endings, Entry, Pods};

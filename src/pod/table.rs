@@ -20,6 +20,16 @@ pub struct Entry {
     pub mirror_uid: Option<String>,
     /// The pod is no longer wanted by its source, and is being cleared away.
     pub removed: bool,
+    pub history: History,
+}
+
+/// What a pod's status has no place for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    /// Why its volumes or its sandbox cannot be set up, once that has failed several times.
+    pub obstacle: Option<String>,
+    /// Where the time of its first start went.
+    pub timings: Vec<(String, Duration)>,
 }
 
 /// Why the node ends a pod of its own accord. The pod's phase becomes `Failed`.
@@ -28,7 +38,7 @@ pub struct Ending {
     /// Such as `Evicted`.
     pub reason: String,
     pub message: String,
-    /// In place of the pod's own grace period, if it is shorter.
+    /// In place of the pod's own grace period, if it is shorter. Zero kills at once.
     pub grace: Option<Duration>,
     /// Whether the pod gets the condition `DisruptionTarget`.
     pub disruption: bool,

@@ -1,5 +1,11 @@
 //! What pods ask for, and the cgroups and CPUs that give it to them.
 
+mod cgroups;
+mod cpus;
 mod demand;
+mod sizing;
 
+pub use cgroups::Cgroups;
+pub use cpus::Cpus;
 pub use demand::{Qos, is_critical, limit, limits, priority, request, requests};
+pub use sizing::{Limits, Machine, container_resources, pod_limits};

@@ -1,5 +1,6 @@
 //! The calling side.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -19,14 +20,13 @@ use super::{MESSAGE_LIMIT, Stream};
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,
-    socket: Arc<Path>,
+    peer: Arc<str>,
 }
 
 impl Client {
     /// Must be called on a tokio runtime.
     pub fn new(socket: &Path) -> Self {
-        let socket: Arc<Path> = socket.into();
-        let target = socket.clone();
+        let target: Arc<Path> = socket.into();
         let connect = tower::service_fn(move |_| {
             let target = target.clone();
             async move {
@@ -36,7 +36,15 @@ impl Client {
                 UnixStream::connect(&target).await.map(TokioIo::new).map_err(named)
             }
         });
-        Self { channel: Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect), socket }
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
+        Self { channel, peer: socket.to_string_lossy().into() }
+    }
+
+    /// A client for a TCP port that speaks gRPC without TLS.
+    pub fn tcp(address: SocketAddr) -> Result<Self, Status> {
+        let endpoint = Endpoint::from_shared(format!("http://{address}"));
+        let channel = endpoint.map_err(|error| Status::invalid_argument(error.to_string()))?.connect_lazy();
+        Ok(Self { channel, peer: address.to_string().into() })
     }
 
     #[doc(hidden)]
@@ -60,7 +68,7 @@ impl Client {
 
     async fn call(&self, path: &'static str, request: Bytes) -> Result<Stream<Bytes>, Status> {
         let mut grpc = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(MESSAGE_LIMIT);
-        grpc.ready().await.map_err(|error| Status::unavailable(format!("{}: {error}", self.socket.display())))?;
+        grpc.ready().await.map_err(|error| Status::unavailable(format!("{}: {error}", self.peer)))?;
         let answer = grpc.server_streaming(Request::new(request), PathAndQuery::from_static(path), Raw).await?;
         Ok(answer.into_inner().boxed())
     }

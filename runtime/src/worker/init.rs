@@ -242,10 +242,10 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: st
     };
 
     drop((reporter, console_end, streams));
-if launch.pins.user.is_none() {
-// The child takes this mount namespace over, and changes the root of all who are in it.
-enter(host_mounts, libc::CLONE_NEWNS)?;
-}
+    if launch.pins.user.is_none() {
+        // The child takes this mount namespace over, and changes the root of all who are in it.
+        enter(host_mounts, libc::CLONE_NEWNS)?;
+    }
     to_worker.close().map_err(flatten)?;
     if hooked && from_init.wait_for_hook_request().is_ok() {
         for moment in ["prestart", "createRuntime"] {

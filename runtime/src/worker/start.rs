@@ -46,7 +46,7 @@ pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<Owne
     let cgroups = if launch.handler.is_none() { cgroup_trees(&launch)? } else { Vec::new() };
     let hosts = launch.binds.iter().map(|bind| binds::from_host(bind, ids)).collect::<io::Result<Vec<_>>>()?;
     let host_mounts = File::open("/proc/self/ns/mnt")?;
-let mut stage = Stage::enter(&run_root.join(shared::STAGE))?;
+    let mut stage = Stage::enter(&run_root.join(shared::STAGE))?;
     let trees = launch.binds.iter().zip(hosts);
     let trees = trees.map(|(bind, host)| host.map_or_else(|| binds::from_image(bind, &mut stage, ids), Ok));
     let trees = trees.collect::<io::Result<_>>()?;

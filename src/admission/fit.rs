@@ -1,0 +1,135 @@
+//! Whether a pod's requests and host ports fit beside the others'.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::node::Facts;
+use crate::quantity::Amount;
+use crate::resources::{self, Qos};
+use crate::spec::{PodExt, Role};
+
+/// What a pod takes of the node.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub uid: String,
+    pub requests: BTreeMap<String, Amount>,
+    pub qos: Qos,
+    pub priority: i32,
+    pub critical: bool,
+    ports: Vec<HostPort>,
+}
+
+#[derive(Clone, Debug)]
+struct HostPort {
+    protocol: String,
+    port: i32,
+    /// None is every address.
+    ip: Option<IpAddr>,
+}
+
+impl Claim {
+    pub fn of(pod: &Pod) -> Self {
+        let members = pod.members();
+        let lasting = members.iter().filter(|member| member.role != Role::Init);
+        let ports = lasting.flat_map(|member| member.container.ports.iter().flatten()).filter_map(|port| {
+            Some(HostPort {
+                protocol: port.protocol.clone().unwrap_or_else(|| "TCP".to_owned()),
+                port: port.host_port.filter(|port| *port > 0)?,
+                ip: port.host_ip.as_deref().and_then(|ip| ip.parse().ok()).filter(|ip: &IpAddr| !ip.is_unspecified()),
+            })
+        });
+        let mut requests = resources::requests(pod);
+        requests.insert("pods".to_owned(), Amount::from_whole(1));
+        Self {
+            uid: pod.uid().to_owned(),
+            requests,
+            qos: Qos::of(pod),
+            priority: resources::priority(pod),
+            critical: resources::is_critical(pod),
+            ports: ports.collect(),
+        }
+    }
+
+    pub fn request(&self, name: &str) -> Amount {
+        self.requests.get(name).copied().unwrap_or_default()
+    }
+
+    pub fn shares_a_port(&self, other: &Self) -> bool {
+        let clash = |a: &HostPort, b: &HostPort| {
+            (a.port, &a.protocol) == (b.port, &b.protocol) && (a.ip.is_none() || b.ip.is_none() || a.ip == b.ip)
+        };
+        self.ports.iter().any(|ours| other.ports.iter().any(|theirs| clash(ours, theirs)))
+    }
+}
+
+pub struct Shortage {
+    pub name: String,
+    requested: Amount,
+    used: Amount,
+    capacity: Amount,
+}
+
+impl Shortage {
+    pub fn missing(&self) -> Amount {
+        self.requested + self.used - self.capacity
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [requested, used, capacity] = [self.requested, self.used, self.capacity]
+            .map(|amount| if self.name == "cpu" { amount.milli() } else { amount.whole() });
+        let name = &self.name;
+        write!(
+            f,
+            "Node didn't have enough resource: {name}, requested: {requested}, used: {used}, capacity: {capacity}"
+        )
+    }
+}
+
+/// What there is too little of, in upstream's order.
+pub fn shortages(claim: &Claim, others: &[&Claim], node: &Facts) -> Vec<Shortage> {
+    let short = |(name, &requested): (&String, &Amount)| {
+        // An extended resource that the node does not list belongs to the cluster.
+        let capacity = node.allocatable.get(name).copied().or((!name.contains('/')).then_some(Amount::ZERO))?;
+        let used = others.iter().map(|other| other.request(name)).sum();
+        (requested > Amount::ZERO && requested + used > capacity).then(|| Shortage {
+            name: name.clone(),
+            requested,
+            used,
+            capacity,
+        })
+    };
+    let mut found: Vec<_> = claim.requests.iter().filter_map(short).collect();
+    let first = ["pods", "cpu", "memory", "ephemeral-storage"];
+    found.sort_by_key(|shortage| first.iter().position(|name| *name == shortage.name).unwrap_or(first.len()));
+    found
+}
+
+/// A resize that has not been granted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PendingResize {
+    /// It will never fit, whatever else leaves.
+    pub infeasible: bool,
+    pub message: String,
+}
+
+impl PendingResize {
+    pub fn reason(&self) -> &'static str {
+        if self.infeasible { "Infeasible" } else { "Deferred" }
+    }
+}
+
+/// Whether a running pod may have the new requests in `claim`.
+pub fn resize(claim: &Claim, others: &[&Claim], node: &Facts) -> Result<(), PendingResize> {
+    let mut found = shortages(claim, others, node);
+    found.retain(|shortage| ["cpu", "memory"].contains(&shortage.name.as_str()));
+    let hopeless = found.iter().find(|shortage| shortage.requested > shortage.capacity);
+    match hopeless.or(found.first()) {
+        Some(shortage) => Err(PendingResize { infeasible: hopeless.is_some(), message: shortage.to_string() }),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,164 @@
+//! Whether a pod may run here, and whether it may grow. These are pure functions of the pod and the node.
+
+mod fit;
+mod placement;
+mod preemption;
+mod safety;
+
+pub use fit::{Claim, PendingResize, resize};
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::config::Config;
+use crate::node::Facts;
+use crate::resources::{self, Qos};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into() }
+    }
+
+    /// Whether the refusal may rest on a view of the Node that is a moment old.
+    pub fn may_be_stale(&self) -> bool {
+        ["NodeAffinity", "TaintToleration"].contains(&self.reason.as_str()) || self.reason.contains('/')
+    }
+}
+
+/// Admits the pod beside `others`. Returns the UIDs of those that must make room for it.
+pub fn admit(pod: &Pod, others: &[&Claim], node: &Facts, config: &Config) -> Result<Vec<String>, Refusal> {
+    if node.shutting_down {
+        return Err(Refusal::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
+    }
+    bears_pressure(pod, node)?;
+    safety::check(pod, node, config)?;
+    placement::check(pod, node)?;
+    let claim = Claim::of(pod);
+    if others.iter().any(|other| other.shares_a_port(&claim)) {
+        let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
+        return Err(Refusal::new("NodePorts", message));
+    }
+    let shortages = fit::shortages(&claim, others, node);
+    match shortages.first() {
+        None => Ok(Vec::new()),
+        Some(first) => (claim.critical.then(|| preemption::victims(&claim, others, &shortages)).flatten())
+            .ok_or_else(|| Refusal::new(format!("OutOf{}", first.name), first.to_string())),
+    }
+}
+
+fn bears_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
+    let pressure = &node.pressure;
+    let all = [(pressure.memory, "MemoryPressure"), (pressure.disk, "DiskPressure"), (pressure.pids, "PIDPressure")];
+    let present: Vec<_> = all.iter().filter(|(on, _)| *on).map(|(_, name)| *name).collect();
+    let bears_memory = || Qos::of(pod) != Qos::BestEffort || placement::tolerates_memory_pressure(pod);
+    if present.is_empty() || resources::is_critical(pod) || (present == ["MemoryPressure"] && bears_memory()) {
+        return Ok(());
+    }
+    Err(Refusal::new("Evicted", format!("The node had condition: [{}]. ", present.join(" "))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quantity::Amount;
+    use crate::spec::pod;
+
+    fn node() -> Facts {
+        let amounts = [("cpu", 4), ("memory", 1 << 30), ("pods", 4)];
+        let mut node = Facts { name: "edge".into(), ..Facts::default() };
+        node.allocatable = amounts.map(|(name, amount)| (name.to_owned(), Amount::from_whole(amount))).into();
+        node.labels = [("cores".into(), "4".into()), ("site".into(), "north".into())].into();
+        node
+    }
+
+    fn verdict(spec: &str, others: &[Claim], node: &Facts) -> String {
+        let mut config = Config::default();
+        config.allowed_unsafe_sysctls = vec!["net.core.*".into()];
+        admit(&pod(spec), &others.iter().collect::<Vec<_>>(), node, &config)
+            .map_or_else(|no| no.reason, |uids| uids.join(" "))
+    }
+
+    fn running(uid: &str, spec: &str) -> Claim {
+        let mut pod = pod(spec);
+        pod.metadata.uid = Some(uid.into());
+        Claim::of(&pod)
+    }
+
+    #[test]
+    fn each_refusal_has_upstreams_reason() {
+        let term = |term: &str| {
+            format!(
+                "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {{nodeSelectorTerms: [{term}]}}}}}}"
+            )
+        };
+        let sysctl = |name: &str| format!("securityContext: {{sysctls: [{{name: {name}, value: '1'}}]}}");
+        let port =
+            |more: &str| format!("containers: [{{name: a, ports: [{{containerPort: 1, hostPort: 80, {more}}}]}}]");
+        let others = [running("old", &port("hostIP: 10.0.0.1"))];
+        for (spec, want) in [
+            ("containers: [{name: a, resources: {requests: {cpu: 5}}}]".to_owned(), "OutOfcpu"),
+            ("containers: [{name: a, resources: {requests: {x.test/unknown: 5}}}]".to_owned(), ""),
+            ("nodeSelector: {site: south}".to_owned(), "NodeAffinity"),
+            ("os: {name: windows}".to_owned(), "PodOSNotSupported"),
+            (
+                term(
+                    "{matchExpressions: [{key: cores, operator: Gt, values: ['3']}, {key: gpu, operator: DoesNotExist}]}",
+                ),
+                "",
+            ),
+            (term("{matchFields: [{key: metadata.name, operator: In, values: [other]}]}, {}"), "NodeAffinity"),
+            (sysctl("net/ipv4/tcp_syncookies"), ""),
+            (sysctl("net.core.somaxconn"), ""),
+            (sysctl("net.core.somaxconn") + ", hostNetwork: true", "SysctlForbidden"),
+            (sysctl("kernel.msgmax"), "SysctlForbidden"),
+            (port(""), "NodePorts"),
+            (port("hostIP: 10.0.0.2"), ""),
+            (port("protocol: UDP"), ""),
+        ] {
+            assert_eq!(verdict(&spec, &others, &node()), want, "{spec}");
+        }
+    }
+
+    #[test]
+    fn only_a_no_execute_taint_keeps_a_pod_out() {
+        let mut node = node();
+        let taint = |effect| serde_json::json!({"key": "zone", "value": "red", "effect": effect});
+        node.taints = serde_json::from_value(serde_json::json!([taint("NoSchedule"), taint("NoExecute")])).unwrap();
+        assert_eq!(verdict("containers: []", &[], &node), "TaintToleration");
+        assert_eq!(verdict("tolerations: [{key: zone, value: blue}]", &[], &node), "TaintToleration");
+        assert_eq!(verdict("tolerations: [{key: zone, value: red, effect: NoExecute}]", &[], &node), "");
+        assert_eq!(verdict("tolerations: [{operator: Exists}]", &[], &node), "");
+    }
+
+    #[test]
+    fn memory_pressure_refuses_only_best_effort_pods() {
+        let mut node = node();
+        node.pressure.memory = true;
+        let burstable = "containers: [{name: a, resources: {requests: {cpu: 1}}}]";
+        assert_eq!(verdict("containers: [{name: a}]", &[], &node), "Evicted");
+        assert_eq!(verdict(burstable, &[], &node), "");
+        node.pressure.disk = true;
+        assert_eq!(verdict(burstable, &[], &node), "Evicted");
+        assert_eq!(verdict("priority: 2000000000", &[], &node), "");
+    }
+
+    #[test]
+    fn a_critical_pod_preempts_no_more_than_it_must() {
+        let asks = |cpu: &str, more: &str| {
+            format!("containers: [{{name: a, resources: {{requests: {{cpu: {cpu}}}}}}}], {more}")
+        };
+        let critical = "priority: 2000000000";
+        let others = [
+            running("small", &asks("1", "")),
+            running("large", &asks("2", "")),
+            running("vital", &asks("1", critical)),
+        ];
+        for (cpu, want) in [("1", "small"), ("2", "large"), ("3", "large small"), ("4", "OutOfcpu")] {
+            assert_eq!(verdict(&asks(cpu, critical), &others, &node()), want);
+        }
+    }
+}

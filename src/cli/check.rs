@@ -1,0 +1,84 @@
+//! `coracle check`: reads files as the node would.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::config::{self, Config, Flags, Settings};
+use crate::sources::Source;
+use crate::sources::manifest::Reader;
+use crate::yaml;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Manifests, a KubeletConfiguration, registries.yaml or coracle's config.yaml
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// Read manifests as a node with an API server does, whose static pods may not use ConfigMaps and Secrets
+    #[arg(long)]
+    in_cluster: bool,
+}
+
+/// Results go to standard output as JSON; faults and warnings go to standard error.
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let reader = Reader { node: Config::load(&Flags::default())?.0.node_name, standalone: !arguments.in_cluster };
+    let mut code = ExitCode::SUCCESS;
+    for path in &arguments.files {
+        let mut warnings = Vec::new();
+        let outcome = check(path, &reader, &mut warnings);
+        let named = |text: &str| {
+            if text.contains(&*path.to_string_lossy()) {
+                text.to_owned()
+            } else {
+                format!("{}: {text}", path.display())
+            }
+        };
+        warnings.iter().for_each(|warning| eprintln!("warning: {}", named(warning)));
+        match outcome {
+            Ok(results) => results.iter().try_for_each(|result| super::print(format_args!("{result:#}\n")))?,
+            Err(error) => {
+                format!("{error:#}").lines().for_each(|fault| eprintln!("error: {}", named(fault)));
+                code = ExitCode::FAILURE;
+            }
+        }
+    }
+    Ok(code)
+}
+
+fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec<Value>> {
+    let bytes = yaml::read(path)?;
+    let first = yaml::documents(&bytes)?.into_iter().next().unwrap_or_default();
+    let has = |keys: &[&str]| keys.iter().any(|key| first.get(key).is_some());
+    if first["kind"] == "KubeletConfiguration" {
+        let (result, said) = config::check(path)?;
+        *warnings = said;
+        return Ok(vec![result]);
+    }
+    if has(&["mirrors", "configs"]) {
+        let unknown = coracle_images::check_registries(path)?;
+        *warnings = unknown.iter().map(|field| format!("{field}: is not a known field, and is ignored")).collect();
+        return Ok(vec![json!({"registries": path})]);
+    }
+    if first.is_object() && !has(&["kind", "apiVersion", "metadata", "spec"]) {
+        let (_, said) = Settings::read(path)?;
+        *warnings = said;
+        return Ok(vec![first]);
+    }
+    let reading = reader.read(&bytes, Source::File);
+    *warnings = reading.warnings.iter().map(ToString::to_string).collect();
+    ensure!(
+        reading.faults.is_empty(),
+        "{}",
+        reading.faults.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
+    );
+    let contents = reading.contents;
+    let maps = contents.config_maps.iter().map(|map| json!(map));
+    // A Secret's values are not for the screen.
+    let secrets = contents
+        .secrets
+        .iter()
+        .map(|secret| json!({"apiVersion": "v1", "kind": "Secret", "metadata": secret.metadata}));
+    Ok(maps.chain(secrets).chain(contents.pods.iter().map(|pod| json!(pod))).collect())
+}

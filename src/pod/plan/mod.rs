@@ -1,0 +1,177 @@
+//! What to do next for one pod, and when to look again. No I/O happens here.
+
+mod notes;
+#[cfg(test)]
+mod simulation;
+mod start;
+mod stop;
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Pod;
+
+use super::progress;
+use super::seen::{Lane, Run, Seen, Setback, State, StopReason};
+use crate::spec::{Member, PodExt};
+
+/// The runs of a container that are kept, with their logs: the current one and the one before.
+pub const RUNS_KEPT: usize = 2;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Grant devices and make the cgroup.
+    Prepare,
+    Mount,
+    CreateSandbox {
+        attempt: u32,
+    },
+    /// Pull, create, start and run the postStart hook. `created` is a container that a crash left unstarted.
+    Start {
+        name: String,
+        attempt: u32,
+        sandbox: String,
+        created: Option<String>,
+    },
+    Resize,
+    PreStop {
+        id: String,
+    },
+    Stop {
+        id: String,
+        grace: Duration,
+    },
+    StopSandbox {
+        id: String,
+    },
+    RemoveContainer {
+        id: String,
+    },
+    RemoveSandbox {
+        id: String,
+    },
+    /// Give back what `Prepare` and `Mount` took.
+    Release,
+    /// Remove the last traces of the pod.
+    Clear,
+}
+
+impl Step {
+    pub fn lane(&self) -> Lane {
+        match self {
+            Self::Prepare | Self::CreateSandbox { .. } | Self::Release | Self::Clear => Lane::Pod,
+            Self::Mount => Lane::Volumes,
+            Self::Resize => Lane::Resize,
+            Self::Start { name, .. } => Lane::Start(name.clone()),
+            Self::PreStop { id } | Self::Stop { id, .. } | Self::StopSandbox { id } => Lane::Stop(id.clone()),
+            Self::RemoveContainer { id } | Self::RemoveSandbox { id } => Lane::Remove(id.clone()),
+        }
+    }
+}
+
+/// A decision that takes no time: it is noted in [`Seen`], and the pod is planned again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Finished,
+    Condemn { id: String, why: StopReason, deadline: Instant },
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub verdicts: Vec<Verdict>,
+    /// A step whose lane is busy replaces the one in it.
+    pub steps: Vec<Step>,
+    pub wake: Option<Instant>,
+}
+
+struct Planner<'a> {
+    pod: &'a Pod,
+    members: &'a [Member<'a>],
+    seen: &'a Seen,
+    now: Instant,
+    plan: Plan,
+}
+
+pub fn plan(pod: &Pod, seen: &Seen, now: Instant) -> Plan {
+    let members = pod.members();
+    let mut planner = Planner { pod, members: &members, seen, now, plan: Plan::default() };
+    if seen.end.is_none() && progress::is_finished(pod, &members, seen) {
+        planner.plan.verdicts.push(Verdict::Finished);
+    } else {
+        planner.condemn();
+    }
+    if planner.plan.verdicts.is_empty() {
+        planner.stop_containers();
+        planner.stop_sandboxes();
+        match seen.end {
+            None => planner.go_forward(),
+            Some(_) => planner.wind_up(),
+        }
+        for setback in seen.setbacks.values() {
+            planner.is_due(setback.at + Setback::SHOWN);
+        }
+    }
+    planner.plan
+}
+
+impl<'a> Planner<'a> {
+    /// Whether the time has come. If not, the plan wakes then.
+    fn is_due(&mut self, time: Instant) -> bool {
+        if time > self.now {
+            self.plan.wake = Some(self.plan.wake.map_or(time, |wake| wake.min(time)));
+        }
+        time <= self.now
+    }
+
+    /// Adds the step unless its lane is busy or waits to retry, and says whether it did.
+    fn take(&mut self, step: Step) -> bool {
+        let lane = step.lane();
+        let free = !self.seen.busy.contains(&lane)
+            && self.seen.setbacks.get(&lane).is_none_or(|setback| self.is_due(setback.at + setback.delay));
+        if free {
+            self.plan.steps.push(step);
+        }
+        free
+    }
+
+    fn member(&self, run: &Run) -> Option<&'a Member<'a>> {
+        self.members.iter().find(|member| member.name() == run.name)
+    }
+
+    fn wind_up(&mut self) {
+        let seen = self.seen;
+        if !seen.has_stopped() || seen.busy.contains(&Lane::Resize) || seen.busy.contains(&Lane::Volumes) {
+            return;
+        }
+        if !seen.released {
+            self.take(Step::Release);
+        } else if seen.removed && seen.busy.is_empty() {
+            self.take(Step::Clear);
+        }
+    }
+
+    /// Removes old runs, and the old sandboxes that then hold none.
+    fn collect(&mut self) {
+        let seen = self.seen;
+        for member in self.members {
+            for run in seen.history(member.name()).skip(RUNS_KEPT).filter(|run| !run.is_running()) {
+                self.take(Step::RemoveContainer { id: run.id.clone() });
+            }
+        }
+        for run in seen.runs.iter().filter(|run| run.state == State::Created && !seen.is_starting(&run.name)) {
+            if !self.can_start(run) {
+                self.take(Step::RemoveContainer { id: run.id.clone() });
+            }
+        }
+        for sandbox in seen.sandboxes.iter().skip(1).filter(|sandbox| sandbox.stopped) {
+            if !seen.runs.iter().any(|run| run.sandbox == sandbox.id && !run.lost) {
+                self.take(Step::RemoveSandbox { id: sandbox.id.clone() });
+            }
+        }
+    }
+
+    /// Whether a container that was created is still the one that is wanted.
+    fn can_start(&self, run: &Run) -> bool {
+        self.seen.sandbox().is_some_and(|sandbox| sandbox.id == run.sandbox)
+            && self.member(run).is_some_and(|member| !progress::is_outdated(member, run))
+    }
+}

@@ -1,0 +1,88 @@
+//! Which containers must stop, and the order of hooks and signals.
+
+use std::time::Duration;
+
+use super::{Planner, Step, Verdict};
+use crate::pod::progress;
+use crate::pod::seen::{Lane, Run, StopReason};
+use crate::spec::{PodExt, Role};
+
+/// However late its signal comes, a container gets this long before it is killed.
+const LEAST_GRACE: Duration = Duration::from_secs(2);
+
+impl Planner<'_> {
+    pub(super) fn condemn(&mut self) {
+        let seen = self.seen;
+        for run in seen.runs.iter().filter(|run| run.is_running()) {
+            let (why, deadline) = match seen.end {
+                Some(end) if run.stopping.as_ref().is_none_or(|stopping| end < stopping.deadline) => {
+                    (StopReason::PodEnding, end)
+                }
+                None if run.stopping.is_none() => {
+                    let Some(why) = self.fault_of(run) else { continue };
+                    (why, self.now + self.pod.grace())
+                }
+                _ => continue,
+            };
+            self.plan.verdicts.push(Verdict::Condemn { id: run.id.clone(), why, deadline });
+        }
+    }
+
+    fn fault_of(&self, run: &Run) -> Option<StopReason> {
+        if self.seen.sandbox().is_none_or(|sandbox| sandbox.id != run.sandbox) {
+            return Some(StopReason::SandboxLost);
+        }
+        // An ephemeral container may be missing from a copy of the pod that is older than it.
+        let member = self.member(run)?;
+        let replaceable = matches!(member.role, Role::Main | Role::Sidecar);
+        (replaceable && progress::is_outdated(member, run)).then_some(StopReason::SpecChanged)
+    }
+
+    pub(super) fn stop_containers(&mut self) {
+        let seen = self.seen;
+        for run in seen.runs.iter().filter(|run| run.is_running()) {
+            let Some(stopping) = &run.stopping else { continue };
+            let id = run.id.clone();
+            let waits = !stopping.hook_done || self.outlives_others(run, stopping.why);
+            if waits && stopping.signalled.is_none() && !self.is_due(stopping.deadline) {
+                if !stopping.hook_done {
+                    self.take(Step::PreStop { id });
+                }
+                continue;
+            }
+            let least = if seen.abrupt { Duration::ZERO } else { LEAST_GRACE };
+            let grace = stopping.deadline.saturating_duration_since(self.now).max(least);
+            if stopping.signalled.is_none_or(|given| stopping.deadline < given) {
+                self.plan.steps.push(Step::Stop { id, grace });
+            } else {
+                self.take(Step::Stop { id, grace });
+            }
+        }
+    }
+
+    /// When the whole pod goes down, a sidecar stays until the containers that started after it are gone.
+    fn outlives_others(&self, run: &Run, why: StopReason) -> bool {
+        let mut from_here = self.members.iter().skip_while(|member| member.name() != run.name);
+        matches!(why, StopReason::PodEnding | StopReason::SandboxLost)
+            && from_here.next().is_some_and(|member| member.role == Role::Sidecar)
+            && from_here
+                .filter(|later| later.role != Role::Ephemeral)
+                .any(|later| self.seen.latest(later.name()).is_some_and(Run::is_running))
+    }
+
+    pub(super) fn stop_sandboxes(&mut self) {
+        let seen = self.seen;
+        if seen.busy.contains(&Lane::Pod) {
+            return;
+        }
+        for (at, sandbox) in seen.sandboxes.iter().enumerate().filter(|(_, sandbox)| !sandbox.stopped) {
+            let empty = match at {
+                0 => (seen.end.is_some() || !sandbox.ready) && seen.is_quiet(),
+                _ => !seen.runs.iter().any(|run| run.is_running() && run.sandbox == sandbox.id),
+            };
+            if empty {
+                self.take(Step::StopSandbox { id: sandbox.id.clone() });
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What the disk keeps of one pod: the offline copy of a cluster's pod, or the result of a static one.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use tokio::sync::{Mutex, watch};
+
+use super::Standing;
+use crate::config::Config;
+use crate::pod::folders;
+use crate::pod::wish::{Gate, Wish};
+use crate::sources::offline::{self, OfflinePods};
+use crate::spec::{PodExt, StatusExt};
+use crate::state_file;
+
+/// Changes are gathered this long, which keeps the write off a pod's start path.
+const GATHER: Duration = Duration::from_millis(250);
+
+pub struct Journal {
+    file: Option<PathBuf>,
+    /// Held by a write until it has ended, even if its caller has gone.
+    turn: std::sync::Arc<Mutex<()>>,
+}
+
+impl Journal {
+    pub fn new(pod: &Pod, config: &Config, offline: Option<&OfflinePods>) -> Self {
+        let file = if pod.is_static() {
+            Some(folders::final_status(config, pod.uid()))
+        } else {
+            offline.map(|copy| copy.file(pod.uid()))
+        };
+        Self { file, turn: Default::default() }
+    }
+
+    /// How the pod ended, if it did so before this process began.
+    pub async fn final_status(&self, pod: &Pod) -> Option<PodStatus> {
+        let file = self.file.clone().filter(|_| !pod.status.as_ref().is_some_and(PodStatus::is_terminal))?;
+        let kept =
+            tokio::task::spawn_blocking(move || state_file::load::<Pod>(&file, offline::FORMAT)).await.ok()??;
+        kept.status.filter(PodStatus::is_terminal)
+    }
+
+    /// Runs until it is dropped.
+    pub async fn follow(&self, mut wishes: watch::Receiver<Wish>, mut standings: watch::Receiver<Standing>) {
+        while self.file.is_some() {
+            if !standings.borrow().status.is_terminal() {
+                tokio::time::sleep(GATHER).await;
+            }
+            let (wish, standing) = (wishes.borrow_and_update().clone(), standings.borrow_and_update().clone());
+            Box::pin(self.write(&wish, &standing)).await;
+            drop((wish, standing));
+            tokio::select! {
+                Ok(()) = wishes.changed() => {}
+                Ok(()) = standings.changed() => {}
+                else => break,
+            }
+        }
+    }
+
+    pub async fn write(&self, wish: &Wish, standing: &Standing) {
+        // A static pod that the node itself ended, as at a shutdown, is to run again.
+        let worth_keeping = !wish.pod.is_static() || (standing.status.is_terminal() && standing.natural);
+        let Some(file) = self.file.clone().filter(|_| worth_keeping && wish.gate != Gate::Shut) else { return };
+        if wish.removed {
+            return self.erase().await;
+        }
+        let mut pod = Pod { status: Some(lasting(&standing.status)), ..Pod::clone(&wish.pod) };
+        pod.metadata.resource_version = None;
+        self.on_disk(move || state_file::save(&file, offline::FORMAT, &pod)).await;
+    }
+
+    pub async fn erase(&self) {
+        let Some(file) = self.file.clone() else { return };
+        self.on_disk(move || if file.exists() { std::fs::remove_file(&file) } else { Ok(()) }).await;
+    }
+
+    async fn on_disk(&self, change: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
+        let turn = self.turn.clone().lock_owned().await;
+        let changed = tokio::task::spawn_blocking(move || (change(), turn)).await;
+        if let Ok((Err(error), _)) = changed {
+            tracing::warn!("a pod's record is not up to date: {error}");
+        }
+    }
+}
+
+/// Without what flaps, so that a failing probe wears no flash.
+fn lasting(status: &PodStatus) -> PodStatus {
+    let mut status = status.clone();
+    if !status.is_terminal() {
+        status.conditions = None;
+        let lists = [&mut status.init_container_statuses, &mut status.container_statuses];
+        for container in lists.into_iter().flatten().flatten() {
+            container.ready = false;
+            container.state.iter_mut().for_each(|state| state.waiting = None);
+        }
+    }
+    status
+}

@@ -1,0 +1,220 @@
+//! All that a pod's worker knows: what the runtime showed, and what its own steps have done.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::LinuxContainerUser;
+
+use crate::resources::Limits;
+
+#[derive(Default)]
+pub struct Seen {
+    /// Newest first.
+    pub sandboxes: Vec<Sandbox>,
+    /// Newest first, for each container.
+    pub runs: Vec<Run>,
+    /// The pod's addresses. They outlast its sandbox.
+    pub ips: Vec<String>,
+    /// Its cgroup and devices are in place.
+    pub prepared: bool,
+    /// Its volumes are in place.
+    pub mounted: bool,
+    /// Its cgroup, volumes and devices have been given back.
+    pub released: bool,
+    /// The pod is ending, and must have stopped by then.
+    pub end: Option<Instant>,
+    /// It ends to save the node from running out of memory, so its containers are killed outright.
+    pub abrupt: bool,
+    /// Its source no longer lists it.
+    pub removed: bool,
+    /// Its cgroups differ from what it was granted.
+    pub resize_due: bool,
+    pub busy: HashSet<Lane>,
+    pub setbacks: HashMap<Lane, Setback>,
+    /// By container name.
+    pub backoffs: HashMap<String, Backoff>,
+}
+
+/// Steps of one lane never overlap; those of different lanes do.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// Preparing, making a sandbox, releasing and clearing.
+    Pod,
+    Volumes,
+    Resize,
+    /// By container name.
+    Start(String),
+    /// By the id of a container or a sandbox.
+    Stop(String),
+    Remove(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sandbox {
+    pub id: String,
+    pub attempt: u32,
+    pub ready: bool,
+    /// Its network is known to be freed. A sandbox that died by itself still holds it.
+    pub stopped: bool,
+}
+
+/// One run of a container.
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub id: String,
+    pub name: String,
+    pub sandbox: String,
+    pub attempt: u32,
+    /// Of the parts of the spec whose change needs a restart. Empty when it is not known.
+    pub hash: String,
+    pub state: State,
+    pub image: String,
+    pub image_id: String,
+    pub user: Option<LinuxContainerUser>,
+    pub limits: Option<Limits>,
+    /// The runtime no longer has it, and this is a memory.
+    pub lost: bool,
+    pub startup_passed: bool,
+    pub readiness_passed: bool,
+    pub stopping: Option<Stopping>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Created,
+    Running {
+        since: Timestamp,
+    },
+    Exited(Exit),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Exit {
+    pub code: i32,
+    pub reason: String,
+    pub message: String,
+    pub started: Option<Timestamp>,
+    pub finished: Option<Timestamp>,
+    pub noticed: Instant,
+}
+
+impl Exit {
+    /// The end of a container that vanished.
+    pub fn unknown(started: Option<Timestamp>, noticed: Instant) -> Self {
+        let message = "The container could not be located when the pod was terminated".to_owned();
+        Self { code: 137, reason: "ContainerStatusUnknown".into(), message, started, finished: None, noticed }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stopping {
+    pub why: StopReason,
+    pub deadline: Instant,
+    /// Its preStop hook has returned, or it has none.
+    pub hook_done: bool,
+    /// The deadline that the runtime was last given.
+    pub signalled: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    PodEnding,
+    SpecChanged,
+    SandboxLost,
+    Liveness,
+    Startup,
+    PostStartFailed,
+}
+
+/// A step that failed, and when to try it again.
+#[derive(Clone, Debug)]
+pub struct Setback {
+    pub reason: &'static str,
+    pub message: String,
+    pub at: Instant,
+    pub delay: Duration,
+}
+
+impl Setback {
+    /// How long status shows the failure itself, before it shows the back-off that follows.
+    pub const SHOWN: Duration = Duration::from_secs(4);
+}
+
+/// The wait that a container has earned by its restarts.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    delay: Duration,
+    restarted: Instant,
+}
+
+impl Backoff {
+    const FIRST: Duration = Duration::from_secs(10);
+    /// A run this long wipes the slate.
+    const FORGIVEN: Duration = Duration::from_secs(600);
+
+    /// After a restart at `now`, which followed a wait of `served`.
+    pub fn after(served: Duration, most: Duration, now: Instant) -> Self {
+        Self { delay: (served * 2).max(Self::FIRST).min(most), restarted: now }
+    }
+
+    fn owed(&self, exit: &Exit) -> Duration {
+        if exit.noticed - self.restarted > Self::FORGIVEN { Duration::ZERO } else { self.delay }
+    }
+}
+
+impl Run {
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+
+    pub fn exit(&self) -> Option<&Exit> {
+        if let State::Exited(exit) = &self.state { Some(exit) } else { None }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.exit().is_some_and(|exit| exit.code == 0)
+    }
+}
+
+impl Seen {
+    /// The sandbox that containers may start in.
+    pub fn sandbox(&self) -> Option<&Sandbox> {
+        self.sandboxes.first().filter(|sandbox| sandbox.ready)
+    }
+
+    /// The runs of a container that were started, newest first.
+    pub fn history<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a Run> {
+        self.runs.iter().filter(move |run| run.name == name && run.state != State::Created)
+    }
+
+    pub fn latest(&self, name: &str) -> Option<&Run> {
+        self.history(name).next()
+    }
+
+    pub fn run_mut(&mut self, id: &str) -> Option<&mut Run> {
+        self.runs.iter_mut().find(|run| run.id == id)
+    }
+
+    /// Whether the container is being started, which includes its postStart hook.
+    pub fn is_starting(&self, name: &str) -> bool {
+        self.busy.contains(&Lane::Start(name.to_owned()))
+    }
+
+    /// How long the container must wait after this exit.
+    pub fn wait_after(&self, name: &str, exit: &Exit) -> Duration {
+        self.backoffs.get(name).map_or(Duration::ZERO, |backoff| backoff.owed(exit))
+    }
+
+    /// Whether no container runs, and no step in flight could start one.
+    pub fn is_quiet(&self) -> bool {
+        !self.runs.iter().any(Run::is_running) && !self.busy.iter().any(|lane| matches!(lane, Lane::Start(_)))
+    }
+
+    /// Whether the pod has ended, and its containers and network are down for good.
+    pub fn has_stopped(&self) -> bool {
+        let making_sandbox = self.prepared && self.busy.contains(&Lane::Pod);
+        self.end.is_some() && self.is_quiet() && !making_sandbox && self.sandboxes.iter().all(|sandbox| sandbox.stopped)
+    }
+}

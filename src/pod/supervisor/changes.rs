@@ -1,0 +1,55 @@
+//! Which pods the runtime has news of: by its events or, where it offers none, by listing every second.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coracle_proto::cri::{self, RuntimeService, label};
+use coracle_proto::{Code, Status};
+use futures::StreamExt;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+const RELIST: Duration = Duration::from_secs(1);
+
+/// A pod's UID, or None for every pod.
+type News = Option<String>;
+
+pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<News>, AbortOnDropHandle<()>) {
+    let (news, receiver) = mpsc::unbounded_channel();
+    let task = tokio::spawn(async move {
+        while !follow(&*runtime, &news).await.is_err_and(|status| status.code() == Code::Unimplemented) {
+            tokio::time::sleep(RELIST).await;
+            let _ = news.send(None);
+        }
+        let mut before = HashSet::new();
+        loop {
+            if let Ok(now) = list(&*runtime).await {
+                now.symmetric_difference(&before).for_each(|(uid, ..)| drop(news.send(Some(uid.clone()))));
+                before = now;
+            }
+            tokio::time::sleep(RELIST).await;
+        }
+    });
+    (receiver, AbortOnDropHandle::new(task))
+}
+
+async fn follow(runtime: &dyn RuntimeService, news: &mpsc::UnboundedSender<News>) -> Result<(), Status> {
+    let mut events = runtime.get_container_events(cri::GetEventsRequest {}).await?;
+    // Anything may have happened while nobody listened.
+    let _ = news.send(None);
+    while let Some(event) = events.next().await.transpose()? {
+        let _ = news.send(event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).map(|metadata| metadata.uid));
+    }
+    Ok(())
+}
+
+/// The pod, id and state of every sandbox and container.
+async fn list(runtime: &dyn RuntimeService) -> Result<HashSet<(String, String, i32)>, Status> {
+    let sandboxes = runtime.list_pod_sandbox(Default::default()).await?.items;
+    let containers = runtime.list_containers(Default::default()).await?.containers;
+    let sandboxes = sandboxes.into_iter().map(|sandbox| (sandbox.labels, sandbox.id, sandbox.state));
+    let all =
+        sandboxes.chain(containers.into_iter().map(|container| (container.labels, container.id, container.state)));
+    Ok(all.filter_map(|(mut labels, id, state)| Some((labels.remove(label::POD_UID)?, id, state))).collect())
+}

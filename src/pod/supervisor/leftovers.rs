@@ -1,0 +1,186 @@
+//! The pods that were on the node when this process began, and which of them nobody wants.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use coracle_proto::Status;
+use coracle_proto::cri::{self, RuntimeService, label};
+use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use super::Supervisor;
+use crate::pod::steps::Equipment;
+use crate::pod::{folders, translate};
+use crate::sources::{MANIFEST, Source};
+use crate::spec::PodExt;
+
+/// On the pods of `coracle run`: the process that runs them.
+pub const OWNER: &str = "coracle.io/owner";
+
+#[derive(Default)]
+pub struct Leftovers {
+    /// By UID, with as much of each spec as it takes to stop the pod properly.
+    pods: HashMap<String, Pod>,
+    /// Those of them that their source lists, or whose manifest cannot be read just now.
+    wanted: HashSet<String>,
+    /// The UIDs of sandboxes that belong to someone else.
+    foreign: HashSet<String>,
+    /// This is `coracle run`, which leaves the node's pods alone.
+    guest: bool,
+}
+
+/// This process, in words that no later one shares.
+pub fn own_name() -> String {
+    process_name(&std::process::id().to_string()).unwrap_or_default()
+}
+
+fn process_name(pid: &str) -> Option<String> {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.parse::<u32>().ok()?)).ok()?;
+    let start_time = stat.rsplit_once(") ")?.1.split(' ').nth(19)?;
+    Some(format!("{pid}@{start_time}"))
+}
+
+fn is_alive(owner: &str) -> bool {
+    owner.split_once('@').and_then(|(pid, _)| process_name(pid)).is_some_and(|name| name == owner)
+}
+
+fn placeholder(namespace: &str, name: &str, uid: &str) -> Pod {
+    let [namespace, name, uid] = [namespace, name, uid].map(|text| Some(text.to_owned()));
+    Pod {
+        metadata: ObjectMeta { namespace, name, uid, ..ObjectMeta::default() },
+        spec: Some(PodSpec::default()),
+        status: None,
+    }
+}
+
+impl Leftovers {
+    pub async fn find(with: &Equipment, guest: bool) -> Self {
+        let mut complained = false;
+        loop {
+            match Self::ask(&*with.cri.runtime).await {
+                Ok(found) => return Self { guest, ..found },
+                Err(_) if std::mem::replace(&mut complained, true) => {}
+                Err(status) => tracing::warn!("pods wait for the container runtime: {}", status.message()),
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn ask(runtime: &dyn RuntimeService) -> Result<Self, Status> {
+        let mut found = Self::default();
+        for sandbox in runtime.list_pod_sandbox(Default::default()).await?.items {
+            let cri::PodSandboxMetadata { name, namespace, uid, .. } = sandbox.metadata.unwrap_or_default();
+            let in_other_hands = sandbox.annotations.get(OWNER).is_some_and(|owner| is_alive(owner));
+            if sandbox.labels.get(label::POD_UID) != Some(&uid)
+                || uid.is_empty()
+                || uid.contains(['/', '.'])
+                || in_other_hands
+            {
+                found.foreign.insert(uid);
+                continue;
+            }
+            let mut pod = placeholder(&namespace, &name, &uid);
+            pod.metadata.annotations = Some(sandbox.annotations);
+            found.pods.insert(uid, pod);
+        }
+        for container in runtime.list_containers(Default::default()).await?.containers {
+            let pod = container.labels.get(label::POD_UID).and_then(|uid| found.pods.get_mut(uid));
+            let Some(spec) =
+                pod.and_then(|pod| pod.spec.as_mut()).filter(|_| container.state() == cri::ContainerState::Running)
+            else {
+                continue;
+            };
+            let note = |key| container.annotations.get(key).map_or("", String::as_str);
+            spec.termination_grace_period_seconds = note(translate::GRACE).parse().ok();
+            spec.containers.push(Container {
+                name: container.metadata.clone().unwrap_or_default().name,
+                ports: serde_json::from_str(note(translate::PORTS)).ok(),
+                lifecycle: Some(Lifecycle {
+                    pre_stop: serde_json::from_str(note(translate::PRE_STOP)).ok(),
+                    ..Lifecycle::default()
+                }),
+                ..Container::default()
+            });
+        }
+        Ok(found)
+    }
+
+    pub fn is_guest(&self) -> bool {
+        self.guest
+    }
+
+    pub fn has(&self, uid: &str) -> bool {
+        self.pods.contains_key(uid)
+    }
+
+    /// Whether a pod of this `namespace/name` still runs, though its manifest cannot be read.
+    pub fn has_named(&self, title: &str) -> bool {
+        self.pods.values().any(|pod| pod.title() == title)
+    }
+
+    pub fn forget(&mut self, uid: &str) {
+        self.pods.remove(uid);
+        self.wanted.remove(uid);
+    }
+
+    /// The pods that `source` no longer lists, and those whose source is no longer configured once all are heard.
+    pub fn orphans(
+        &mut self,
+        source: Source,
+        listed: &HashSet<&str>,
+        spared: &[PathBuf],
+        unheard: &HashSet<Source>,
+    ) -> Vec<Pod> {
+        let broken =
+            |pod: &Pod| pod.annotation(MANIFEST).is_some_and(|file| spared.iter().any(|path| path == Path::new(file)));
+        for (uid, pod) in self.pods.iter().filter(|(_, pod)| Source::of(pod) == source) {
+            if listed.contains(uid.as_str()) || broken(pod) {
+                self.wanted.insert(uid.clone());
+            } else {
+                self.wanted.remove(uid);
+            }
+        }
+        let judged = |pod: &Pod| Source::of(pod) == source || (unheard.is_empty() && !self.guest);
+        self.pods.extract_if(|uid, pod| judged(pod) && !self.wanted.contains(uid)).map(|(_, pod)| pod).collect()
+    }
+}
+
+impl Supervisor {
+    /// Once every source is heard: clears away the folders, logs, cgroups, CPUs and devices of pods that are gone.
+    pub(super) fn sweep(&mut self) {
+        if self.leftovers.guest {
+            return;
+        }
+        let config = self.with.config();
+        let names = |folder: &Path| -> Vec<String> {
+            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+            let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+        };
+        let logged = names(&config.pod_logs_dir).into_iter().filter_map(|folder| {
+            let [namespace, name, uid] = folder.split('_').collect::<Vec<_>>().try_into().ok()?;
+            Some(placeholder(namespace, name, uid))
+        });
+        let nameless = names(&folders::all_pods(&config)).into_iter().chain(self.with.cgroups.pod_uids());
+        for pod in logged.chain(nameless.map(|uid| placeholder("", "", &uid))).collect::<Vec<_>>() {
+            let uid = pod.uid();
+            if !uid.is_empty()
+                && !uid.contains('.')
+                && !self.leftovers.has(uid)
+                && !self.leftovers.foreign.contains(uid)
+            {
+                self.adopt(pod);
+            }
+        }
+        let kept: BTreeSet<String> =
+            self.slots.keys().chain(self.leftovers.pods.keys()).chain(&self.leftovers.foreign).cloned().collect();
+        self.with.cpus.retain(|uid| kept.contains(uid));
+        self.with.devices.retain(&kept);
+        for link in std::fs::read_dir(folders::LOG_LINKS).into_iter().flatten().flatten().map(|entry| entry.path()) {
+            if std::fs::read_link(&link).is_ok_and(|log| log.starts_with(&config.pod_logs_dir) && !log.exists()) {
+                let _ = std::fs::remove_file(link);
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A container's configuration, but for its mounts, devices and Linux settings.
+
+use std::collections::BTreeMap;
+
+use coracle_proto::cri::{self, label};
+use k8s_openapi::api::core::v1::{Container, Pod};
+
+use super::{GRACE, HASH, MESSAGE_PATH, MESSAGE_POLICY, PORTS, PRE_STOP, pod_labels};
+use crate::downward;
+use crate::pod::progress;
+use crate::spec::PodExt;
+
+pub fn container(
+    pod: &Pod,
+    container: &Container,
+    attempt: u32,
+    image_id: &str,
+    env: &BTreeMap<String, String>,
+) -> cri::ContainerConfig {
+    let expanded = |words: &Option<Vec<String>>| {
+        words.iter().flatten().map(|word| downward::expand(word, |name| env.get(name).map(String::as_str))).collect()
+    };
+    let mut labels = pod_labels(pod);
+    labels.insert(label::CONTAINER_NAME.to_owned(), container.name.clone());
+    let hooks = container.lifecycle.as_ref();
+    let annotations = [
+        (HASH, Some(progress::hash(container))),
+        ("io.kubernetes.container.restartCount", Some(attempt.to_string())),
+        (MESSAGE_PATH, container.termination_message_path.clone()),
+        (MESSAGE_POLICY, container.termination_message_policy.clone()),
+        (GRACE, Some(pod.grace().as_secs().to_string())),
+        (PRE_STOP, hooks.and_then(|hooks| serde_json::to_string(hooks.pre_stop.as_ref()?).ok())),
+        (PORTS, container.ports.as_ref().and_then(|ports| serde_json::to_string(ports).ok())),
+    ];
+    cri::ContainerConfig {
+        metadata: Some(cri::ContainerMetadata { name: container.name.clone(), attempt }),
+        image: Some(cri::ImageSpec {
+            image: image_id.to_owned(),
+            user_specified_image: container.image.clone().unwrap_or_default(),
+            ..Default::default()
+        }),
+        command: expanded(&container.command),
+        args: expanded(&container.args),
+        working_dir: container.working_dir.clone().unwrap_or_default(),
+        envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() }).collect(),
+        labels,
+        annotations: annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect(),
+        log_path: format!("{}/{attempt}.log", container.name),
+        stdin: container.stdin == Some(true),
+        stdin_once: container.stdin_once == Some(true),
+        tty: container.tty == Some(true),
+        stop_signal: hooks.and_then(|hooks| signal(hooks.stop_signal.as_deref()?)).unwrap_or_default(),
+        ..Default::default()
+    }
+}
+
+/// CRI's number for a name such as `SIGUSR1` or `SIGRTMIN+2`.
+fn signal(name: &str) -> Option<i32> {
+    let name = name.replace('+', "plus").replace('-', "minus");
+    let signals = (1..).map_while(|number| cri::Signal::try_from(number).ok());
+    signals.into_iter().find(|signal| format!("{signal:?}").eq_ignore_ascii_case(&name)).map(i32::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stop_signals_are_found_by_name() {
+        assert_eq!(signal("SIGUSR1"), Some(cri::Signal::Sigusr1.into()));
+        assert_eq!(signal("SIGRTMIN+2"), Some(cri::Signal::Sigrtminplus2.into()));
+        assert_eq!(signal("SIGNOTHING"), None);
+    }
+}

@@ -1,0 +1,90 @@
+//! A container's environment.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::core::v1::{Container, EnvVarSource, Pod};
+
+use crate::downward;
+use crate::node::Facts;
+use crate::objects::PodObjects;
+use crate::spec::PodExt;
+
+type Variables = BTreeMap<String, String>;
+
+pub struct Surroundings<'a> {
+    pub objects: &'a PodObjects,
+    pub node: &'a Facts,
+    pub pod_ips: &'a [String],
+    /// The variables that lead to Services.
+    pub links: Variables,
+}
+
+/// Later definitions win, and `$(NAME)` sees the earlier ones and the service links.
+pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<'_>) -> Result<Variables> {
+    let mut variables = around.links.clone();
+    for source in container.env_from.iter().flatten() {
+        let map = source.config_map_ref.as_ref().map(|of| (Kind::ConfigMap, &of.name, of.optional));
+        let secret = source.secret_ref.as_ref().map(|of| (Kind::Secret, &of.name, of.optional));
+        let Some((kind, name, optional)) = map.or(secret) else { continue };
+        let prefix = source.prefix.as_deref().unwrap_or_default();
+        let entries = entries(around.objects, kind, name, optional).await?;
+        variables.extend(entries.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+    }
+    for variable in container.env.iter().flatten() {
+        let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
+            ("", Some(source)) => fetch(pod, container, source, &around).await?,
+            (text, _) => Some(downward::expand(text, |name| variables.get(name).map(String::as_str))),
+        };
+        variables.extend(value.map(|value| (variable.name.clone(), value)));
+    }
+    Ok(variables)
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    ConfigMap,
+    Secret,
+}
+
+async fn entries(objects: &PodObjects, kind: Kind, name: &str, optional: Option<bool>) -> Result<Variables> {
+    let found = match kind {
+        Kind::ConfigMap => objects.config_map(name).await?.map(|map| map.data.clone().unwrap_or_default()),
+        Kind::Secret => objects.secret(name).await?.map(|secret| {
+            let entries = secret.data.iter().flatten();
+            entries.map(|(key, value)| (key.clone(), String::from_utf8_lossy(&value.0).into_owned())).collect()
+        }),
+    };
+    let missing = || format!("{} {name:?} not found", format!("{kind:?}").to_lowercase());
+    found.or((optional == Some(true)).then(Variables::new)).with_context(missing)
+}
+
+async fn fetch(
+    pod: &Pod,
+    container: &Container,
+    source: &EnvVarSource,
+    around: &Surroundings<'_>,
+) -> Result<Option<String>> {
+    let map = source.config_map_key_ref.as_ref().map(|of| (Kind::ConfigMap, &of.name, &of.key, of.optional));
+    let secret = source.secret_key_ref.as_ref().map(|of| (Kind::Secret, &of.name, &of.key, of.optional));
+    if let Some((kind, name, key, optional)) = map.or(secret) {
+        return match entries(around.objects, kind, name, optional).await?.remove(key) {
+            None if optional != Some(true) => bail!("couldn't find key {key} in {kind:?} {}/{name}", pod.namespace()),
+            value => Ok(value),
+        };
+    }
+    if let Some(selector) = &source.resource_field_ref {
+        return downward::resource(pod, Some(container), selector, &around.node.allocatable).map(Some);
+    }
+    let Some(field) = &source.field_ref else { bail!("valueFrom names no source that this node implements") };
+    let host_ips: Vec<_> = around.node.ips.iter().map(IpAddr::to_string).collect();
+    let pod_ips = if pod.on_host_network() { &host_ips } else { around.pod_ips };
+    Ok(Some(match field.field_path.as_str() {
+        "status.hostIP" => host_ips.first().cloned().unwrap_or_default(),
+        "status.hostIPs" => host_ips.join(","),
+        "status.podIP" => pod_ips.first().cloned().unwrap_or_default(),
+        "status.podIPs" => pod_ips.join(","),
+        path => downward::field(pod, path)?,
+    }))
+}

@@ -1,0 +1,166 @@
+//! Starting steps, and noting how they ended.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::{AbortHandle, Id, JoinError};
+
+use super::Worker;
+use crate::admission::Refusal;
+use crate::pod::plan::{Step, Verdict};
+use crate::pod::progress;
+use crate::pod::seen::{Backoff, Lane, Setback, StopReason};
+use crate::pod::steps::{Done, Failure, Holdings, Job};
+use crate::resources::Limits;
+use crate::spec::PodExt;
+
+/// The first and the longest wait before a step is tried again.
+const PULL_RETRY: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(300));
+const RETRY: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+
+pub struct Underway {
+    step: Step,
+    task: AbortHandle,
+    /// For a restart: the back-off that the container has earned once it has happened.
+    backoff: Option<Backoff>,
+    began: Instant,
+}
+
+impl Worker {
+    pub(super) fn launch(&mut self, step: Step, now: Instant) {
+        let pod = self.pod();
+        let mut backoff = None;
+        match &step {
+            Step::Prepare => drop(self.holdings.objects.get_or_insert_with(|| self.with.objects.for_pod(&pod))),
+            Step::Release => self.holdings = Holdings::default(),
+            Step::Start { name, .. } => {
+                let most = self.with.config().max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
+                let members = pod.members();
+                let restarted = members.iter().find(|member| member.name() == name).zip(self.seen.latest(name));
+                backoff =
+                    restarted.map(|(member, run)| Backoff::after(progress::wait(member, run, &self.seen), most, now));
+            }
+            _ => {}
+        }
+        self.seen.begin(&step);
+        let job = Job {
+            with: self.with.clone(),
+            pod,
+            holdings: self.holdings.clone(),
+            sandboxes: self.seen.sandboxes.clone(),
+            runs: self.seen.runs.clone(),
+            ips: self.seen.ips.clone(),
+            ending: self.ending.clone(),
+        };
+        let task = self.tasks.spawn(job.run(step.clone()));
+        if let Some(replaced) = self.underway.insert(step.lane(), Underway { step, task, backoff, began: now }) {
+            replaced.task.abort();
+        }
+    }
+
+    /// Returns whether that was the pod's last step.
+    pub(super) fn finish(&mut self, joined: Result<(Id, Result<Done, Failure>), JoinError>) -> bool {
+        let (task, outcome) = joined.unwrap_or_else(|error| {
+            (error.id(), Err(Failure { reason: Failure::CANCELLED, message: error.to_string() }))
+        });
+        let Some((lane, Underway { step, backoff, began, .. })) =
+            self.underway.extract_if(|_, of| of.task.id() == task).next()
+        else {
+            return false;
+        };
+        self.underway.shrink_to_fit();
+        let reason = outcome.as_ref().err().map(|failure| failure.reason);
+        if let (Step::Start { name, .. }, Some(backoff)) = (&step, backoff)
+            && matches!(reason, None | Some("RunContainerError" | "PostStartHookError"))
+        {
+            self.seen.backoffs.insert(name.clone(), backoff);
+        }
+        self.seen.busy.remove(&lane);
+        match outcome {
+            Ok(done) => {
+                self.seen.complete(&step, Instant::now());
+                self.time(&step, &done, began);
+                self.keep(done);
+                step == Step::Clear
+            }
+            Err(failure) => {
+                self.suffer(&step, failure);
+                false
+            }
+        }
+    }
+
+    fn time(&mut self, step: &Step, done: &Done, began: Instant) {
+        let (Some(latest), took) = (&mut self.first_start, began.elapsed()) else { return };
+        *latest = began + took;
+        match (step, done) {
+            (Step::Prepare, _) => {
+                self.timings.extend([("admission".to_owned(), began - self.arrived), ("cgroup".to_owned(), took)])
+            }
+            (Step::Mount, _) => self.timings.push(("volumes".to_owned(), took)),
+            (Step::CreateSandbox { attempt: 0 }, _) => self.timings.push(("network".to_owned(), took)),
+            (Step::Start { name, attempt: 0, .. }, Done::Started { pull }) => {
+                self.timings
+                    .extend([(format!("pull {name}"), *pull), (format!("create {name}"), took.saturating_sub(*pull))]);
+            }
+            _ => {}
+        }
+    }
+
+    fn keep(&mut self, done: Done) {
+        match done {
+            Done::Nothing | Done::Started { .. } => {}
+            Done::Prepared(placement, limits) => {
+                (self.holdings.placement, self.holdings.pod_limits) =
+                    (Some(Arc::new(placement)), Some(Arc::new(limits)));
+            }
+            Done::Mounted(volumes) => {
+                volumes.update(self.pod());
+                self.holdings.volumes = Some(Arc::new(volumes));
+            }
+            Done::Resized(sizes) => {
+                self.holdings.pod_limits = Some(Arc::new(sizes.pod));
+                for (id, resources) in sizes.containers {
+                    if let Some(run) = self.seen.run_mut(&id) {
+                        run.limits = Some(Limits::of(&resources));
+                    }
+                }
+            }
+        }
+    }
+
+    fn suffer(&mut self, step: &Step, Failure { reason, message }: Failure) {
+        let (lane, now) = (step.lane(), Instant::now());
+        let starting = matches!(step, Step::Prepare | Step::Mount | Step::CreateSandbox { .. });
+        if self.seen.end.is_some() && (starting || reason == Failure::CANCELLED) {
+            return;
+        }
+        match (reason, step) {
+            (Failure::NOT_ADMITTED, _) if self.seen.runs.is_empty() => {
+                return self.refuse(Refusal::new(reason, message));
+            }
+            ("PostStartHookError", Step::Start { name, .. }) => {
+                if let Some(id) = self.seen.latest(name).map(|run| run.id.clone()) {
+                    let deadline = now + self.wish.pod.grace();
+                    self.accept(Verdict::Condemn { id, why: StopReason::PostStartFailed, deadline }, now);
+                }
+            }
+            _ => {}
+        }
+        let before = self.seen.setbacks.get(&lane).filter(|before| before.reason == reason);
+        // The other failures have had their event.
+        if matches!(reason, "FailedCleanUp" | Failure::NOT_ADMITTED)
+            && before.is_none_or(|before| before.message != message)
+        {
+            tracing::warn!(
+                pod = self.wish.pod.title(),
+                cause = message,
+                "a step failed, and will be tried again: {step:?}"
+            );
+        }
+        let (first, longest) = if reason == "ErrImagePull" { PULL_RETRY } else { RETRY };
+        let delay = before.map_or(first, |before| longest.min(before.delay * 2));
+        self.seen.setbacks.insert(lane, Setback { reason, message, at: now, delay });
+    }
+}

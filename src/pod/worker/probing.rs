@@ -1,0 +1,57 @@
+//! Keeps a prober on each running container that has probes, and acts on what they find.
+
+use std::time::Instant;
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Worker, age};
+use crate::pod::plan::Verdict;
+use crate::pod::seen::{State, StopReason};
+use crate::probes::{Finding, Prober};
+use crate::spec::{PodExt, seconds};
+
+impl Worker {
+    pub(super) fn tend_probers(&mut self) {
+        let (pod, seen) = (&self.wish.pod, &self.seen);
+        self.probers.retain(|id, _| seen.runs.iter().any(|run| run.id == *id && run.is_running()));
+        for container in pod.containers() {
+            let probes = [&container.startup_probe, &container.liveness_probe, &container.readiness_probe];
+            let Some(run) = seen.latest(&container.name).filter(|_| probes.iter().any(|probe| probe.is_some())) else {
+                continue;
+            };
+            let State::Running { since } = run.state else { continue };
+            if seen.is_starting(&run.name) || self.probers.contains_key(&run.id) {
+                continue;
+            }
+            let now = tokio::time::Instant::now();
+            let prober = Prober {
+                target: self.with.target(pod, &seen.ips, container, run.id.clone()),
+                pod_uid: pod.uid().to_owned(),
+                pods: self.pods.clone(),
+                events: self.with.events.clone(),
+                findings: self.findings.clone(),
+                began: now.checked_sub(age(since)).unwrap_or(now),
+                ending: self.ending.clone(),
+            };
+            let task = tokio::spawn(prober.run(run.startup_passed, run.readiness_passed));
+            self.probers.insert(run.id.clone(), AbortOnDropHandle::new(task));
+        }
+    }
+
+    pub(super) fn take_finding(&mut self, id: String, finding: Finding) {
+        let (pod, now) = (self.pod(), Instant::now());
+        let Some(run) = self.seen.run_mut(&id).filter(|run| run.is_running()) else { return };
+        let Some(container) = pod.containers().find(|container| container.name == run.name) else { return };
+        let (why, probe) = match finding {
+            Finding::Started => return run.startup_passed = true,
+            Finding::Ready(ready) => return run.readiness_passed = ready,
+            Finding::StartupFailed => (StopReason::Startup, &container.startup_probe),
+            Finding::LivenessFailed => (StopReason::Liveness, &container.liveness_probe),
+        };
+        let grace =
+            probe.as_ref().and_then(|probe| probe.termination_grace_period_seconds).map_or(pod.grace(), seconds);
+        if run.stopping.is_none() {
+            self.accept(Verdict::Condemn { id, why, deadline: now + grace }, now);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! One try of one probe.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use coracle_proto::health::{Health, HealthCheckRequest, ServingStatus};
+use coracle_proto::{Code, cri, grpc};
+use k8s_openapi::api::core::v1::{ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use tokio::time::timeout;
+
+use super::Target;
+use super::http::Get;
+use crate::downward;
+use crate::spec::seconds;
+
+const OUTPUT_LIMIT: usize = 10 << 10;
+
+#[derive(Debug, PartialEq)]
+pub enum Answer {
+    Passed,
+    /// It passed, but the user should know this.
+    Doubtful(String),
+    Failed(String),
+}
+
+/// An error is the prober's own, and says nothing of the container.
+pub async fn check(target: &Target, probe: &Probe) -> Result<Answer> {
+    let limit = seconds(probe.timeout_seconds.unwrap_or(1).max(1));
+    match probe {
+        Probe { exec: Some(action), .. } => exec(target, action, limit).await,
+        Probe { http_get: Some(action), .. } => Box::pin(http(target, action, limit)).await,
+        Probe { tcp_socket: Some(action), .. } => Box::pin(tcp(target, action, limit)).await,
+        Probe { grpc: Some(action), .. } => Box::pin(health(target, action, limit)).await,
+        _ => bail!("the probe has no handler"),
+    }
+}
+
+async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<Answer> {
+    let literal =
+        |name: &str| target.container.env.iter().flatten().rfind(|variable| variable.name == name)?.value.as_deref();
+    let cmd: Vec<_> = action.command.iter().flatten().map(|word| downward::expand(word, literal)).collect();
+    let request = cri::ExecSyncRequest {
+        container_id: target.id.clone(),
+        cmd: cmd.clone(),
+        timeout: limit.as_secs().cast_signed(),
+    };
+    match target.runtime.exec_sync(request).await {
+        Ok(done) if done.exit_code == 0 => Ok(Answer::Passed),
+        Ok(done) => {
+            let output: Vec<u8> = done.stdout.into_iter().chain(done.stderr).take(OUTPUT_LIMIT).collect();
+            Ok(Answer::Failed(String::from_utf8_lossy(&output).into_owned()))
+        }
+        Err(error) if error.code() == Code::DeadlineExceeded => {
+            Ok(Answer::Failed(format!("command timed out: {:?} timed out after {limit:?}", cmd.join(" "))))
+        }
+        Err(error) => Err(anyhow!("{}", error.message())),
+    }
+}
+
+async fn http(target: &Target, action: &HTTPGetAction, limit: Duration) -> Result<Answer> {
+    let get = Get::new(target, action, "kube-probe/1.34")?;
+    Ok(match timeout(limit, get.send()).await {
+        Ok(Ok((200..300, _))) => Answer::Passed,
+        Ok(Ok((300..400, body))) => Answer::Doubtful(format!("Probe terminated redirects, Response body: {body}")),
+        Ok(Ok((status, _))) => Answer::Failed(format!("HTTP probe failed with statuscode: {status}")),
+        Ok(Err(error)) => Answer::Failed(error.to_string()),
+        Err(_) => Answer::Failed(format!("Get {:?}: context deadline exceeded", get.url().as_str())),
+    })
+}
+
+async fn tcp(target: &Target, action: &TCPSocketAction, limit: Duration) -> Result<Answer> {
+    let (host, port) = (target.host(&action.host)?, target.port(&action.port)?);
+    Ok(match timeout(limit, tokio::net::TcpStream::connect((host, port))).await {
+        Ok(Ok(_)) => Answer::Passed,
+        Ok(Err(error)) => Answer::Failed(format!("dial tcp {host}:{port}: {error}")),
+        Err(_) => Answer::Failed(format!("dial tcp {host}:{port}: i/o timeout")),
+    })
+}
+
+async fn health(target: &Target, action: &GRPCAction, limit: Duration) -> Result<Answer> {
+    let address = SocketAddr::new(target.host(&None)?.parse()?, target.port(&IntOrString::Int(action.port))?);
+    let request = HealthCheckRequest { service: action.service.clone().unwrap_or_default() };
+    Ok(match timeout(limit, grpc::Client::tcp(address)?.check(request)).await {
+        Ok(Ok(answer)) if answer.status() == ServingStatus::Serving => Answer::Passed,
+        Ok(Ok(answer)) => Answer::Failed(format!("service unhealthy (responded with {:?})", answer.status())),
+        Ok(Err(error)) => Answer::Failed(format!("error: health rpc probe of {address} failed: {}", error.message())),
+        Err(_) => Answer::Failed(format!("timeout: health rpc did not complete within {limit:?}")),
+    })
+}

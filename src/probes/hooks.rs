@@ -1,0 +1,38 @@
+//! postStart and preStop.
+
+use anyhow::{Context, anyhow, bail, ensure};
+use coracle_proto::cri;
+use k8s_openapi::api::core::v1::LifecycleHandler;
+
+use super::Target;
+use super::http::Get;
+use crate::spec::seconds;
+
+/// A hook has no time limit of its own. An error may hold the hook's output, and so must not go into an event.
+pub async fn run_hook(target: &Target, hook: &LifecycleHandler) -> anyhow::Result<()> {
+    let name = &target.container.name;
+    match hook {
+        LifecycleHandler { exec: Some(action), .. } => {
+            let cmd = action.command.clone().unwrap_or_default();
+            let failed = format!("Exec lifecycle hook ([{}]) for Container {name:?} failed", cmd.join(" "));
+            let request = cri::ExecSyncRequest { container_id: target.id.clone(), cmd, timeout: 0 };
+            let done =
+                target.runtime.exec_sync(request).await.map_err(|error| anyhow!("{failed}: {}", error.message()))?;
+            let output: Vec<u8> = done.stdout.into_iter().chain(done.stderr).take(1024).collect();
+            ensure!(
+                done.exit_code == 0,
+                "{failed}: exited with {}: {}",
+                done.exit_code,
+                String::from_utf8_lossy(&output)
+            );
+        }
+        // Any answer will do, whatever its status.
+        LifecycleHandler { http_get: Some(action), .. } => {
+            let sent = async { Get::new(target, action, "kube-lifecycle/1.34")?.send().await };
+            sent.await.with_context(|| format!("HTTP lifecycle hook for Container {name:?} failed"))?;
+        }
+        LifecycleHandler { sleep: Some(action), .. } => tokio::time::sleep(seconds(action.seconds)).await,
+        _ => bail!("the hook of Container {name:?} has no exec, httpGet or sleep"),
+    }
+    Ok(())
+}

@@ -1,0 +1,153 @@
+//! The `kubepods` tree: a group for each class, and one for each pod.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use coracle_runtime::cgroups::{Driver, Limits, Name, Tree};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::demand::Qos;
+use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
+use crate::config::Config;
+use crate::quantity::Amount;
+use crate::spec::PodExt;
+
+const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
+
+#[derive(Clone)]
+pub struct Cgroups {
+    tree: Tree,
+    kubepods: Name,
+    /// False leaves the placing of containers to the runtime.
+    per_pod: bool,
+    machine: Arc<Machine>,
+}
+
+impl Cgroups {
+    /// Makes the tree's upper groups. It is capped at the node's `capacity` less the reservations.
+    pub async fn open(config: &Config, driver: Driver, capacity: &BTreeMap<String, Amount>) -> anyhow::Result<Self> {
+        let tree = Tree::open(driver).context("cannot use this host's cgroups")?;
+        let kubepods = named(config.cgroup_root.as_deref().unwrap_or_default()).child("kubepods");
+        let host = nix::sys::sysinfo::sysinfo()?;
+        let mut machine = Machine {
+            memory: host.ram_total().cast_signed(),
+            swap: host.swap_total().cast_signed(),
+            huge_pages: capacity.keys().filter(|name| name.starts_with("hugepages-")).cloned().collect(),
+            cgroup_v2: tree.is_v2(),
+            accounts_swap: Path::new("/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes").exists(),
+        };
+        if config.cgroups_per_qos {
+            let top = async {
+                tree.ensure(&kubepods, &allocatable(config, capacity, &machine)).await?;
+                let least = Limits { cpu_shares: Some(LEAST_SHARES as u64), ..Limits::default() };
+                tree.ensure(&kubepods.child("besteffort"), &least).await?;
+                tree.ensure(&kubepods.child("burstable"), &Limits::default()).await
+            };
+            top.await.context("cannot make the kubepods cgroup")?;
+            let folder = Path::new("/sys/fs/cgroup").join(tree.cgroup_parent(&kubepods).trim_start_matches('/'));
+            machine.accounts_swap |= folder.join("memory.swap.max").exists();
+        }
+        for (what, group, reserved) in [
+            ("kube-reserved", &config.kube_reserved_cgroup, &config.kube_reserved),
+            ("system-reserved", &config.system_reserved_cgroup, &config.system_reserved),
+        ] {
+            let enforced = config.enforce_node_allocatable.iter().find_map(|entry| entry.strip_prefix(what));
+            let (Some(kind), Some(group)) = (enforced, group) else { continue };
+            let hard = |name| reserved.get(name).map(|amount| amount.whole()).filter(|_| kind != "-compressible");
+            let cpu_shares = reserved.get("cpu").map(|cpu| shares(*cpu) as u64);
+            let limits = Limits { cpu_shares, memory: hard("memory"), pids: hard("pid"), ..Limits::default() };
+            tree.ensure(&named(group), &limits).await.with_context(|| format!("cannot enforce {what} on {group}"))?;
+        }
+        Ok(Self { tree, kubepods, per_pod: config.cgroups_per_qos, machine: Arc::new(machine) })
+    }
+
+    pub fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    pub fn kubepods(&self) -> &Name {
+        &self.kubepods
+    }
+
+    pub fn pod(&self, pod: &Pod) -> Name {
+        self.class(Qos::of(pod)).child(format!("pod{}", pod.uid()))
+    }
+
+    fn class(&self, class: Qos) -> Name {
+        match class {
+            Qos::Guaranteed => self.kubepods.clone(),
+            Qos::Burstable => self.kubepods.child("burstable"),
+            Qos::BestEffort => self.kubepods.child("besteffort"),
+        }
+    }
+
+    /// Where the runtime is to put the pod's containers.
+    pub fn parent(&self, pod: &Pod) -> String {
+        if self.per_pod { self.tree.cgroup_parent(&self.pod(pod)) } else { String::new() }
+    }
+
+    pub async fn ensure_pod(&self, pod: &Pod, limits: &Limits) -> io::Result<()> {
+        if self.per_pod { self.tree.ensure(&self.pod(pod), limits).await } else { Ok(()) }
+    }
+
+    /// Looks in every class, since nothing may be known of the pod but its UID.
+    pub async fn remove_pod(&self, uid: &str) -> io::Result<()> {
+        for class in CLASSES.into_iter().filter(|_| self.per_pod) {
+            self.tree.remove(&self.class(class).child(format!("pod{uid}"))).await?;
+        }
+        Ok(())
+    }
+
+    /// The pods that have a group.
+    pub fn pod_uids(&self) -> Vec<String> {
+        let groups = CLASSES.into_iter().flat_map(|class| self.tree.children(&self.class(class)));
+        groups.filter_map(|group| Some(group.leaf().strip_prefix("pod")?.to_owned())).collect()
+    }
+
+    /// Gives the Burstable class the weight of all that its pods request.
+    pub async fn weigh_burstable(&self, cpu: Amount) -> io::Result<()> {
+        let limits = Limits { cpu_shares: Some(shares(cpu) as u64), ..Limits::default() };
+        if self.per_pod { self.tree.ensure(&self.class(Qos::Burstable), &limits).await } else { Ok(()) }
+    }
+
+    /// Removes the tree if no pod is left in it.
+    pub async fn dismantle(&self) -> io::Result<()> {
+        if self.per_pod && self.pod_uids().is_empty() { self.tree.remove(&self.kubepods).await } else { Ok(()) }
+    }
+}
+
+/// A configured path, as `/a/b` or as systemd's `/a.slice/a-b.slice`.
+fn named(path: &str) -> Name {
+    match path.rsplit('/').next().and_then(|last| last.strip_suffix(".slice")) {
+        Some(slice) => Name::new(slice.split('-')),
+        None => Name::new(path.split('/').filter(|part| !part.is_empty())),
+    }
+}
+
+fn allocatable(config: &Config, capacity: &BTreeMap<String, Amount>, machine: &Machine) -> Limits {
+    let enforced = config.enforce_node_allocatable.iter().any(|entry| entry == "pods");
+    let reserved = |name: &str| -> Amount {
+        [&config.kube_reserved, &config.system_reserved]
+            .iter()
+            .filter_map(|of| of.get(name).filter(|_| enforced))
+            .copied()
+            .sum()
+    };
+    let left = |name: &str| capacity.get(name).copied().unwrap_or_default() - reserved(name);
+    let pid_max =
+        std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|text| text.trim().parse::<i64>().ok());
+    Limits {
+        cpu_shares: Some(shares(left("cpu")) as u64),
+        memory: Some(left("memory").whole()).filter(|bytes| *bytes > 0),
+        pids: pid_max.map(|most| most - reserved("pid").whole()),
+        hugepages: huge_pages(machine, left),
+        ..Limits::default()
+    }
+}

@@ -1,0 +1,263 @@
+//! Reads manifests as the API server would: decode, default, validate.
+
+mod defaults;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod validate_container;
+
+use std::collections::HashSet;
+use std::fmt;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Source;
+use crate::spec::{HASH, MIRROR, PodExt, SOURCE};
+use crate::yaml;
+
+#[derive(Clone)]
+pub struct Reader {
+    pub node: String,
+    /// There is no API server, so manifests may hold the ConfigMaps and Secrets of their pods.
+    pub standalone: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub pods: Vec<Pod>,
+    pub config_maps: Vec<ConfigMap>,
+    pub secrets: Vec<Secret>,
+}
+
+/// The good objects of one manifest, and what is wrong with the rest.
+#[derive(Default)]
+pub struct Reading {
+    pub contents: Contents,
+    pub faults: Vec<Remark>,
+    pub warnings: Vec<Remark>,
+}
+
+#[derive(Debug)]
+pub struct Remark {
+    document: usize,
+    line: Option<u64>,
+    field: String,
+    text: String,
+}
+
+impl fmt::Display for Remark {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        if !self.field.is_empty() {
+            write!(f, "{}: ", self.field.escape_debug())?;
+        }
+        f.write_str(&self.text)
+    }
+}
+
+/// Where an object is in its file.
+#[derive(Clone)]
+struct Place {
+    document: usize,
+    prefix: String,
+}
+
+impl Place {
+    fn remark(&self, field: &str, text: impl Into<String>) -> Remark {
+        Remark { document: self.document, line: None, field: format!("{}{field}", self.prefix), text: text.into() }
+    }
+}
+
+impl Reader {
+    pub fn read(&self, bytes: &[u8], source: Source) -> Reading {
+        let documents = match yaml::documents(bytes) {
+            Ok(documents) if documents.is_empty() => return Reading::failed(&anyhow::anyhow!("it is empty")),
+            Ok(documents) => documents,
+            Err(error) => return Reading::failed(&error),
+        };
+        let mut reading = Reading::default();
+        for (document, object) in documents.into_iter().enumerate() {
+            self.take(object, None, &Place { document, prefix: String::new() }, source, &mut reading);
+        }
+        let Contents { pods, config_maps, secrets } = &reading.contents;
+        // A manifest with nothing to use is at fault for what would otherwise be passed over.
+        if pods.is_empty() && config_maps.is_empty() && secrets.is_empty() && reading.faults.is_empty() {
+            reading.faults.append(&mut reading.warnings);
+        }
+        if !reading.faults.is_empty() || !reading.warnings.is_empty() {
+            let lines = yaml::Lines::of(bytes);
+            for remark in reading.faults.iter_mut().chain(&mut reading.warnings) {
+                remark.line = lines.find(remark.document, &remark.field);
+            }
+        }
+        reading
+    }
+
+    /// `listed_as` is the kind that a list gives its items.
+    fn take(&self, mut object: Value, listed_as: Option<&str>, place: &Place, source: Source, reading: &mut Reading) {
+        let Some(kind) = object["kind"].as_str().or(listed_as).map(str::to_owned) else {
+            return reading.faults.push(place.remark("kind", "is missing"));
+        };
+        let known = ["Pod", "ConfigMap", "Secret", ""].contains(&kind.strip_suffix("List").unwrap_or(&kind));
+        if !known || kind.is_empty() {
+            return reading.warnings.push(place.remark("kind", format!("a node runs only Pods, and ignores {kind:?}")));
+        }
+        if object["apiVersion"].as_str().or(listed_as.map(|_| "v1")) != Some("v1") {
+            return reading.faults.push(place.remark("apiVersion", "must be v1"));
+        }
+        if let Some(item_kind) = kind.strip_suffix("List") {
+            let items = match object["items"].take() {
+                Value::Array(items) => items,
+                Value::Null => Vec::new(),
+                _ => return reading.faults.push(place.remark("items", "must be a list")),
+            };
+            for (at, item) in items.into_iter().enumerate() {
+                let place = Place { prefix: format!("{}items[{at}].", place.prefix), ..*place };
+                self.take(item, Some(item_kind).filter(|kind| !kind.is_empty()), &place, source, reading);
+            }
+        } else if kind == "Pod" {
+            let pod = decode(object, place, reading).and_then(|pod| self.adopt(pod, place, source, reading));
+            reading.contents.pods.extend(pod);
+        } else if !self.standalone {
+            reading.warnings.push(
+                place.remark("kind", format!("a {kind} in a manifest is ignored on a node that has an API server")),
+            );
+        } else if kind == "Secret" {
+            let secret =
+                decode::<Secret>(object, place, reading).filter(|secret| is_named(&secret.metadata, place, reading));
+            reading.contents.secrets.extend(secret);
+        } else {
+            let map = decode::<ConfigMap>(object, place, reading).filter(|map| is_named(&map.metadata, place, reading));
+            reading.contents.config_maps.extend(map);
+        }
+    }
+
+    /// Makes a manifest's pod this node's own.
+    fn adopt(&self, mut pod: Pod, place: &Place, source: Source, reading: &mut Reading) -> Option<Pod> {
+        pod.status = None;
+        let written = serde_json::to_vec(&(&pod, &self.node, source.name())).unwrap_or_default();
+        defaults::apply(&mut pod);
+        let named = is_named(&pod.metadata, place, reading);
+        let (faults, warnings) = validate::check(&pod, self.standalone);
+        reading.warnings.extend(warnings.iter().map(|(field, text)| place.remark(field, text)));
+        reading.faults.extend(faults.iter().map(|(field, text)| place.remark(field, text)));
+        if !named || !faults.is_empty() {
+            return None;
+        }
+        let ObjectMeta { name, namespace, uid, labels, annotations, .. } = std::mem::take(&mut pod.metadata);
+        let (name, uid) = match source {
+            Source::Run => (name, format!("{:032x}", fastrand::u128(..))),
+            _ => {
+                let digest = || hex::encode(&ring::digest::digest(&ring::digest::SHA256, &written).as_ref()[..16]);
+                (
+                    name.map(|name| format!("{name}-{}", self.node)),
+                    uid.filter(|uid| !uid.is_empty()).unwrap_or_else(digest),
+                )
+            }
+        };
+        let mut annotations = annotations.unwrap_or_default();
+        annotations.remove(MIRROR);
+        annotations.extend([(SOURCE.to_owned(), source.name().to_owned()), (HASH.to_owned(), uid.clone())]);
+        let namespace = namespace.filter(|namespace| !namespace.is_empty()).or(Some("default".to_owned()));
+        pod.metadata = ObjectMeta {
+            name,
+            namespace,
+            uid: Some(uid),
+            labels,
+            annotations: Some(annotations),
+            ..Default::default()
+        };
+        let spec = pod.spec.get_or_insert_default();
+        spec.node_name = Some(self.node.clone());
+        let stays =
+            Toleration { operator: Some("Exists".into()), effect: Some("NoExecute".into()), ..Toleration::default() };
+        if source == Source::File && !spec.tolerations.iter().flatten().any(|toleration| *toleration == stays) {
+            spec.tolerations.get_or_insert_default().push(stays);
+        }
+        Some(pod)
+    }
+}
+
+/// A field that Kubernetes does not know is named. Under `securityContext` it is a fault: it was meant to confine.
+fn decode<T: DeserializeOwned>(object: Value, place: &Place, reading: &mut Reading) -> Option<T> {
+    let mut unknown = Vec::new();
+    let mut note = |path: serde_ignored::Path| unknown.push(spelled(&path));
+    let decoded = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(object, &mut note));
+    let decoded = decoded
+        .map_err(|error| reading.faults.push(place.remark(&error.path().to_string(), error.inner().to_string())));
+    let (confining, others): (Vec<_>, Vec<_>) =
+        unknown.iter().partition(|field| field.to_lowercase().contains("securitycontext"));
+    reading.warnings.extend(others.iter().map(|field| place.remark(field, "is not a known field, and is ignored")));
+    reading.faults.extend(confining.iter().map(|field| place.remark(field, "is not a known field")));
+    decoded.ok().filter(|_| confining.is_empty())
+}
+
+fn spelled(path: &serde_ignored::Path) -> String {
+    use serde_ignored::Path;
+    match path {
+        Path::Root => String::new(),
+        Path::Seq { parent, index } => format!("{}[{index}]", spelled(parent)),
+        Path::Map { parent, key } => format!("{}.{key}", spelled(parent)).trim_start_matches('.').to_owned(),
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => spelled(parent),
+    }
+}
+
+fn is_named(metadata: &ObjectMeta, place: &Place, reading: &mut Reading) -> bool {
+    let faults = validate::identity(metadata);
+    reading.faults.extend(faults.iter().map(|(field, text)| place.remark(field, text)));
+    faults.is_empty()
+}
+
+fn key(metadata: &ObjectMeta) -> (String, Option<String>) {
+    (metadata.namespace.clone().unwrap_or_else(|| "default".to_owned()), metadata.name.clone())
+}
+
+/// Of the objects that share a kind and a name, or pods a UID, keeps the first.
+pub fn first_of_each(mut contents: Contents, duplicate: impl Fn(&Pod)) -> Contents {
+    let (mut pods, mut uids, mut maps, mut secrets) = (HashSet::new(), HashSet::new(), HashSet::new(), HashSet::new());
+    let repeated =
+        contents.pods.extract_if(.., |pod| !(pods.insert(key(&pod.metadata)) && uids.insert(pod.uid().to_owned())));
+    repeated.for_each(|pod| duplicate(&pod));
+    contents.config_maps.retain(|map| maps.insert(key(&map.metadata)));
+    contents.secrets.retain(|secret| secrets.insert(key(&secret.metadata)));
+    contents
+}
+
+impl Contents {
+    pub fn extend(&mut self, more: Self) {
+        self.pods.extend(more.pods);
+        self.config_maps.extend(more.config_maps);
+        self.secrets.extend(more.secrets);
+    }
+}
+
+impl Reading {
+    pub fn failed(error: &anyhow::Error) -> Self {
+        let fault = Remark { document: 0, line: None, field: String::new(), text: format!("{error:#}") };
+        Self { faults: vec![fault], ..Self::default() }
+    }
+
+    pub fn log(&self, origin: &str) {
+        // A file of many faults is not to flood the log.
+        for fault in self.faults.iter().take(10) {
+            tracing::error!(file = origin, fault = fault.to_string(), "a manifest is refused; what it started goes on");
+        }
+        for warning in self.warnings.iter().take(10) {
+            tracing::warn!(file = origin, remark = warning.to_string(), "a part of a manifest has no effect");
+        }
+    }
+
+    /// What the manifest holds now. While it has faults, the objects that it held before stay.
+    pub fn replacing(mut self, before: Contents) -> Contents {
+        if self.faults.is_empty() {
+            return self.contents;
+        }
+        self.contents.extend(before);
+        first_of_each(self.contents, |_| {})
+    }
+}

@@ -1,0 +1,58 @@
+//! The copy of the cluster's pods from which the node starts them when it boots without the API server.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::state_file;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone)]
+pub struct OfflinePods(Arc<Path>);
+
+impl OfflinePods {
+    /// A copy that is no longer wanted is removed.
+    pub fn open(folder: &Path, wanted: bool) -> anyhow::Result<Option<Self>> {
+        if !wanted
+            && let Err(error) = std::fs::remove_dir_all(folder)
+            && error.kind() != ErrorKind::NotFound
+        {
+            return Err(error).with_context(|| format!("cannot remove the offline copy in {}", folder.display()));
+        }
+        Ok(wanted.then(|| Self(folder.into())))
+    }
+
+    pub fn file(&self, uid: &str) -> PathBuf {
+        self.0.join("pods").join(format!("{uid}.json"))
+    }
+
+    /// For what pods need to know of the cluster.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        std::fs::read_dir(self.0.join("pods")).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    pub fn load(&self) -> Vec<Pod> {
+        let whole = self.files().filter(|file| file.extension().is_some_and(|extension| extension == "json"));
+        whole.filter_map(|file| state_file::load(&file, FORMAT)).collect()
+    }
+
+    /// Forgets the pods that were deleted while the node was down.
+    pub fn retain(&self, uids: &HashSet<&str>) {
+        for file in self.files().filter(|file| file.extension().is_some()) {
+            if !file.file_stem().and_then(|stem| stem.to_str()).is_some_and(|uid| uids.contains(uid))
+                && let Err(error) = std::fs::remove_file(&file)
+            {
+                tracing::warn!("cannot remove {}: {error}", file.display());
+            }
+        }
+    }
+}

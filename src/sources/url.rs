@@ -1,0 +1,67 @@
+//! The pods that a URL lists.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+
+use super::manifest::{self, Contents, Reader};
+use super::{Outlet, Source};
+use crate::config::Config;
+use crate::yaml;
+
+/// For a connection, and for each silence of the server.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader, outlet: Outlet) {
+    // A URL may carry a login or a token.
+    let shown = url::Url::parse(&url)
+        .map_or_else(|_| "staticPodURL".to_owned(), |url| url.origin().ascii_serialization() + url.path());
+    let (mut client, mut last_body, mut last_fault, mut contents) = (None, None, String::new(), Contents::default());
+    loop {
+        match fetch(&mut client, &url, &config).await {
+            Ok(body) if last_body.as_ref() == Some(&body) => last_fault.clear(),
+            Ok(body) => {
+                let read = reader.read(&body, Source::Http);
+                read.log(&shown);
+                // A list that is wholly broken says nothing of the pods that already run.
+                if read.faults.is_empty() || !read.contents.pods.is_empty() {
+                    contents = read.replacing(contents);
+                    outlet.list(Source::Http, manifest::first_of_each(contents.clone(), |_| {}), Vec::new()).await;
+                }
+                last_body = Some(body);
+            }
+            Err(error) => {
+                let fault = format!("{error:#}");
+                if fault != last_fault {
+                    tracing::warn!(cause = fault, "cannot fetch {shown}; its pods stay as they are");
+                }
+                last_fault = fault;
+            }
+        }
+        tokio::time::sleep(config.http_check_frequency).await;
+    }
+}
+
+async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config) -> anyhow::Result<Vec<u8>> {
+    let client = match client {
+        Some(client) => client,
+        None => {
+            let builder =
+                reqwest::Client::builder().connect_timeout(PATIENCE).read_timeout(PATIENCE).pool_max_idle_per_host(0);
+            client.insert(builder.build().context("cannot set up TLS")?)
+        }
+    };
+    let mut request = client.get(url);
+    for (name, values) in &config.static_pod_url_header {
+        request = values.iter().fold(request, |request, value| request.header(name, value));
+    }
+    let mut answer = request.send().await.map_err(reqwest::Error::without_url)?;
+    ensure!(answer.status() == 200, "the server answers {}", answer.status());
+    let mut body = Vec::new();
+    while body.len() <= yaml::SIZE_LIMIT
+        && let Some(chunk) = answer.chunk().await.map_err(reqwest::Error::without_url)?
+    {
+        body.extend(chunk);
+    }
+    Ok(body)
+}

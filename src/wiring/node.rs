@@ -1,0 +1,138 @@
+//! The node, from its flags to its last task.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use coracle_proto::cri::Cri;
+use coracle_runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{error, info};
+
+use super::kubelet::{self, Kubelet};
+use super::{runtime, storage};
+use crate::config::{self, Config, Flags, Settings};
+use crate::pod::{Outcome, Pods};
+use crate::sources::files::{self, Folder};
+use crate::sources::manifest::{Contents, Reader};
+use crate::sources::{Source, url};
+use crate::spec::PodExt;
+use crate::{footprint, host, identity, logs, server};
+
+/// Runs until a signal, which ends this process and no container.
+pub async fn run(flags: Flags) -> Result<ExitCode> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut runtime = None;
+    let outcome = tokio::select! {
+        outcome = Box::pin(serve(flags, &mut runtime)) => outcome,
+        _ = terminate.recv() => Ok(ExitCode::SUCCESS),
+        _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
+    };
+    if let Some(runtime) = runtime {
+        let _ = tokio::time::timeout(Duration::from_secs(2), runtime.settle()).await;
+    }
+    outcome
+}
+
+async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> {
+    let settings = Settings::load()?;
+    // kubeadm calls the CRI socket before it writes the configuration.
+    if flags.path("config").is_some_and(|file| !file.exists()) {
+        *runtime = Some(runtime::open(&settings, false).await?);
+        host::notify_ready();
+    }
+    let waited = runtime.is_some();
+    let live = config::watch(flags).await?;
+    let config = live.borrow().clone();
+    ensure!(
+        !config.run_once || config.kubeconfig.is_none(),
+        "--runonce runs manifests, and cannot go with --kubeconfig"
+    );
+    host::prepare(&live).await?;
+    let cri = open_cri(&config, &settings, runtime).await?;
+    if !waited {
+        host::notify_ready();
+    }
+
+    let client = identity::connect(&config)?;
+    let manifests = [Some(Source::File), config.static_pod_url.as_ref().map(|_| Source::Http)];
+    let kubelet =
+        kubelet::start(&live, &settings, &cri, client.clone(), &manifests.into_iter().flatten().collect::<Vec<_>>())
+            .await?;
+    follow_manifests(&config, &kubelet).await;
+    if config.run_once {
+        return Ok(run_once(&kubelet.pods).await);
+    }
+
+    let Kubelet { pods, events, node, cgroups, cpus, storage, .. } = kubelet;
+    storage::serve_plugins(&storage.devices, &live, &pods, cpus).await;
+    storage::protect(
+        &live,
+        &cri,
+        &node,
+        &pods,
+        &events,
+        &storage.volumes,
+        (cgroups.tree().clone(), cgroups.kubepods().clone()),
+    );
+    let certificate = identity::serving_certificate(&config, client.clone(), node.facts())?;
+    let figures: server::Figures = Box::new(move |_, _| Box::pin(async { None }));
+    server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), figures }
+        .start(client, certificate)
+        .await?;
+    host::shutdown::watch(live.clone(), node, pods.clone());
+    tokio::spawn(footprint::trim_when_calm(pods.changes()));
+    info!(node = config.node_name, version = config::KUBELET_VERSION, "the node has started");
+    logs::rotate(live, cri).await;
+    std::future::pending().await
+}
+
+async fn open_cri(config: &Config, settings: &Settings, runtime: &mut Option<Runtime>) -> Result<Cri> {
+    if let Some((runtime, images)) = config.external_runtime() {
+        info!("containers are run by {}, and the built-in runtime is unused", runtime.display());
+        return Ok(Cri::remote(&runtime, &images));
+    }
+    let runtime = match runtime {
+        Some(runtime) => runtime,
+        None => runtime.insert(runtime::open(settings, config.kubeconfig.is_none()).await?),
+    };
+    runtime.use_builtin_network(settings.network.options(config.kubeconfig.is_none()).builtin);
+    runtime.set_cgroup_driver(kubelet::configured_driver(config));
+    Ok(runtime.cri())
+}
+
+async fn follow_manifests(config: &std::sync::Arc<Config>, kubelet: &Kubelet) {
+    let reader = Reader { node: config.node_name.clone(), standalone: config.kubeconfig.is_none() };
+    if let Some(address) = config.static_pod_url.clone() {
+        tokio::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.outlet.clone()));
+    }
+    match config.static_pod_path.clone() {
+        Some(path) => drop(tokio::spawn(files::follow(
+            Folder::new(path, reader),
+            config.file_check_frequency,
+            kubelet.outlet.clone(),
+        ))),
+        None => kubelet.outlet.list(Source::File, Contents::default(), Vec::new()).await,
+    }
+}
+
+/// Waits until each pod has ended, cannot start or, if it is to run for ever, runs. Those that run go on.
+async fn run_once(pods: &Pods) -> ExitCode {
+    let mut changes = pods.changes();
+    pods.synced().await;
+    loop {
+        let entries = pods.list();
+        let outcomes: Option<Vec<_>> = entries.iter().map(|entry| entry.outcome().filter(|_| !entry.removed)).collect();
+        if let Some(outcomes) = outcomes {
+            let mut code = ExitCode::SUCCESS;
+            for (entry, outcome) in entries.iter().zip(outcomes) {
+                if let Outcome::Failed { cause, .. } = outcome {
+                    error!(pod = entry.pod.title(), cause, "a pod failed");
+                    code = ExitCode::FAILURE;
+                }
+            }
+            return code;
+        }
+        let _ = changes.changed().await;
+    }
+}
