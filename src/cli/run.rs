@@ -37,8 +37,13 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     if contents.pods.is_empty() {
         bail!("there is no pod to run");
     }
-    let own_folders =
-        [folders::all_pods(&config), config.root_dir.clone(), config.pod_logs_dir.clone(), folders::LOG_LINKS.into()];
+    let own_folders = [
+        folders::all_pods(&config),
+        config.root_dir.clone(),
+        config.pod_logs_dir.clone(),
+        folders::LOG_LINKS.into(),
+        "/run/netns".into(),
+    ];
     let made: Vec<PathBuf> = own_folders.into_iter().filter(|folder| !folder.exists()).collect();
 
     let options =

@@ -98,16 +98,20 @@ impl Recorder {
     fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
         let object = format!("{}/{}", subject.namespace, subject.name);
         let object = object.trim_start_matches('/');
-        match kind {
-            Kind::Normal => tracing::debug!(object, reason, detail = message.as_str(), "event"),
-            Kind::Warning => tracing::warn!(object, reason, detail = message.as_str(), "event"),
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        // A probe that fails for days is not to wear the disk that holds the log, and a follower shows events itself.
+        let repeated =
+            || recent.iter().any(|old| old.subject == subject && old.reason == reason && old.message == message);
+        if kind == Kind::Warning && self.live.receiver_count() == 0 && !repeated() {
+            tracing::warn!(object, reason, detail = message.as_str(), "event");
+        } else {
+            tracing::debug!(object, reason, detail = message.as_str(), "event");
         }
         let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
         if self.queue.as_ref().is_some_and(|queue| queue.try_send((Instant::now(), event.clone())).is_err()) {
             tracing::debug!(object, reason, "an event is dropped: {QUEUE} others wait for the API server");
         }
         let _ = self.live.send(event.clone());
-        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
         if recent.len() == RECENT {
             recent.pop_front();
         }

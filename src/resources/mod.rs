@@ -8,4 +8,4 @@ mod sizing;
 pub use cgroups::Cgroups;
 pub use cpus::Cpus;
 pub use demand::{Qos, is_critical, limit, limits, priority, request, requests};
-pub use sizing::{Limits, Machine, container_resources, pod_limits};
+pub use sizing::{Limits, container_resources, pod_limits};

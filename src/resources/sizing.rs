@@ -44,11 +44,6 @@ impl Limits {
             cpus: resources.cpuset_cpus.clone(),
         }
     }
-
-    /// Whether the two differ in no more than the CPUs to run on.
-    pub fn same_size(&self, other: &Self) -> bool {
-        (self.cpu_shares, self.cpu_quota, self.memory) == (other.cpu_shares, other.cpu_quota, other.memory)
-    }
 }
 
 pub fn shares(cpu: Amount) -> i64 {

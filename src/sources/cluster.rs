@@ -139,7 +139,7 @@ impl Cluster {
             if !listed {
                 let kept = self.load("services.json").await;
                 let kept = kept.context("services have not yet been read at least once, cannot construct envvars")?;
-                self.services.send_modify(|all| drop(all.get_or_insert(kept)));
+                self.services.send_modify(|all| *all = all.take().or(Some(kept)));
             }
         }
         let services = self.services.borrow();

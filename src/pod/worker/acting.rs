@@ -9,7 +9,7 @@ use super::Worker;
 use crate::admission::Refusal;
 use crate::pod::plan::{Step, Verdict};
 use crate::pod::progress;
-use crate::pod::seen::{Backoff, Lane, Setback, StopReason};
+use crate::pod::seen::{Backoff, Setback, StopReason};
 use crate::pod::steps::{Done, Failure, Holdings, Job};
 use crate::resources::Limits;
 use crate::spec::PodExt;
