@@ -273,7 +273,8 @@ impl Engine {
         change: cri::LinuxContainerResources,
     ) -> Result<(), Status> {
         let _gate = container.gate.lock().await;
-        let (mut resources, leaf) = (container.record().resources(), container.record().leaf.clone());
+        let mut resources = container.record().resources();
+        let leaf = container.record().leaf.clone();
         let before = Limits::of_container(&resources);
         if change.memory_limit_in_bytes != 0 {
             resources.memory_swap_limit_in_bytes = 0;
