@@ -1,7 +1,7 @@
 //! `coracle images`: the image store, with or without a running node.
 
 use std::fs::File;
-use std::io::{ErrorKind, IsTerminal, Write};
+use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -11,60 +11,60 @@ use coracle_images::{Exported, Image, Login, Options, Progress, Reference, Repor
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
+use super::local::{Format, Table};
+use super::print;
 use crate::config::{Config, Settings};
 use crate::credentials;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Lists the stored images
-    #[command(alias = "ls")]
+    /// List the stored images
+    #[command(alias = "ls", after_help = "Example:\n  coracle images list -o json")]
     List {
         #[arg(short, long, value_enum, default_value = "table")]
         output: Format,
     },
-    /// Pulls images, with the mirrors of registries.yaml and the logins of the node's config.json
+    /// Pull images, with the mirrors of registries.yaml and the logins of the node's config.json
+    #[command(after_help = "Example:\n  coracle images pull busybox:1.36")]
     Pull {
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
-    /// Loads OCI or `docker save` archives, or the images of a containerd
+    /// Load OCI or `docker save` archives, or the images of a containerd
+    #[command(after_help = "Examples:\n  coracle images import apps.tar\n  \
+                            coracle images import --from-containerd /run/containerd/containerd.sock")]
     Import {
         /// A tar file, plain or compressed with gzip or zstd; - is standard input
         #[arg(value_name = "ARCHIVE", required_unless_present = "from_containerd")]
         archives: Vec<PathBuf>,
-        /// Copies the images of the containerd at this socket
+        /// Copy the images of the containerd at this socket
         #[arg(long, value_name = "SOCKET")]
         from_containerd: Option<String>,
         /// containerd's namespace
         #[arg(long, default_value = "k8s.io", requires = "from_containerd")]
         namespace: String,
-        /// Keeps the images from garbage collection
+        /// Keep the images from garbage collection
         #[arg(long)]
         pin: bool,
     },
-    /// Writes images to an archive
+    /// Write images to an archive
+    #[command(after_help = "Example:\n  coracle images export -o apps.tar busybox:1.36")]
     Export {
         /// The file to write; - is standard output
         #[arg(short, long, value_name = "ARCHIVE")]
         output: PathBuf,
-        /// Asks no registry for the original layers, so the digests change
+        /// Ask no registry for the original layers, so the digests change
         #[arg(long)]
         offline: bool,
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
-    /// Removes images with all of their names; running containers keep their files
-    #[command(alias = "rm")]
+    /// Remove images with all of their names; running containers keep their files
+    #[command(alias = "rm", after_help = "Example:\n  coracle images remove busybox:1.36")]
     Remove {
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Table,
-    Json,
 }
 
 pub async fn run(command: Command) -> Result<()> {
@@ -72,7 +72,7 @@ pub async fn run(command: Command) -> Result<()> {
     let options = Options { registries_file: images.registries_file.unwrap_or(defaults.registries_file), ..defaults };
     let store = Store::open(options).context("cannot open the image store, which takes root")?;
     match command {
-        Command::List { output } => print(&listing(store.list(), output)),
+        Command::List { output } => Ok(print(format_args!("{}", listing(store.list(), output)))?),
         Command::Pull { names } => {
             for name in names {
                 announce("pulled", &*pull(&store, &Reference::parse(&name)?).await?)?;
@@ -185,7 +185,7 @@ fn title(image: &Image) -> String {
 }
 
 fn announce(verb: &str, image: &Image) -> Result<()> {
-    print(&format!("{verb} {} ({})\n", title(image), image.id))
+    Ok(print(format_args!("{verb} {} ({})\n", title(image), image.id))?)
 }
 
 fn listing(mut images: Vec<Arc<Image>>, format: Format) -> String {
@@ -194,14 +194,13 @@ fn listing(mut images: Vec<Arc<Image>>, format: Format) -> String {
         let item = |image: &Arc<Image>| json!({"id": image.id, "tags": image.tags, "digests": image.digests, "size": image.size, "pinned": image.pinned});
         return format!("{:#}\n", serde_json::Value::from_iter(images.iter().map(item)));
     }
-    let mut rows = vec![["NAME", "ID", "SIZE", "PINNED"].map(str::to_owned)];
+    let mut table = Table::with_heading(&["NAME", "ID", "SIZE", "PINNED"]);
     for image in &images {
         let id: String = image.id.trim_start_matches("sha256:").chars().take(12).collect();
         let (size, pinned) = (HumanBytes(image.size).to_string(), if image.pinned { "yes" } else { "no" });
-        rows.extend(title(image).split(", ").map(|name| [name, &id, &size, pinned].map(str::to_owned)));
+        title(image).split(", ").for_each(|name| table.row(&[name, &id, &size, pinned]));
     }
-    let width = rows.iter().map(|row| row[0].len()).max().unwrap_or_default();
-    rows.iter().map(|[name, id, size, pinned]| format!("{name:width$}  {id:12}  {size:11}  {pinned}\n")).collect()
+    table.to_string()
 }
 
 /// One bar on standard error, if that is a terminal. It shows the image in hand, and goes when the report is dropped.
@@ -218,12 +217,4 @@ fn progress_bar() -> Report {
         }
         bar.set_position(done);
     })
-}
-
-/// A reader that has seen enough, such as `head`, is no fault.
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot write to standard output"),
-        _ => Ok(()),
-    }
 }

@@ -2,6 +2,7 @@
 
 mod check;
 mod images;
+mod local;
 mod run;
 mod runtime;
 
@@ -43,6 +44,8 @@ enum Command {
     /// Read manifests or a configuration as the node would, and print the result or the fault
     #[command(after_help = "Example:\n  coracle check /etc/kubernetes/manifests/*.yaml")]
     Check(check::Arguments),
+    #[command(flatten)]
+    Local(local::Command),
     /// Work with the image store
     #[command(subcommand)]
     Images(images::Command),
@@ -81,6 +84,7 @@ async fn dispatch(line: Line) -> Result<ExitCode> {
         None => wiring::node::run(line.flags).await,
         Some(Command::Run(arguments)) => run::run(arguments).await,
         Some(Command::Check(arguments)) => check::run(&arguments),
+        Some(Command::Local(command)) => local::run(command).await,
         Some(Command::Images(command)) => images::run(command).await.map(done),
         Some(Command::Runtime(arguments)) => runtime::run(arguments).await.map(done),
     }

@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use anyhow::{Context, Result};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, warn};
@@ -42,7 +44,7 @@ pub fn spawn(server: Arc<Server>, address: SocketAddr, port: Port, guard: Option
     let both =
         address.ip().is_unspecified().then(|| bind((Ipv6Addr::UNSPECIFIED, address.port()).into()).ok()).flatten();
     let socket = both.map_or_else(|| bind(address), Ok).with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(Arc::new(Listener { server, port, guard }).accept(socket));
+    tokio::spawn(Arc::new(Listener { server, port, guard }).accept(Door::Tcp(socket)));
     Ok(())
 }
 
@@ -60,11 +62,44 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(CONNECTION_LIMIT as u32)
 }
 
+pub fn spawn_local(server: Arc<Server>, path: &Path) -> io::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o711).create(path.parent().unwrap_or(path))?;
+    match std::os::unix::net::UnixStream::connect(path) {
+        Ok(_) => return Err(io::ErrorKind::AddrInUse.into()),
+        Err(_) => drop(std::fs::remove_file(path)),
+    }
+    // Nobody can connect between `bind` and `listen`, so the mode holds from the start.
+    let socket = UnixSocket::new_stream()?;
+    socket.bind(path)?;
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
+    let door = Door::Unix(socket.listen(CONNECTION_LIMIT as u32)?);
+    tokio::spawn(Arc::new(Listener { server, port: Port::Local, guard: None }).accept(door));
+    Ok(())
+}
+
+enum Door {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Door {
+    async fn accept(&self) -> io::Result<(Box<dyn Socket>, String)> {
+        match self {
+            Self::Tcp(listener) => {
+                listener.accept().await.map(|(socket, from)| (Box::new(socket) as _, from.to_string()))
+            }
+            Self::Unix(listener) => {
+                listener.accept().await.map(|(socket, _)| (Box::new(socket) as _, "this machine".into()))
+            }
+        }
+    }
+}
+
 impl Listener {
-    async fn accept(self: Arc<Self>, socket: TcpListener) {
+    async fn accept(self: Arc<Self>, door: Door) {
         let places = Arc::new(Semaphore::new(CONNECTION_LIMIT));
         while let Ok(place) = places.clone().acquire_owned().await {
-            match socket.accept().await {
+            match door.accept().await {
                 Ok((connection, from)) => {
                     let listener = self.clone();
                     tokio::spawn(async move {
@@ -82,14 +117,14 @@ impl Listener {
         }
     }
 
-    async fn serve(&self, connection: TcpStream) -> Result<()> {
+    async fn serve(&self, connection: Box<dyn Socket>) -> Result<()> {
         let (socket, peer): (Box<dyn Socket>, _) = match &self.guard {
             Some((tls, _)) => {
                 let secured = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(connection)).await??;
                 let certificates = secured.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
                 (Box::new(secured), Peer { certificates })
             }
-            None => (Box::new(connection), Peer::default()),
+            None => (connection, Peer::default()),
         };
         let guard = self.guard.as_ref().map(|(_, access)| (access, &peer));
         let service = hyper::service::service_fn(|request| {

@@ -1,4 +1,4 @@
-//! The node's HTTP ports: HTTPS with authentication, the read-only port and the health port.
+//! The node's HTTP ports: HTTPS with authentication, the read-only port, the health port and a socket for root.
 //!
 //! `listen` accepts connections, `route` says what a path means and what right it takes, `access` decides who is
 //! calling and whether they may, and the rest answers.
@@ -23,11 +23,15 @@ use http::StatusCode;
 use rustls::server::ResolvesServerCert;
 use serde_json::json;
 
+use crate::events::Recorder;
 use crate::pod::Pods;
 use crate::{api, config, host};
 use access::{Access, Peer};
 use reply::{Outcome, Query, Refusal, Request};
 use route::{Port, Route};
+
+/// Where the command line asks the node. Only root may connect.
+pub const LOCAL_SOCKET: &str = "/run/coracle/node.sock";
 
 /// Answers a path and a query with a content type and a body. `None` for a path that it does not have.
 pub type Figures =
@@ -38,6 +42,7 @@ pub struct Server {
     pub config: config::Live,
     pub cri: Cri,
     pub pods: Pods,
+    pub events: Recorder,
     /// `/stats` and `/metrics`.
     pub figures: Figures,
 }
@@ -47,6 +52,9 @@ impl Server {
     pub async fn start(self, client: Option<api::Client>, certificate: Arc<dyn ResolvesServerCert>) -> Result<()> {
         let config = self.config.borrow().clone();
         let server = Arc::new(self);
+        if let Err(error) = listen::spawn_local(server.clone(), LOCAL_SOCKET.as_ref()) {
+            tracing::warn!("`coracle pods` and its like will not work: cannot listen on {LOCAL_SOCKET}: {error}");
+        }
         if config.enable_server {
             let guard = (tls::acceptor(&config, certificate)?, Access::new(config.clone(), client)?);
             listen::spawn(server.clone(), SocketAddr::new(config.address, config.port), Port::Secure, Some(guard))?;
@@ -78,7 +86,9 @@ impl Server {
             access.check(peer, &method, request.headers(), route::subresources(&path, &config)).await?;
         }
         let route = route.filter(|route| route.is_on(port)).ok_or_else(Refusal::no_such_page)?;
-        route.check_enabled(&config)?;
+        if port != Port::Local {
+            route.check_enabled(&config)?;
+        }
         if !route.methods().contains(&method) {
             return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "405: Method Not Allowed"));
         }
@@ -100,6 +110,7 @@ impl Server {
             Route::Exec(target) => streams::exec(self, target, &query, request).await,
             Route::Attach(target) => streams::attach(self, target, &query, request).await,
             Route::PortForward(target) => streams::port_forward(self, target, &query, request).await,
+            Route::History(target) => pods::history(&pods::find(&self.pods, target)?, &self.events),
             Route::Verbosity => set_verbosity(request).await,
         }
     }

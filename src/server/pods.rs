@@ -1,6 +1,7 @@
 //! `/pods` and `/runningpods`, and finding the pod that a request names.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use coracle_proto::cri::{self, Cri, label};
 use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::reply::{self, Outcome, Refusal};
 use super::route::Target;
+use crate::events::Recorder;
 use crate::pod::{Entry, Pods};
 use crate::spec::PodExt;
 
@@ -58,6 +60,14 @@ pub async fn running(cri: &Cri) -> Outcome {
     }
     let item = |(metadata, containers)| json!({"metadata": metadata, "spec": {"containers": containers}, "status": {}});
     pod_list(pods.into_values().map(item).collect())
+}
+
+pub fn history(entry: &Entry, events: &Recorder) -> Outcome {
+    let timing = |(step, took): &(String, Duration)| json!({"step": step, "seconds": took.as_secs_f64()});
+    let timings: Vec<_> = entry.history.timings.iter().map(timing).collect();
+    reply::json(
+        &json!({"obstacle": entry.history.obstacle, "timings": timings, "events": events.recent(entry.pod.uid())}),
+    )
 }
 
 /// The API server knows a static pod by the UID of its mirror.

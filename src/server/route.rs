@@ -10,6 +10,8 @@ pub enum Port {
     Secure,
     ReadOnly,
     Health,
+    /// The Unix socket, for root.
+    Local,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +38,8 @@ pub enum Route<'a> {
     Attach(Target<'a>),
     PortForward(Target<'a>),
     Verbosity,
+    /// What `coracle describe` shows beyond the pod's object.
+    History(Target<'a>),
 }
 
 impl<'a> Route<'a> {
@@ -63,6 +67,7 @@ impl<'a> Route<'a> {
             ["portForward", namespace, pod] | ["portForward", namespace, pod, _] => {
                 Self::PortForward(Target { namespace, pod, uid: parts.get(3).copied(), container: "" })
             }
+            ["history", namespace, pod] => Self::History(Target { namespace, pod, uid: None, container: "" }),
             ["debug", "flags", "v"] => Self::Verbosity,
             _ => return None,
         })
@@ -70,7 +75,8 @@ impl<'a> Route<'a> {
 
     pub fn is_on(&self, port: Port) -> bool {
         match port {
-            Port::Secure => true,
+            Port::Local => true,
+            Port::Secure => !matches!(self, Self::History(_)),
             Port::ReadOnly => matches!(self, Self::Health | Self::Pods | Self::Figures),
             Port::Health => *self == Self::Health,
         }

@@ -77,7 +77,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     );
     let certificate = identity::serving_certificate(&config, client.clone(), node.facts())?;
     let figures: server::Figures = Box::new(move |_, _| Box::pin(async { None }));
-    server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), figures }
+    server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), events: events.clone(), figures }
         .start(client, certificate)
         .await?;
     host::shutdown::watch(live.clone(), node, pods.clone());

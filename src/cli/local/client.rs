@@ -1,0 +1,121 @@
+//! Requests to the node's socket, and finding the pod that a user means.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use http::header::HOST;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::net::UnixStream;
+
+use crate::server::LOCAL_SOCKET;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct PodName {
+    /// A pod's name, or a start of it that no other pod shares
+    pod: String,
+    /// Look only in this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct ContainerName {
+    #[command(flatten)]
+    pod: PodName,
+    /// The container, if not the pod's first
+    #[arg(short, long)]
+    container: Option<String>,
+}
+
+pub async fn send(request: http::request::Builder) -> Result<http::Response<Incoming>> {
+    let socket = UnixStream::connect(LOCAL_SOCKET).await.map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => anyhow!("only root may ask the node ({LOCAL_SOCKET})"),
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            anyhow!("no node is running: nothing listens on {LOCAL_SOCKET}")
+        }
+        _ => anyhow!("{LOCAL_SOCKET}: {error}"),
+    })?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection.with_upgrades());
+    let answer = sender.send_request(request.header(HOST, "localhost").body(String::new())?);
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.context("the node does not answer")??;
+    if answer.status().as_u16() >= 400 {
+        bail!("{}", String::from_utf8_lossy(&answer.into_body().collect().await?.to_bytes()).trim());
+    }
+    Ok(answer)
+}
+
+pub async fn get(path: &str) -> Result<Value> {
+    let body = send(http::Request::get(path)).await?.into_body().collect().await?;
+    serde_json::from_slice(&body.to_bytes()).with_context(|| format!("the node's answer to {path}"))
+}
+
+/// In the order of namespace and name.
+pub async fn pods(namespace: Option<&str>) -> Result<Vec<Value>> {
+    let Value::Array(mut pods) = get("/pods").await?["items"].take() else {
+        bail!("the node's list of pods is malformed")
+    };
+    pods.retain(|pod| namespace.is_none_or(|namespace| pod["metadata"]["namespace"] == namespace));
+    pods.sort_by_cached_key(title);
+    Ok(pods)
+}
+
+/// `namespace/name`, which is also the pod's part of a path.
+pub fn title(pod: &Value) -> String {
+    format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]))
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl PodName {
+    pub async fn find(&self) -> Result<Value> {
+        let mut pods = pods(self.namespace.as_deref()).await?;
+        // A pod from a manifest has the node's name after its own.
+        let closeness = |pod: &Value| {
+            let rest = text(&pod["metadata"]["name"]).strip_prefix(&self.pod)?;
+            Some((rest.is_empty(), rest.strip_prefix('-') == Some(text(&pod["spec"]["nodeName"]))))
+        };
+        let closest =
+            pods.iter().filter_map(closeness).max().with_context(|| format!("this node has no pod {:?}", self.pod))?;
+        pods.retain(|pod| closeness(pod) == Some(closest));
+        let titles: Vec<_> = pods.iter().map(title).collect();
+        ensure!(
+            titles.len() == 1,
+            "{:?} could be any of {}; give more of the name, or --namespace",
+            self.pod,
+            titles.join(", ")
+        );
+        Ok(pods.remove(0))
+    }
+}
+
+impl ContainerName {
+    /// `namespace/pod/container`.
+    pub async fn path(&self) -> Result<String> {
+        let pod = self.pod.find().await?;
+        let lists = ["containers", "initContainers", "ephemeralContainers"];
+        let names: Vec<_> =
+            lists.iter().flat_map(|list| items(&pod["spec"][list])).map(|one| text(&one["name"])).collect();
+        let usual = pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].as_str();
+        let name = self
+            .container
+            .as_deref()
+            .or(usual.filter(|name| names.contains(name)))
+            .or(names.first().copied())
+            .unwrap_or_default();
+        ensure!(names.contains(&name), "pod {} has no container {name:?}, only {}", title(&pod), names.join(", "));
+        Ok(format!("{}/{name}", title(&pod)))
+    }
+}

@@ -1,0 +1,48 @@
+//! `coracle logs`.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http_body_util::BodyExt;
+
+use super::client::{self, ContainerName};
+use crate::config::duration;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    container: ContainerName,
+    /// Go on until the container ends
+    #[arg(short, long)]
+    follow: bool,
+    /// The run before the current one
+    #[arg(short, long)]
+    previous: bool,
+    /// Only the last lines
+    #[arg(long, value_name = "LINES")]
+    tail: Option<u32>,
+    /// Only what is newer than this, such as 30s or 2h
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| duration::parse(text).ok_or("not a duration such as 10m"))]
+    since: Option<Duration>,
+    /// Start each line with its time
+    #[arg(long)]
+    timestamps: bool,
+}
+
+pub async fn run(Arguments { container, follow, previous, tail, since, timestamps }: Arguments) -> Result<()> {
+    let mut path = format!(
+        "/containerLogs/{}?follow={follow}&previous={previous}&timestamps={timestamps}",
+        container.path().await?
+    );
+    path.extend(tail.map(|lines| format!("&tailLines={lines}")));
+    path.extend(since.map(|since| format!("&sinceSeconds={}", since.as_secs().max(1))));
+    let (mut body, mut output) = (client::send(http::Request::get(path)).await?.into_body(), std::io::stdout());
+    while let Some(frame) = body.frame().await {
+        if let Ok(data) = frame.context("the node has broken off the log")?.into_data() {
+            output.write_all(&data)?;
+            output.flush()?;
+        }
+    }
+    Ok(())
+}

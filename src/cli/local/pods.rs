@@ -1,0 +1,95 @@
+//! `coracle pods`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::client::{self, items, text};
+use super::table::{Format, Table, age};
+use crate::cli::print;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// List only this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[arg(short, long, value_enum, default_value = "table")]
+    output: Format,
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let pods = client::pods(arguments.namespace.as_deref()).await?;
+    if arguments.output == Format::Json {
+        return Ok(print(format_args!("{:#}\n", json!({"apiVersion": "v1", "kind": "PodList", "items": pods})))?);
+    }
+    let mut table = Table::with_heading(&["NAMESPACE", "NAME", "READY", "STATUS", "RESTARTS", "AGE", "IP"]);
+    for pod in &pods {
+        let (metadata, status) = (&pod["metadata"], &pod["status"]);
+        let all = || items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
+        let sidecars = items(&pod["spec"]["initContainers"]).iter().filter(|init| init["restartPolicy"] == "Always");
+        let lasting: Vec<_> =
+            sidecars.chain(items(&pod["spec"]["containers"])).map(|container| &container["name"]).collect();
+        let ready = all().filter(|own| own["ready"] == true && lasting.contains(&&own["name"])).count();
+        let restarts: u64 = all().filter_map(|own| own["restartCount"].as_u64()).sum();
+        table.row(&[
+            text(&metadata["namespace"]),
+            text(&metadata["name"]),
+            &format!("{ready}/{}", lasting.len()),
+            &summary(pod),
+            &restarts.to_string(),
+            &age(&status["startTime"]),
+            text(&status["podIP"]),
+        ]);
+    }
+    Ok(print(format_args!("{table}"))?)
+}
+
+/// One word for the pod's state, as in kubectl's list.
+pub fn summary(pod: &Value) -> String {
+    let (status, phase) = (&pod["status"], text(&pod["status"]["phase"]));
+    if !pod["metadata"]["deletionTimestamp"].is_null() && !matches!(phase, "Succeeded" | "Failed") {
+        return "Terminating".into();
+    }
+    if let Some(reason) = status["reason"].as_str() {
+        return reason.into();
+    }
+    let inits = items(&status["initContainerStatuses"]);
+    let done = |(own, spec): &(&Value, &Value)| {
+        own["state"]["terminated"]["exitCode"] == 0
+            || spec["restartPolicy"] == "Always" && (own["started"] == true || phase != "Pending")
+    };
+    let finished = inits.iter().zip(items(&pod["spec"]["initContainers"])).take_while(done).count();
+    if let Some(current) = inits.get(finished) {
+        let trouble = reason(current).filter(|reason| *reason != "PodInitializing");
+        return trouble.map_or_else(|| format!("Init:{finished}/{}", inits.len()), |reason| format!("Init:{reason}"));
+    }
+    let trouble = items(&status["containerStatuses"]).iter().filter_map(reason).find(|reason| *reason != "Completed");
+    trouble.unwrap_or(if phase == "Succeeded" { "Completed" } else { phase }).into()
+}
+
+fn reason(container: &Value) -> Option<&str> {
+    ["waiting", "terminated"].iter().find_map(|state| container["state"][state]["reason"].as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_names_what_holds_a_pod_up() {
+        let waiting = |reason| json!({"state": {"waiting": {"reason": reason}}});
+        let (done, running) = (
+            json!({"state": {"terminated": {"exitCode": 0, "reason": "Completed"}}}),
+            json!({"state": {"running": {}}}),
+        );
+        for (phase, inits, mains, want) in [
+            ("Pending", json!([done, running]), json!([waiting("PodInitializing")]), "Init:1/2"),
+            ("Pending", json!([waiting("ErrImagePull"), waiting("PodInitializing")]), json!([]), "Init:ErrImagePull"),
+            ("Running", json!([done, done]), json!([running, waiting("CrashLoopBackOff")]), "CrashLoopBackOff"),
+            ("Running", json!([done, done]), json!([done, running]), "Running"),
+            ("Succeeded", json!([done, done]), json!([done]), "Completed"),
+        ] {
+            let status = json!({"phase": phase, "initContainerStatuses": inits, "containerStatuses": mains});
+            assert_eq!(summary(&json!({"spec": {"initContainers": [{}, {}]}, "status": status})), want);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! `coracle top`.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::client::{self, items, text};
+use super::table::{Format, Table};
+use crate::cli::print;
+
+/// CPU use is the difference between two readings this far apart.
+const INTERVAL: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show only this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Show it anew each second
+    #[arg(short, long)]
+    watch: bool,
+    #[arg(short, long, value_enum, default_value = "table")]
+    output: Format,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Use<'a> {
+    #[serde(skip_serializing_if = "str::is_empty")]
+    namespace: &'a str,
+    name: &'a str,
+    /// Unknown for a pod that has only just started.
+    millicores: Option<u64>,
+    working_set_bytes: Option<u64>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let read = async || anyhow::Ok((client::get("/stats/summary?only_cpu_and_memory=true").await?, Instant::now()));
+    let (mut before, mut then) = read().await?;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let (summary, now) = read().await?;
+        let node = Use {
+            name: text(&summary["node"]["nodeName"]),
+            ..Use::between(&before["node"], &summary["node"], now - then)
+        };
+        let earlier = |pod: &Value| {
+            items(&before["pods"]).iter().find(|old| old["podRef"] == pod["podRef"]).unwrap_or(&Value::Null)
+        };
+        let mut pods: Vec<_> =
+            items(&summary["pods"]).iter().map(|pod| Use::between(earlier(pod), pod, now - then)).collect();
+        pods.retain(|pod| arguments.namespace.as_ref().is_none_or(|namespace| pod.namespace == namespace));
+        pods.sort_by_key(|pod| (std::cmp::Reverse((pod.millicores, pod.working_set_bytes)), pod.name));
+        if arguments.output == Format::Json {
+            print(format_args!("{}\n", json!({"node": node, "pods": pods})))?;
+        } else {
+            let clear = if arguments.watch && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+            print(format_args!("{clear}{}", table(&node, &pods)))?;
+        }
+        if !arguments.watch {
+            return Ok(());
+        }
+        (before, then) = (summary, now);
+    }
+}
+
+impl<'a> Use<'a> {
+    fn between(old: &Value, new: &'a Value, elapsed: Duration) -> Self {
+        let nanoseconds = |figures: &Value| figures["cpu"]["usageCoreNanoSeconds"].as_u64();
+        let spent = nanoseconds(new).zip(nanoseconds(old)).and_then(|(new, old)| new.checked_sub(old));
+        Self {
+            namespace: text(&new["podRef"]["namespace"]),
+            name: text(&new["podRef"]["name"]),
+            millicores: spent.map(|spent| spent / elapsed.as_micros().max(1) as u64),
+            working_set_bytes: new["memory"]["workingSetBytes"].as_u64(),
+        }
+    }
+}
+
+fn table(node: &Use, pods: &[Use]) -> Table {
+    let mut table = Table::with_heading(&["NAMESPACE", "NAME", "CPU", "MEMORY"]);
+    for one in [node].into_iter().chain(pods) {
+        let cpu = one.millicores.map_or("-".into(), |millicores| format!("{millicores}m"));
+        let memory =
+            one.working_set_bytes.map_or("-".into(), |bytes| format!("{:.1}Mi", bytes as f64 / f64::from(1 << 20)));
+        table.row(&[if one.namespace.is_empty() { "(node)" } else { one.namespace }, one.name, &cpu, &memory]);
+    }
+    table
+}
