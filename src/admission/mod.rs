@@ -7,6 +7,7 @@ mod safety;
 
 pub use fit::{Claim, PendingResize, resize};
 use k8s_openapi::api::core::v1::Pod;
+pub use placement::matches as term_matches;
 
 use crate::config::Config;
 use crate::node::Facts;

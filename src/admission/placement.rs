@@ -31,7 +31,7 @@ pub fn check(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn matches(term: &NodeSelectorTerm, node: &Facts) -> bool {
+pub fn matches(term: &NodeSelectorTerm, node: &Facts) -> bool {
     let labels = term.match_expressions.iter().flatten().map(|rule| holds(rule, node.labels.get(&rule.key)));
     let fields =
         term.match_fields.iter().flatten().map(|rule| holds(rule, (rule.key == "metadata.name").then_some(&node.name)));

@@ -20,7 +20,7 @@ use super::requests::{Server, path};
 use crate::api;
 
 /// How long a reader waits for a new watch before it asks by itself, which also brings out the cause of a failure.
-const WATCH_HEAD_START: Duration = Duration::from_millis(100);
+const WATCH_HEAD_START: Duration = Duration::from_millis(30);
 
 /// ConfigMap or Secret.
 pub(super) trait Kind:

@@ -86,6 +86,10 @@ pub struct Devices {
     drivers: Drivers,
 }
 
+fn refusal(cause: &str) -> String {
+    format!("Allocate failed due to {cause}, which is unexpected")
+}
+
 impl Devices {
     /// Reads the assignments in `state`, and offers the host devices. It blocks, and needs a tokio runtime.
     pub fn open(state: &Path, host: BTreeMap<String, HostDevices>, node: Node, server: Server) -> Result<Self> {
@@ -121,7 +125,12 @@ impl Devices {
     pub async fn admit(&self, pod: &Pod) -> Result<(), String> {
         let Err(error) = Box::pin(self.plugins.admit(pod)).await else { return Ok(()) };
         self.plugins.release(pod.uid()).await;
-        Err(format!("Allocate failed due to {error:#}, which is unexpected"))
+        Err(refusal(&format!("{error:#}")))
+    }
+
+    /// What [`Devices::admit`] would say to a pod that does not fit for lack of `resource`, if that is a device.
+    pub fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
+        self.plugins.shortage(pod, resource).as_deref().map(refusal)
     }
 
     /// Has the pod's ResourceClaims prepared, before its sandbox. An error means `FailedPrepareDynamicResources`.
@@ -151,7 +160,7 @@ impl Devices {
     /// Frees, in the background, what is held by pods other than these.
     pub fn retain(&self, uids: &BTreeSet<String>) {
         let holders: BTreeSet<String> = self.plugins.holders().into_iter().chain(self.claims.holders()).collect();
-        for uid in holders.difference(uids).cloned() {
+        for uid in holders.into_iter().filter(|uid| !uids.contains(uid)) {
             let devices = self.clone();
             tokio::spawn(async move {
                 let mut pause = Duration::from_secs(1);

@@ -9,6 +9,7 @@ use coracle_proto::cri;
 use futures::FutureExt;
 
 use super::Guard;
+use super::judge::SLOW_TICK;
 use super::signals::{Readings, Signal};
 use crate::events::Kind;
 use crate::spec::{PodExt, StatusExt};
@@ -140,8 +141,9 @@ impl Guard {
         let (low, max_age) = (i64::from(self.config.image_gc_low_threshold_percent), self.config.image_maximum_gc_age);
         let period = if max_age.is_zero() { PERIOD } else { (max_age / 2).clamp(Duration::from_secs(1), PERIOD) };
         let is_above_low = |readings: &Readings| percent_used(readings).is_some_and(|used| used > low);
-        let mut has_warned = false;
+        let (mut has_warned, mut pod_changes) = (false, self.pods.changes());
         loop {
+            pod_changes.mark_unchanged();
             let was_full = self.is_image_disk_full(&self.read().await);
             let is_old = |unused: &Unused| !max_age.is_zero() && unused.idle_for > max_age;
             self.collect(|unused, readings| is_old(unused) || was_full && is_above_low(readings)).await;
@@ -153,7 +155,13 @@ impl Guard {
                 self.events.node(Kind::Warning, "FreeDiskSpaceFailed", message);
             }
             has_warned = is_full;
+            // Images come and fall out of use with pods, and an image's age counts from the pass that first sees it.
+            let pods_changed = async {
+                let _ = pod_changes.changed().await;
+                tokio::time::sleep(SLOW_TICK).await;
+            };
             tokio::select! {
+                () = pods_changed => {}
                 () = tokio::time::sleep(if is_full { period.min(PERIOD_WHEN_FULL) } else { period }) => {}
                 () = self.image_disk_filled.notified(), if !is_full => {}
             }

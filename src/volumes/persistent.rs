@@ -39,7 +39,7 @@ pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Resu
     let was_ready = record.as_ref().is_some_and(|record| record.boot_id == boot_id);
     let source = match record {
         Some(record) => record.source,
-        None => Source::of(volume, pod, &site.volumes.server).await?,
+        None => Source::of(volume, pod, &site.volumes.server, &site.volumes.facts()).await?,
     };
     let mut ready = match &source.backing {
         Backing::Csi(csi) => csi::set_up(site, &source, csi, was_ready).await?,
@@ -47,14 +47,21 @@ pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Resu
     };
     (ready.read_only, ready.extra_group, ready.claim) = (source.read_only, source.extra_group, source.claim.clone());
     if !was_ready {
-        site.blocking(move || Ok(state_file::save(&file, FORMAT, &Record { boot_id, source })?)).await?;
+        // The record only spares later questions, so a full disk need not keep the pod from starting.
+        if let Err(error) =
+            site.blocking(move || Ok(state_file::save(&file, FORMAT, &Record { boot_id, source })?)).await
+        {
+            tracing::warn!("volume {} will need the API server after a restart: {error:#}", volume.name);
+        }
     }
     Ok(ready)
 }
 
 /// Mounts a volume that no CSI driver provides.
 async fn mount_here(site: Arc<Site>, source: Source, was_ready: bool) -> Result<Ready> {
-    let _alone = site.volumes.volume_locks.of(&source.name).write_owned().await;
+    // A PersistentVolume's name is the cluster's, and any other only the pod's.
+    let owner = if source.claim.is_some() { "" } else { &site.folder.uid };
+    let _alone = site.volumes.volume_locks.of(&format!("{owner}/{}", source.name)).write_owned().await;
     let plugin = match &source.backing {
         Backing::Local { path, .. } if source.is_block => return local::block_device(path.clone()).await,
         _ if source.is_block => anyhow::bail!("only local and CSI volumes can have volumeMode Block"),

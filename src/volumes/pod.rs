@@ -214,8 +214,6 @@ impl PodVolumes {
 
     async fn mount(&self, container: &Container, index: usize, mount: &VolumeMount, sub: &str) -> Result<cri::Mount> {
         let (site, ready) = (&self.0.site, self.find(&mount.name, container)?);
-        let has_recursive_read_only =
-            site.volumes.facts().handlers.get("").is_some_and(|it| it.recursive_read_only_mounts);
         let propagation = match mount.mount_propagation.as_deref() {
             Some("HostToContainer") => cri::MountPropagation::HostToContainer,
             Some("Bidirectional") => cri::MountPropagation::Bidirectional,
@@ -224,7 +222,6 @@ impl PodVolumes {
         let mut result = cri::Mount {
             container_path: format!("/{}", mount.mount_path.trim_start_matches('/')),
             readonly: ready.read_only || mount.read_only == Some(true),
-            recursive_read_only: recursive_read_only(mount, has_recursive_read_only)?,
             selinux_relabel: ready.is_managed,
             propagation: propagation.into(),
             ..cri::Mount::default()

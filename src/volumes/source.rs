@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::{Pod, Volume};
+use k8s_openapi::api::core::v1::{NodeSelector, Pod, Volume};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::layout;
 use super::pod::Site;
+use crate::admission::term_matches;
+use crate::node::Facts;
 use crate::objects::{Server, path};
 use crate::spec::PodExt;
 
@@ -101,7 +103,7 @@ fn strings(list: &Value) -> Vec<String> {
 }
 
 impl Source {
-    pub async fn of(volume: &Volume, pod: &Pod, server: &Server) -> Result<Self> {
+    pub async fn of(volume: &Volume, pod: &Pod, server: &Server, node: &Facts) -> Result<Self> {
         let (name, read_only) = match (&volume.persistent_volume_claim, &volume.ephemeral) {
             (Some(source), _) => (source.claim_name.clone(), source.read_only == Some(true)),
             (None, Some(_)) => (format!("{}-{}", pod.name(), volume.name), false),
@@ -118,6 +120,10 @@ impl Source {
             let found = found.with_context(|| format!("its PersistentVolume {bound} does not exist"))?;
             let is_mutual = found["spec"]["claimRef"]["uid"] == claim["metadata"]["uid"];
             ensure!(is_mutual, "its PersistentVolume {bound} is bound to another claim");
+            let required = found["spec"]["nodeAffinity"]["required"].clone();
+            let required: Option<NodeSelector> = serde_json::from_value(required)?;
+            let is_here = required.is_none_or(|it| it.node_selector_terms.iter().any(|term| term_matches(term, node)));
+            ensure!(is_here, "the nodeAffinity of its PersistentVolume {bound} does not match this node");
             let source = Self::in_spec(bound, &found["spec"])?;
             Ok(Self {
                 claim: Some(name.clone()),

@@ -53,7 +53,41 @@ fn spare(pod: &Pod, held: &Holdings, container: &str, resource: &str) -> Vec<Str
     spare.into_iter().cloned().collect()
 }
 
+/// The container's spare devices, and those of the `healthy` ones that nobody holds.
+fn candidates(
+    pods: &BTreeMap<String, Holdings>,
+    pod: &Pod,
+    container: &str,
+    resource: &str,
+    mut healthy: Vec<String>,
+) -> (Vec<String>, Vec<String>) {
+    let held = pods.values().flat_map(Holdings::values).filter_map(|held| held.get(resource));
+    let held: BTreeSet<&String> = held.flat_map(|held| &held.ids).collect();
+    healthy.retain(|id| !held.contains(id));
+    (pods.get(pod.uid()).map(|held| spare(pod, held, container, resource)).unwrap_or_default(), healthy)
+}
+
+fn none_healthy(resource: &str) -> String {
+    format!("no healthy devices present; cannot allocate unhealthy devices {resource}")
+}
+
+fn too_few(resource: &str, count: usize, available: usize) -> String {
+    format!("requested number of devices unavailable for {resource}. Requested: {count}, Available: {available}")
+}
+
 impl DevicePlugins {
+    /// Why the pod cannot have what it asks of `resource`, if that is a device and too few are free.
+    pub fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
+        let count = usize::try_from(crate::resources::requests(pod).get(resource)?.whole()).ok()?;
+        let is_device = self.offers().contains_key(resource);
+        let healthy = is_device.then(|| self.healthy(resource))?;
+        if healthy.is_empty() {
+            return Some(none_healthy(resource));
+        }
+        let (_, free) = candidates(&self.ledger.entries().pods, pod, "", resource, healthy);
+        (free.len() < count).then(|| too_few(resource, count, free.len()))
+    }
+
     /// The container's limits that name devices.
     fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
         let (offers, limits) = (self.offers(), container.resources.iter().flat_map(|it| it.limits.iter().flatten()));
@@ -97,14 +131,9 @@ impl DevicePlugins {
     }
 
     async fn reserve(&self, pod: &Pod, container: &str, resource: &str, count: usize) -> Result<Vec<String>> {
-        let candidates = |pods: &BTreeMap<String, Holdings>, mut free: Vec<String>| {
-            let held = pods.values().flat_map(Holdings::values).filter_map(|held| held.get(resource));
-            let held: BTreeSet<&String> = held.flat_map(|held| &held.ids).collect();
-            free.retain(|id| !held.contains(id));
-            (pods.get(pod.uid()).map(|held| spare(pod, held, container, resource)).unwrap_or_default(), free)
-        };
+        let candidates = |pods: &_, healthy| candidates(pods, pod, container, resource, healthy);
         let healthy = self.healthy(resource);
-        ensure!(!healthy.is_empty(), "no healthy devices present; cannot allocate unhealthy devices {resource}");
+        ensure!(!healthy.is_empty(), none_healthy(resource));
         let (spare, free) = candidates(&self.ledger.entries().pods, healthy);
         let mut preferred = Vec::new();
         if let Provider::Plugin(client, options) = self.provider(resource)
@@ -124,12 +153,8 @@ impl DevicePlugins {
         let healthy = self.healthy(resource);
         let mut book = self.ledger.entries();
         let (spare, free) = candidates(&book.pods, healthy);
-        let ids = choose(count, &spare, &preferred, &free).with_context(|| {
-            let available = spare.len() + free.len();
-            format!(
-                "requested number of devices unavailable for {resource}. Requested: {count}, Available: {available}"
-            )
-        })?;
+        let ids = choose(count, &spare, &preferred, &free)
+            .with_context(|| too_few(resource, count, spare.len() + free.len()))?;
         let held = book.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
         held.insert(resource.to_owned(), Assignment { ids: ids.clone(), ..Assignment::default() });
         Ok(ids)

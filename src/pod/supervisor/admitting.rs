@@ -72,7 +72,10 @@ impl Supervisor {
                     if refusal.may_be_stale() && Instant::now() < settled {
                         NotAdmitted::Until(Some(settled))
                     } else {
-                        NotAdmitted::Refused(refusal)
+                        // Upstream assigns devices before it checks the fit, and so gives this reason for them.
+                        let lacking = refusal.reason.strip_prefix("OutOf");
+                        let why = lacking.and_then(|resource| self.with.devices.shortage(&pod, resource));
+                        NotAdmitted::Refused(why.map_or(refusal, |why| Refusal::new("UnexpectedAdmissionError", why)))
                     }
                 })?;
         }

@@ -94,7 +94,12 @@ impl Published {
             Driver::connect(&site.volumes.drivers, &csi.driver).await?;
         }
         let (volumes, place, noted, saved) = (site.volumes.clone(), placement.clone(), note.clone(), terms.clone());
+        let is_exclusive = source.access_modes.iter().any(|mode| mode == "ReadWriteOncePod");
+        let alone = site.volumes.volume_locks.of(&note.unique_name());
+        let alone = if is_exclusive && !was_ready { Some(alone.write_owned().await) } else { None };
         site.blocking(move || {
+            let is_taken = alone.is_some() && place.is_shared(&noted)?;
+            ensure!(!is_taken, "volume uses the ReadWriteOncePod access mode and is already in use by another pod");
             state_file::save(&file, TERMS_FORMAT, &saved)?;
             place.write(&noted)?;
             if noted.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
@@ -185,11 +190,10 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement) -> Res
     let (driver, volume_id) = (Driver::connect(&volumes.drivers, &note.driver_name).await?, note.volume_handle.clone());
     let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
     undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await?;
-    let (place, unique) = (placement.clone(), note.unique_name());
+    let (place, noted) = (placement.clone(), note.clone());
     let is_last = blocking(move || {
         layout::remove_mount_point(&target)?;
-        let notes = placement::all_notes(&place.pod.root)?;
-        Ok(notes.iter().all(|(folder, other)| *folder == place.folder() || other.unique_name() != unique))
+        Ok(!place.is_shared(&noted)?)
     })
     .await?;
     let staging = placement.staging(&note);

@@ -102,6 +102,12 @@ impl Placement {
         }
     }
 
+    /// Whether another pod has the same volume.
+    pub fn is_shared(&self, note: &Note) -> Result<bool> {
+        let (own, unique) = (self.folder(), note.unique_name());
+        Ok(all_notes(&self.pod.root)?.iter().any(|(folder, other)| *folder != own && other.unique_name() == unique))
+    }
+
     /// Returns once the note would outlast a power cut.
     pub fn write(&self, note: &Note) -> Result<()> {
         if self.read()?.as_ref() == Some(note) {
@@ -121,7 +127,7 @@ impl Placement {
 }
 
 /// The notes of every pod's CSI volumes, each with its folder.
-pub fn all_notes(root: &Path) -> Result<Vec<(PathBuf, Note)>> {
+fn all_notes(root: &Path) -> Result<Vec<(PathBuf, Note)>> {
     let mut notes = Vec::new();
     for uid in layout::names_in(&root.join("pods"))? {
         for placement in Placement::all_of(&PodFolder::new(root, &uid)?)? {
