@@ -1,0 +1,38 @@
+"""A DRA node plugin named cards.lab.test. For each claim it writes a CDI spec with a device for each of two requests."""
+
+import json
+from pathlib import Path
+
+from wire import Message, Schema, Service, register
+
+CLAIMS: Schema = {1: ("claims", [{1: ("namespace", str), 2: ("uid", str), 3: ("name", str)}])}
+DEVICE: Schema = {1: ("requests", [str]), 2: ("pool", str), 3: ("device", str), 4: ("cdi", [str])}
+REQUESTS = ("left", "right")
+plugin = Service("k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin")
+
+
+def spec_file(claim: Message) -> Path:
+    return Path(f"/var/run/cdi/{claim['uid']}.json")
+
+
+@plugin.unary("NodePrepareResources", CLAIMS, {1: ("claims", [{1: ("uid", str), 2: ("result", {1: ("devices", [DEVICE])})}])})
+def prepare(request: Message) -> Message:
+    def one(claim: Message) -> Message:
+        names = {side: f"{claim['name']}-{side}" for side in REQUESTS}
+        devices = [{"name": name, "containerEdits": {"env": [f"CARD_{side}=yes"]}} for side, name in names.items()]
+        spec_file(claim).parent.mkdir(exist_ok=True)
+        spec_file(claim).write_text(json.dumps({"cdiVersion": "0.6.0", "kind": "lab.test/card", "devices": devices}))
+        return {"devices": [{"requests": [side], "pool": "box", "device": f"card-{side}", "cdi": [f"lab.test/card={name}"]}
+                            for side, name in names.items()]}
+
+    return {"claims": [{"uid": claim["uid"], "result": one(claim)} for claim in request["claims"]]}
+
+
+@plugin.unary("NodeUnprepareResources", CLAIMS, {1: ("claims", [{1: ("uid", str), 2: ("result", {})}])})
+def unprepare(request: Message) -> Message:
+    for claim in request["claims"]:
+        spec_file(claim).unlink(missing_ok=True)
+    return {"claims": [{"uid": claim["uid"], "result": {}} for claim in request["claims"]]}
+
+
+register("DRAPlugin", "cards.lab.test", "v1.DRAPlugin", plugin)
