@@ -12,6 +12,7 @@ use tracing::{error, info};
 use super::kubelet::{self, Kubelet};
 use super::{runtime, storage};
 use crate::config::{self, Config, Flags, Settings};
+use crate::metrics::Metrics;
 use crate::pod::{Outcome, Pods};
 use crate::sources::files::{self, Folder};
 use crate::sources::manifest::{Contents, Reader};
@@ -38,7 +39,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     let settings = Settings::load()?;
     // kubeadm calls the CRI socket before it writes the configuration.
     if flags.path("config").is_some_and(|file| !file.exists()) {
-        *runtime = Some(runtime::open(&settings, false).await?);
+        *runtime = Some(runtime::open(&settings, flags.path("kubeconfig").is_none()).await?);
         host::notify_ready();
     }
     let waited = runtime.is_some();
@@ -76,7 +77,11 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         (cgroups.tree().clone(), cgroups.kubepods().clone()),
     );
     let certificate = identity::serving_certificate(&config, client.clone(), node.facts())?;
-    let figures: server::Figures = Box::new(move |_, _| Box::pin(async { None }));
+    let metrics = Metrics::new(live.clone(), cri.clone(), node.clone(), pods.clone(), cgroups, storage.volumes.clone());
+    let figures: server::Figures = Box::new(move |path, query| {
+        let metrics = metrics.clone();
+        Box::pin(async move { metrics.serve(&path, &query).await })
+    });
     server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), events: events.clone(), figures }
         .start(client, certificate)
         .await?;
