@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use ipnet::IpNet;
@@ -133,8 +133,11 @@ async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
     inside.link().set(LinkUnspec::new_with_index(link).up().build()).execute().await.map_err(errno)?;
     for address in &lease.addresses {
         add_address(&inside, link, *address).await?;
-        let route = RouteMessageBuilder::<IpAddr>::new().gateway(gateway(*address).addr()).map_err(io::Error::other)?;
-        inside.route().add(route.output_interface(link).build()).execute().await.map_err(errno)?;
+        let route = match gateway(*address).addr() {
+            IpAddr::V4(via) => RouteMessageBuilder::<Ipv4Addr>::new().gateway(via).output_interface(link).build(),
+            IpAddr::V6(via) => RouteMessageBuilder::<Ipv6Addr>::new().gateway(via).output_interface(link).build(),
+        };
+        inside.route().add(route).execute().await.map_err(errno)?;
     }
     Ok(())
 }
