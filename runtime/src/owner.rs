@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::{FromRawFd, RawFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener as BlockingListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ pub async fn claim(run_root: &Path, take_over: bool) -> Result<File, Error> {
     let (path, mut deadline, mut asked) = (run_root.join("lock"), Instant::now() + GLANCE, false);
     loop {
         fs::create_dir_all(run_root).context(|| format!("create {}", run_root.display()))?;
-        let file = File::options().append(true).create(true).open(&path);
+        let file = File::options().append(true).create(true).mode(0o600).open(&path);
         let mut file = file.context(|| format!("open {}", path.display()))?;
         match file.try_lock() {
             // An owner that dismantles the runtime removes the file as well.

@@ -208,7 +208,9 @@ fn remove(folder: &Path) -> io::Result<()> {
         subfolders(folder).iter().try_for_each(|child| remove(child))?;
         result = fs::remove_dir(folder);
     }
+    // ENODEV means that someone else is removing it at this moment.
     crate::fault::unless_missing(result)
+        .or_else(|error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) })
 }
 
 #[cfg(test)]

@@ -44,6 +44,8 @@ pub fn helper_process() -> Option<ExitCode> {
 
     let _ = rustix::thread::set_name(&CString::new(role.name()).ok()?);
     crate::sys::raise_file_limit();
+    // Refused without CAP_SYS_RESOURCE.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-999");
     let port = port::Port::new(role, run_root, build);
     let result = match role {
         Role::Reaper => reaper::run(port),

@@ -38,6 +38,8 @@ fn work(daemon: &OwnedFd, run_root: &Path) -> io::Result<()> {
     // Keeps a container's processes out of our children's /proc/PID until these execute their command.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
+    // Hooks and outside runtimes would inherit the reaper's blocked SIGCHLD.
+    sys::reset_signals();
     match wire::receive(daemon)? {
         (Job::Sandbox(plan), _) => sandbox::create(daemon, run_root, &plan),
         (Job::Tune { pins, sysctls }, _) => {
