@@ -127,7 +127,14 @@ impl Layer {
                 match fs::linkat(&source.fd, target.unwrap_or(b"."), &folder.fd, name, AtFlags::empty()) {
                     Err(Errno::NOENT) => Err(invalid("the target of the hard link is not in this layer")),
                     linked => Ok(linked?),
+                }?;
+                // The link's header has the last word, but a needless change of owner would clear capabilities.
+                let file = fs::statat(&folder.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                let same = (file.st_uid, file.st_gid, file.st_mode & 0o7777) == (entry.uid, entry.gid, entry.mode);
+                if same || tree::kind(&file) != FileType::RegularFile {
+                    return Ok(());
                 }
+                describe_by_name(folder, name, entry)
             }
             EntryType::Symlink => {
                 fs::symlinkat(&entry.link[..], &folder.fd, name)?;

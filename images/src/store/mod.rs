@@ -30,6 +30,7 @@ const LEASES: &str = "leases";
 const CLAIMS: &str = "claims";
 const WORK: &str = "work";
 const TRASH: &str = "trash";
+const RESERVE: &str = "reserve";
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -80,6 +81,7 @@ impl Store {
         let store = Self(Arc::new(Shared { options, cache: Mutex::default() }));
         store.recover()?;
         store.sweep(sweep::Unfinished::Keep);
+        store.fill_reserve();
         Ok(store)
     }
 
@@ -111,9 +113,12 @@ impl Store {
     /// Removes an image with all of its names, and returns it. Layers that containers use stay until they are released.
     pub fn remove(&self, name_or_id: &str) -> Result<Option<Arc<Image>>> {
         let Some(image) = self.resolve(name_or_id) else { return Ok(None) };
-        self.change(|index| index.images.retain(|other| other.id != image.id))?;
+        let forget = || self.change(|index| index.images.retain(|other| other.id != image.id));
+        // On a full disk, the new index needs room before any layer can go.
+        forget().or_else(|_| files::remove(&self.path(RESERVE)).and_then(|()| forget()))?;
         // Images are removed to make room, so what interrupted pulls have left goes too.
         self.sweep(sweep::Unfinished::Drop);
+        self.fill_reserve();
         Ok(Some(image))
     }
 
@@ -149,6 +154,7 @@ impl Store {
         let stored = self.resolve(&id).ok_or(Error::NotFound(id));
         if claim.finish() || changed {
             self.sweep(sweep::Unfinished::Keep);
+            self.fill_reserve();
         }
         stored
     }
@@ -156,6 +162,16 @@ impl Store {
     /// A file without a name, on the store's disk.
     pub(crate) fn scratch_file(&self) -> Result<File> {
         tempfile::tempfile_in(self.path(TRASH)).at(&self.path(TRASH))
+    }
+
+    /// Holds room for one more index. If the disk has none, the next change tries again.
+    fn fill_reserve(&self) {
+        let Ok(index) = std::fs::metadata(self.path(index::INDEX)) else { return };
+        let (path, size) = (self.path(RESERVE), (index.len() + 1).next_multiple_of(128 << 10) * 2);
+        if !path.metadata().is_ok_and(|reserve| reserve.len() >= size) {
+            let file = File::options().append(true).create(true).open(path);
+            file.and_then(|file| Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size)?)).ok();
+        }
     }
 
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
