@@ -114,6 +114,11 @@ impl Reader {
                 return Ok(None);
             };
             if own.ino() == named.ino() {
+                // Someone has emptied it in place, as logrotate's copytruncate does.
+                if own.len() < file.get_mut().stream_position()? {
+                    file.get_mut().rewind()?;
+                    self.pending.clear();
+                }
                 return Ok(None);
             }
             // The writer has moved on only now, and may have added to the old file since it was last read.

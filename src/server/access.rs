@@ -8,15 +8,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method, StatusCode};
 use ring::digest::{SHA256, digest};
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
+use super::client_certificate::Authorities;
 use super::reply::Refusal;
-use super::tls;
 use crate::api;
 use crate::config::{AuthorizationMode, Config};
 
@@ -33,7 +33,7 @@ pub struct Peer {
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct User {
+struct User {
     username: String,
     uid: String,
     groups: Vec<String>,
@@ -41,7 +41,7 @@ pub struct User {
 }
 
 impl User {
-    pub fn new<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>) -> Self {
+    fn new<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>) -> Self {
         Self { username: name.into(), groups: groups.into_iter().map(str::to_owned).collect(), ..Self::default() }
     }
 }
@@ -57,7 +57,7 @@ pub struct Access {
 impl Access {
     pub fn new(config: Arc<Config>, client: Option<api::Client>) -> Result<Self> {
         if let Some(path) = &config.client_ca_file {
-            tls::authorities(path)?;
+            Authorities::load(path)?;
         }
         if client.is_none() && config.authorization_mode == AuthorizationMode::Webhook {
             warn!("authorization.mode is Webhook and there is no API server, so port {} refuses everyone", config.port);
@@ -109,8 +109,10 @@ impl Access {
         let mut fault = None;
         if let Some(((leaf, rest), ca_file)) = peer.certificates.split_first().zip(self.config.client_ca_file.as_ref())
         {
-            match tls::user_of(leaf, rest, ca_file) {
-                Ok(user) => return Ok(user),
+            match Authorities::load(ca_file).and_then(|authorities| authorities.user_of(leaf, rest, UnixTime::now())) {
+                Ok((name, groups)) => {
+                    return Ok(User::new(&name, groups.iter().map(String::as_str).chain(["system:authenticated"])));
+                }
                 Err(error) => fault = Some(error.context("client certificate")),
             }
         }

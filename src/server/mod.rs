@@ -4,6 +4,7 @@
 //! calling and whether they may, and the rest answers.
 
 mod access;
+mod client_certificate;
 mod container_logs;
 mod listen;
 mod pods;

@@ -1,24 +1,22 @@
-//! TLS on the secure port, and client certificates.
+//! TLS on the secure port.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme, version};
+use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, version};
 use tokio_rustls::TlsAcceptor;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::access::User;
+use super::client_certificate::is_signed_by;
 use crate::config::Config;
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is much smaller than aws-lc")]
-fn provider() -> CryptoProvider {
+pub fn provider() -> CryptoProvider {
     crypto::ring::default_provider()
 }
 
@@ -46,29 +44,8 @@ pub fn acceptor(config: &Config, certificate: Arc<dyn ResolvesServerCert>) -> Re
     Ok(TlsAcceptor::from(Arc::new(tls)))
 }
 
-/// The CAs in `path`. It is read for each use, so that a replaced file takes effect at once.
-pub fn authorities(path: &Path) -> Result<Arc<dyn ClientCertVerifier>> {
-    let load = || {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_file_iter(path)?.flatten());
-        ensure!(!roots.is_empty(), "it holds no certificate");
-        Ok(WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::new(provider())).build()?)
-    };
-    load().with_context(|| format!("client CA file {}", path.display()))
-}
-
-/// The user is the common name, and the groups are the organisations.
-pub fn user_of(leaf: &CertificateDer, intermediates: &[CertificateDer], ca_file: &Path) -> Result<User> {
-    authorities(ca_file)?.verify_client_cert(leaf, intermediates, UnixTime::now())?;
-    let (_, certificate) = X509Certificate::from_der(leaf)?;
-    let subject = certificate.subject();
-    let name = subject.iter_common_name().last().and_then(|name| name.as_str().ok()).filter(|name| !name.is_empty());
-    let groups = subject.iter_organization().filter_map(|group| group.as_str().ok()).chain(["system:authenticated"]);
-    Ok(User::new(name.context("it has no common name")?, groups))
-}
-
 /// Checks in the handshake only that the client has its certificate's key. Trust is decided for each request by
-/// [`user_of`], so that a caller with an unknown certificate gets a 401 or can use a token, and an expiry is noticed.
+/// `client_certificate`, so that a caller with an unknown certificate gets a 401 or can use a token, and an expiry is noticed.
 #[derive(Debug)]
 struct ProofOfKey {
     algorithms: WebPkiSupportedAlgorithms,
@@ -76,6 +53,11 @@ struct ProofOfKey {
 }
 
 type Verdict<T> = Result<T, rustls::Error>;
+
+/// rustls' own parser refuses version 1 certificates.
+fn parse<'a>(leaf: &'a CertificateDer) -> Verdict<X509Certificate<'a>> {
+    X509Certificate::from_der(leaf).map(|(_, parsed)| parsed).map_err(|_| CertificateError::BadEncoding.into())
+}
 
 impl ClientCertVerifier for ProofOfKey {
     fn offer_client_auth(&self) -> bool {
@@ -100,7 +82,12 @@ impl ClientCertVerifier for ProofOfKey {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
-        crypto::verify_tls12_signature(message, leaf, signed, &self.algorithms)
+        let named = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
+        let algorithms = named.map_or(&[][..], |(_, algorithms)| algorithms);
+        if !is_signed_by(&parse(leaf)?, algorithms, message, signed.signature()) {
+            return Err(CertificateError::BadSignature.into());
+        }
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn verify_tls13_signature(
@@ -109,7 +96,12 @@ impl ClientCertVerifier for ProofOfKey {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
-        crypto::verify_tls13_signature(message, leaf, signed, &self.algorithms)
+        crypto::verify_tls13_signature_with_raw_key(
+            message,
+            &parse(leaf)?.public_key().raw.into(),
+            signed,
+            &self.algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
