@@ -43,7 +43,7 @@ pub fn store(path: &Path, value: &impl Serialize) -> io::Result<()> {
 }
 
 /// The fields of /proc/PID/stat, with the state, which proc(5) numbers 3, at index 0.
-fn stat(pid: i32) -> Option<Vec<String>> {
+fn stat(pid: impl std::fmt::Display) -> Option<Vec<String>> {
     let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let text = String::from_utf8_lossy(&text);
     Some(text.rsplit_once(')')?.1.split_whitespace().map(String::from).collect())
@@ -51,6 +51,12 @@ fn stat(pid: i32) -> Option<Vec<String>> {
 
 fn ticks(stat: &[String]) -> Option<u64> {
     stat.get(19)?.parse().ok()
+}
+
+/// The addresses of this process's command line.
+pub fn own_arguments() -> Option<std::ops::Range<usize>> {
+    let stat = stat("self")?;
+    Some(stat.get(45)?.parse().ok()?..stat.get(46)?.parse().ok()?)
 }
 
 impl Started {

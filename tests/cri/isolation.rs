@@ -140,6 +140,7 @@ fn a_shared_pid_namespace_has_a_harmless_first_process() {
         let sandbox = node.try_sandbox(pod("pod", NamespaceOption::default()), "").await.unwrap();
         let id = node.run(&sandbox, script("main", IDLE)).await;
         assert_eq!(node.exec(&id, "(true &); sleep 0.3; cat /proc/1/comm; grep -l ') Z ' /proc/*/stat").await, "pause");
+        assert_eq!(node.exec(&id, "cat /proc/1/cmdline").await, "/pause\0");
         let first = processes("pause")[0];
         assert_eq!(
             sh(&format!("cd /proc/{first}; ls -A root/ fd/ | xargs; grep CapEff status")),

@@ -78,6 +78,7 @@ fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_r
     if !stays {
         sys::exit(0);
     }
+    retitle(b"/pause");
     shed_the_host(&run_root.join(shared::STAGE)).context(|| "confine the pod's first process")?;
     // SAFETY: this process never returns to the owners of its descriptors. With SIGCHLD ignored, the kernel reaps.
     unsafe {
@@ -86,6 +87,19 @@ fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_r
     }
     loop {
         nix::unistd::pause();
+    }
+}
+
+/// Replaces the reaper's command line, which `ps` in the pod would show.
+fn retitle(title: &[u8]) {
+    let Some(place) = crate::process::own_arguments().filter(|place| place.len() > title.len()) else { return };
+    // SAFETY: the kernel put the arguments in this writable range, and nothing in this process reads them again.
+    let arguments = unsafe { std::slice::from_raw_parts_mut(place.start as *mut u8, place.len()) };
+    arguments.fill(0);
+    arguments[..title.len()].copy_from_slice(title);
+    // After a last byte that is not zero, the kernel shows only the first string.
+    if let Some(last) = arguments[title.len() + 1..].last_mut() {
+        *last = b' ';
     }
 }
 

@@ -74,7 +74,7 @@ mod tests {
             let (mut out, mut pending) = (Vec::new(), Vec::new());
             written.chunks(random.usize(100..66_000)).for_each(|read| lines(&mut out, "", &mut pending, read));
             rest(&mut out, "", &mut pending);
-            let mut recovered = Vec::new();
+            let mut recovered = Vec::<u8>::new();
             for record in out.split_inclusive(|byte| *byte == b'\n') {
                 assert!(record.len() <= LINE_LIMIT + 3, "seed {seed}");
                 recovered.extend(&record[2..record.len() - usize::from(record[0] == b'P')]);
