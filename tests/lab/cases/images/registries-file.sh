@@ -63,6 +63,19 @@ eventually 30 grep -q listening proxy.log
 HTTPS_PROXY=http://127.0.0.1:3128 try "proxy" far.test/copy/app:1 <<<"configs: {far.test: {tls: {insecure_skip_verify: true}}}"
 echo "it was asked: $(grep CONNECT proxy.log | sort -u)"
 
+picky=$(python3 - <<'PY'
+import front, sys
+from urllib.parse import parse_qs
+def trade(self):
+    form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+    self.grant(form["grant_type"] + form["refresh_token"] == ["refresh_token", "a&b"])
+front.Front.do_POST, sys.argv = trade, ["front", "--auth", "bearer", "--login", "no:body"]
+front.main()
+PY
+)
+try "identity token" "$picky/copy/app:1" ^pulled <<<"configs: {'*': {auth: {identity_token: 'a&b'}}}"
+try "wrong identity token" "$picky/copy/app:1" 'token service.*' <<<"configs: {'*': {auth: {identity_token: a}}}"
+
 mkdir -p /var/lib/kubelet
 jq -n "{auths: {\"$private\": {auth: (\"ann:p:ss\" | @base64)}}}" >/var/lib/kubelet/config.json
 try "the node's config.json" "$private/copy/app:1" ^pulled </dev/null
