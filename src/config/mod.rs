@@ -27,7 +27,7 @@ pub use flags::Flags;
 pub use reload::{settings_changed, watch};
 pub use settings::*;
 pub use table::Config;
-pub use value::{AuthorizationMode, CgroupDriver, ChangeDetection, LogFormat, ShutdownPeriod, SwapBehavior, Threshold};
+pub use value::{AuthorizationMode, CgroupDriver, LogFormat, ShutdownPeriod, SwapBehavior, Threshold};
 
 /// The Kubernetes release whose kubelet this node stands in for.
 pub const KUBELET_VERSION: &str = concat!("v1.34.3+coracle.", env!("CARGO_PKG_VERSION"));

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
-use super::{Config, Flags, Live, SETTINGS_FILE, Settings, document, resolve};
+use super::{Config, Flags, Live, SETTINGS_FILE, Settings, document, resolve, validate};
 use crate::state_file;
 
 const LAST_GOOD: &str = "/var/lib/coracle/last-good-config.json";
@@ -97,10 +97,14 @@ fn load(flags: &Flags) -> Result<Config> {
         Some(file) => format!("{} with its drop-ins and flags", file.display()),
         None => "flags".to_owned(),
     })?;
+    let saved = last_good(flags);
+    if let Some(before) = saved.as_ref().and_then(|saved| resolve::resolve(saved, flags, &mut Vec::new()).ok()) {
+        validate::can_replace(&config, &before)?;
+    }
     crate::host::configure_logging(&config);
     warnings.iter().for_each(|warning| warn!("{warning}"));
     if (file.is_some() || folder.is_some())
-        && last_good(flags).as_ref() != Some(&document)
+        && saved.as_ref() != Some(&document)
         && let Err(cause) =
             state_file::save(Path::new(LAST_GOOD), LAST_GOOD_VERSION, &LastGood { file, folder, document })
     {

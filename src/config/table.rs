@@ -17,7 +17,9 @@ type Map<T> = BTreeMap<String, T>;
 settings! {
     honoured {
         // Files and identity.
+        #[allow(dead_code, reason = "it is read from the flags, before there is a Config")]
         config_file: Option<PathBuf> = "", "config", null;
+        #[allow(dead_code, reason = "it is read from the flags, before there is a Config")]
         config_dir: Option<PathBuf> = "", "config-dir", null;
         root_dir: PathBuf = "", "root-dir", "/var/lib/kubelet";
         cert_dir: PathBuf = "", "cert-dir", "/var/lib/kubelet/pki";
@@ -68,7 +70,6 @@ settings! {
         seccomp_default: bool = "seccompDefault", "seccomp-default", false;
         ids_per_pod: u32 = "userNamespaces.idsPerPod", "", 65536;
         max_container_restart_period: Option<Duration> = "crashLoopBackOff.maxContainerRestartPeriod", "", null;
-        config_map_and_secret_change_detection_strategy: ChangeDetection = "configMapAndSecretChangeDetectionStrategy", "", "Watch";
         volume_plugin_dir: PathBuf = "volumePluginDir", "volume-plugin-dir", "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/";
         volume_stats_agg_period: Duration = "volumeStatsAggPeriod", "volume-stats-agg-period", "1m0s";
         shutdown_grace_period: Duration = "shutdownGracePeriod", "", "0s";
@@ -89,9 +90,6 @@ settings! {
         image_maximum_gc_age: Duration = "imageMaximumGCAge", "", "0s";
         image_gc_high_threshold_percent: u8 = "imageGCHighThresholdPercent", "image-gc-high-threshold", 85;
         image_gc_low_threshold_percent: u8 = "imageGCLowThresholdPercent", "image-gc-low-threshold", 80;
-        maximum_dead_containers: i32 = "", "maximum-dead-containers", (-1);
-        maximum_dead_containers_per_container: i32 = "", "maximum-dead-containers-per-container", 1;
-        minimum_container_ttl: Duration = "", "minimum-container-ttl-duration", "0s";
         container_log_max_size: Amount = "containerLogMaxSize", "container-log-max-size", "10Mi";
         container_log_max_files: u32 = "containerLogMaxFiles", "container-log-max-files", 5;
         container_log_monitor_interval: Duration = "containerLogMonitorInterval", "", "10s";
@@ -100,7 +98,6 @@ settings! {
         cgroup_driver: CgroupDriver = "cgroupDriver", "cgroup-driver", "cgroupfs";
         cgroup_root: Option<String> = "cgroupRoot", "cgroup-root", null;
         cgroups_per_qos: bool = "cgroupsPerQOS", "cgroups-per-qos", true;
-        kubelet_cgroups: Option<String> = "kubeletCgroups", "kubelet-cgroups", null;
         kube_reserved: Map<Amount> = "kubeReserved", "kube-reserved", null;
         system_reserved: Map<Amount> = "systemReserved", "system-reserved", null;
         kube_reserved_cgroup: Option<String> = "kubeReservedCgroup", "kube-reserved-cgroup", null;
@@ -148,7 +145,6 @@ settings! {
         enable_debugging_handlers: bool = "enableDebuggingHandlers", "enable-debugging-handlers", true;
         enable_debug_flags_handler: bool = "enableDebugFlagsHandler", "", true;
         enable_system_log_handler: bool = "enableSystemLogHandler", "", true;
-        streaming_connection_idle_timeout: Duration = "streamingConnectionIdleTimeout", "streaming-connection-idle-timeout", "4h0m0s";
 
         // The process and its host.
         verbosity: u32 = "logging.verbosity", "v", 0;
@@ -181,13 +177,23 @@ settings! {
             bool = "enableSystemLogQuery", "", false;
         }
         "this work is driven by events" {
+            ChangeDetection = "configMapAndSecretChangeDetectionStrategy", "", "Watch";
             Duration = "cpuManagerReconcilePeriod", "cpu-manager-reconcile-period", "10s";
             bool = "kernelMemcgNotification", "kernel-memcg-notification", false;
             u32 = "containerLogMaxWorkers", "", 1;
         }
-        "only its own processes are moved between cgroups" {
+        "daemons stay in the cgroups that they were started in" {
+            Option<String> = "kubeletCgroups", "kubelet-cgroups", null;
             String = "systemCgroups", "system-cgroups", null;
             String = "", "runtime-cgroups", null;
+        }
+        "one ended run of each container is kept, for as long as its pod" {
+            i32 = "", "maximum-dead-containers", (-1);
+            i32 = "", "maximum-dead-containers-per-container", 1;
+            Duration = "", "minimum-container-ttl-duration", "0s";
+        }
+        "upstream no longer uses it either" {
+            Duration = "streamingConnectionIdleTimeout", "streaming-connection-idle-timeout", "4h0m0s";
         }
         "the pod network sets this" {
             String = "hairpinMode", "hairpin-mode", "promiscuous-bridge";

@@ -40,7 +40,7 @@ fn flags_beat_drop_ins_which_beat_the_file() {
         ),
         (
             "20.conf",
-            "maxPods: 30\nkubeReserved: {memory: 2Mi, pid: null}\nfeatureGates: {ImageVolume: true, KubeletPSI: true}",
+            "maxPods: 30\nkubeReserved: {memory: 2Mi, pid: null}\nfeatureGates: {GracefulNodeShutdown: false, KubeletPSI: true}",
         ),
         ("10/deep.conf", "maxPods: 20\nclusterDNS: [10.0.0.3]\nevictionHard: {memory.available: 5%}"),
         ("30.conf.bak", "maxPods: 40"),
@@ -49,7 +49,7 @@ fn flags_beat_drop_ins_which_beat_the_file() {
     assert_eq!((config.max_pods, config.port, config.cluster_dns.len()), (30, 2, 1));
     assert_eq!(config.to_json()["kubeReserved"], json!({"cpu": 1, "memory": "2Mi"}));
     assert_eq!((config.eviction_hard.len(), config.eviction_hard["memory.available"].of(200)), (5, 10));
-    assert_eq!((config.gate("ImageVolume"), config.gate("KubeletPSI"), warnings), (true, false, vec![]));
+    assert_eq!((config.gate("GracefulNodeShutdown"), config.gate("KubeletPSI"), warnings), (false, false, vec![]));
 }
 
 #[test]
@@ -122,4 +122,34 @@ fn settings_name_a_misspelt_or_bad_field() {
     assert!(settings.offline_start && warnings[0].contains("network.subnet"), "{warnings:?}");
     std::fs::write(&file, "network: {subnets: [10.0.0.0]}").unwrap();
     assert!(format!("{:#}", Settings::read(file.path()).unwrap_err()).contains("network.subnets[0]"));
+}
+
+/// The reference part of docs/configuration.md.
+fn reference() -> String {
+    let code = |prefix: &str, text: &str| if text.is_empty() { String::new() } else { format!("`{prefix}{text}`") };
+    let names = |field: &schema::Field| format!("| {} | {} |", code("", field.path), code("--", field.flag));
+    let mut text = String::from("\n### Honoured\n\n| field | flag | default |\n|---|---|---|\n");
+    for field in table::FIELDS.iter().filter(|field| field.ignored.is_empty()) {
+        let default = Some(field.default()).filter(|value| !value.is_null()).map(|value| value.to_string());
+        let default = default.unwrap_or_default().replace('"', "").replace(',', ", ").replace(':', ": ");
+        text += &format!("{} {} |\n", names(field), code("", &default.replace(": //", "://")));
+    }
+    text += "\n### Accepted, with no effect\n\n| field | flag | why |\n|---|---|---|\n";
+    for field in table::FIELDS.iter().filter(|field| !field.ignored.is_empty()) {
+        text += &format!("{} {} |\n", names(field), field.ignored);
+    }
+    let gates = gates::GATES.map(|gate| format!("- `{gate}`\n")).concat();
+    text + "\n### Feature gates\n\nThese can be turned off. Any other gate gives a warning, and switches nothing.\n\n"
+        + &gates
+}
+
+#[test]
+fn the_manual_lists_every_setting() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let (prose, tables) = page.split_at(page.find("\n### Honoured").unwrap());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, format!("{prose}{}", reference())).unwrap();
+    }
+    assert!(tables == reference(), "docs/configuration.md is out of date: run this test with UPDATE_DOCS=1");
 }

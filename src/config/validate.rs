@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::table::Config;
 
@@ -39,6 +39,13 @@ pub fn validate(config: &Config) -> Result<()> {
         "userNamespaces.idsPerPod: it must be a multiple of 65536"
     );
     ensure!((-1000..=1000).contains(&config.oom_score_adj), "oomScoreAdj: it must be from -1000 to 1000");
+    ensure!(
+        config
+            .tls_min_version
+            .as_deref()
+            .is_none_or(|name| matches!(name.strip_prefix("VersionTLS1"), Some("0" | "1" | "2" | "3"))),
+        "tlsMinVersion: expected VersionTLS12 or VersionTLS13"
+    );
     ensure!(config.port != 0, "port: it must not be 0");
     ensure!(
         config.tls_cert_file.is_some() == config.tls_private_key_file.is_some(),
@@ -77,6 +84,37 @@ pub fn validate(config: &Config) -> Result<()> {
         "shutdownGracePeriodByPodPriority: give it or shutdownGracePeriod, not both"
     );
     Ok(())
+}
+
+/// Refuses a change that would stop a working node from starting on this host.
+pub fn can_replace(new: &Config, old: &Config) -> Result<()> {
+    let files = |config: &Config| {
+        [
+            ("authentication.x509.clientCAFile", config.client_ca_file.clone()),
+            ("tlsCertFile", config.tls_cert_file.clone()),
+            ("tlsPrivateKeyFile", config.tls_private_key_file.clone()),
+        ]
+    };
+    for ((field, path), (_, before)) in files(new).into_iter().zip(files(old)) {
+        if let Some(path) = path.filter(|path| Some(path) != before.as_ref()) {
+            std::fs::File::open(&path).with_context(|| format!("{field}: {}", path.display()))?;
+        }
+    }
+    let ports = |config: &Config| {
+        [
+            ("port", config.address, config.port),
+            ("readOnlyPort", config.address, config.read_only_port),
+            ("healthzPort", config.healthz_bind_address, config.healthz_port),
+        ]
+    };
+    for (field, address, port) in ports(new).into_iter().filter(|(.., port)| *port != 0) {
+        // A port that the node holds already cannot be tried, but its new address can.
+        let tried = if ports(old).iter().any(|(.., held)| *held == port) { 0 } else { port };
+        if !ports(old).contains(&(field, address, port)) {
+            std::net::TcpListener::bind((address, tried)).with_context(|| format!("{field}: {port} on {address}"))?;
+        }
+    }
+    crate::host::check(new)
 }
 
 fn node(config: &Config) -> Result<()> {

@@ -10,6 +10,7 @@ mod systemd;
 
 use anyhow::Result;
 
+pub use kernel::check;
 pub use logging::{configure_logging, init_logging, set_verbosity};
 pub use systemd::notify_ready;
 
@@ -21,7 +22,7 @@ pub async fn prepare(live: &config::Live) -> Result<()> {
     if let Some(path) = &config.lock_file {
         lock::hold(path, config.exit_on_lock_contention).await?;
     }
-    kernel::check(&config)?;
+    check(&config)?;
     kernel::tune(&config)?;
     if config.make_iptables_util_chains {
         tokio::task::spawn_blocking(kernel::make_hint_chains);

@@ -8,7 +8,7 @@ use crate::config::{self, Config};
 use crate::quantity::Amount;
 
 /// What `kubeReserved` and `systemReserved` keep back, in thousandths. `reservedSystemCPUs` replaces both for CPU.
-pub fn reserved(config: &Config, resource: &str) -> i64 {
+fn reserved(config: &Config, resource: &str) -> i64 {
     match config.reserved_system_cpus.as_deref().and_then(config::cpu_list) {
         Some(cpus) if resource == "cpu" => cpus.len() as i64 * 1000,
         _ => [&config.kube_reserved, &config.system_reserved]

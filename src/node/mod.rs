@@ -23,8 +23,6 @@ use crate::events::Recorder;
 use crate::quantity::Amount;
 use crate::{api, config};
 
-pub use capacity::reserved;
-
 pub type Resources = BTreeMap<String, Amount>;
 
 #[derive(Clone, Debug, Default, PartialEq)]

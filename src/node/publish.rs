@@ -23,6 +23,7 @@ struct Publisher {
     /// The status last sent, and the object's UID then.
     sent: (Value, Value),
     report_due: Instant,
+    cordoned: bool,
 }
 
 pub async fn run(
@@ -35,7 +36,8 @@ pub async fn run(
     events.node(Kind::Normal, "Starting", "Starting kubelet.");
     tokio::spawn(follow(client.clone(), config.borrow().node_name.clone(), object.clone()));
     let mut seen = object.subscribe();
-    let mut publisher = Publisher { client, object, events, sent: <_>::default(), report_due: Instant::now() };
+    let mut publisher =
+        Publisher { client, object, events, sent: <_>::default(), report_due: Instant::now(), cordoned: false };
     let (mut backoff, mut complaint) = (Backoff::default(), String::new());
     loop {
         let (current, status) = (config.borrow().clone(), wanted.borrow_and_update().clone());
@@ -111,6 +113,11 @@ impl Publisher {
         }
         let object = self.object.borrow().clone();
         let (current, uid) = (&object["status"], &object["metadata"]["uid"]);
+        let cordoned = object["spec"]["unschedulable"] == true;
+        if std::mem::replace(&mut self.cordoned, cordoned) != cordoned {
+            let reason = if cordoned { "NodeNotSchedulable" } else { "NodeSchedulable" };
+            self.events.node(Kind::Normal, reason, format!("Node {} status is now: {reason}", config.node_name));
+        }
         let metadata = status::metadata_patch(config, &object);
         let same = self.sent.0 == wanted && self.sent.1 == *uid && status::transitions(&wanted, current).is_empty();
         if same && metadata.is_none() && Instant::now() < self.report_due {
