@@ -1,7 +1,7 @@
 # The Node keeps what others write, comes back after its deletion, and ends its pods by priority at a shutdown.
 # alone: --no-start --config '{"shutdownGracePeriod":"20s","shutdownGracePeriodCriticalPods":"10s"}'
 # beyond-upstream: upstream stays away once it is deleted, and learns of a shutdown only from logind
-node() { kubectl get node lab-node -o json | jq -Scre "$1"; }
+node() { kubectl get node lab-node -o json | jq -Scr "$1" | grep -vxE "false|null"; }
 patch() { kubectl patch node lab-node --subresource=status -p "{\"status\": $1}" >&2; }
 ready_is() { node "any(.status.conditions[]; .type == \"Ready\" and .status == \"$1\")"; }
 LAB_NODE_FLAGS="--node-ip=fd77::1 --cloud-provider=external" lab node launch
