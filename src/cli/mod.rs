@@ -61,6 +61,7 @@ pub fn main() -> ExitCode {
     }
     let is_daemon = matches!(line.command, None | Some(Command::Runtime(_)));
     host::init_logging(!is_daemon);
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange; the provider that has is far larger")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let outcome = footprint::runtime().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(dispatch(line)));

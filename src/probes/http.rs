@@ -66,9 +66,11 @@ impl Get {
         let client = CLIENT.as_ref().map_err(|error| anyhow!("{error}"))?;
         let exchange = async {
             let mut answer = client.get(self.url.clone()).headers(self.headers.clone()).send().await?;
-            let mut body = Vec::new();
+            let (mut body, sized) = (Vec::new(), answer.content_length().is_some());
+            // Many servers end a body of no stated length by closing the connection with no word to TLS.
+            let end = |error| if sized { Err(error) } else { Ok(None) };
             while body.len() < BODY_LIMIT
-                && let Some(chunk) = answer.chunk().await?
+                && let Some(chunk) = answer.chunk().await.or_else(end)?
             {
                 body.extend(chunk);
             }

@@ -242,7 +242,7 @@ impl World {
             pod,
             seen,
             previous: before,
-            published: &[],
+            published: None,
             ending: None,
             pending_resize: None,
             host_ips: &[],

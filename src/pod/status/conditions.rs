@@ -94,7 +94,8 @@ fn containers_ready(members: &[Member], status: &PodStatus) -> Finding {
 
 fn gates(inputs: &Inputs) -> Finding {
     let gates = inputs.pod.spec().readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
-    let shut = gates.filter_map(|gate| match inputs.published.iter().find(|condition| condition.type_ == *gate) {
+    let published = inputs.published.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    let shut = gates.filter_map(|gate| match published.iter().find(|condition| condition.type_ == *gate) {
         Some(condition) if condition.status == "True" => None,
         Some(condition) => {
             Some(format!("the status of pod readiness gate {gate:?} is not \"True\", but {}", condition.status))

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 pub use conditions::OWN_CONDITIONS;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{HostIP, Pod, PodCondition, PodIP, PodStatus};
+use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Ending;
@@ -24,8 +24,8 @@ pub struct Inputs<'a> {
     pub seen: &'a Seen,
     /// The last status, whose times are kept.
     pub previous: &'a PodStatus,
-    /// The conditions as the API server has them, for readiness gates.
-    pub published: &'a [PodCondition],
+    /// The API server's, which has the readiness gates and remembers when a static pod began.
+    pub published: Option<&'a PodStatus>,
     pub ending: Option<&'a Ending>,
     pub pending_resize: Option<&'a PendingResize>,
     pub host_ips: &'a [IpAddr],
@@ -76,6 +76,7 @@ pub fn status(inputs: &Inputs) -> PodStatus {
         ephemeral_container_statuses: listed(&[Role::Ephemeral]),
         ..basics(pod, previous, inputs.clock)
     };
+    status.start_time = inputs.published.and_then(|published| published.start_time.clone()).or(status.start_time);
     status.conditions = Some(conditions::conditions(inputs, &members, &status));
     status
 }

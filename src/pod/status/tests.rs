@@ -31,7 +31,7 @@ fn story(spec: &str, seen: &Seen, ending: Option<&Ending>, now: Instant) -> Stri
         pod,
         seen,
         previous,
-        published: &[],
+        published: None,
         ending,
         pending_resize: None,
         host_ips: &[],

@@ -18,14 +18,14 @@ use crate::spec::{PodExt, StatusExt};
 impl Worker {
     pub(super) fn publish(&mut self, now: Instant) {
         let (pod, previous, facts, clock) = (&self.wish.pod, self.status(), self.with.facts(), Timestamp::now());
-        let published = self.wish.published().and_then(|pod| pod.status.as_ref()?.conditions.as_deref());
+        let published = self.wish.published().and_then(|pod| pod.status.as_ref());
         let status = match &self.refusal {
             Some(refusal) => status::refused(pod, &previous, refusal, clock),
             None => status::status(&Inputs {
                 pod,
                 seen: &self.seen,
                 previous: &previous,
-                published: published.unwrap_or_default(),
+                published,
                 ending: self.ended.as_ref(),
                 pending_resize: self.wish.pending_resize.as_ref(),
                 host_ips: &facts.ips,
