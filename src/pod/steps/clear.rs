@@ -74,7 +74,7 @@ impl Job {
         }
         let config = self.with.config();
         let folders = [folders::logs(&config, &self.pod), folders::pod(&config, self.pod.uid())];
-        let removed = blocking(move || folders.iter().try_for_each(|folder| Ok(volumes::remove_tree(folder)?)));
+        let removed = blocking(move || folders.iter().try_for_each(|folder| volumes::remove_tree(folder)));
         removed.await.map(|()| Done::Nothing).map_err(because(FAILED))
     }
 }
