@@ -12,7 +12,7 @@ pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> R
     let mut values = Vec::with_capacity(FIELDS.len());
     for field in FIELDS {
         let value = value_of(field, document, flags).map_err(|cause| anyhow!("{}: {cause}", field.name()))?;
-        if !field.ignored.is_empty() && value != field.default() && !is_zero(&value) {
+        if !field.ignored.is_empty() && value != field.default() && !is_zero(&value, &field.default()) {
             warnings.push(format!("{} has no effect: {}", field.name(), field.ignored));
         }
         values.push(value);
@@ -46,7 +46,7 @@ pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> R
 fn value_of(field: &Field, document: &Value, flags: &Flags) -> Result<Value, String> {
     let mut value = if field.path.is_empty() { Value::Null } else { document::get(document, field.path).clone() };
     let default = field.default();
-    if value.is_null() || (is_zero(&value) && !KEEPS_ZERO.contains(&field.path)) {
+    if value.is_null() || (is_zero(&value, &default) && !KEEPS_ZERO.contains(&field.path)) {
         value = default.clone();
     }
     if let Some(uses) = flags.uses(field.flag) {
@@ -66,11 +66,15 @@ fn value_of(field: &Field, document: &Value, flags: &Flags) -> Result<Value, Str
     })
 }
 
-fn is_zero(value: &Value) -> bool {
+fn is_zero(value: &Value, default: &Value) -> bool {
+    // "0" is no time in a duration's field, and the first CPU in another.
+    let of_time = default.as_str().and_then(duration::parse).is_some();
     match value {
         Value::Null => true,
         Value::Number(number) => number.as_f64() == Some(0.0),
-        Value::String(text) => text.is_empty() || duration::parse(text).is_some_and(|duration| duration.is_zero()),
+        Value::String(text) => {
+            text.is_empty() || (of_time && duration::parse(text).is_some_and(|duration| duration.is_zero()))
+        }
         _ => false,
     }
 }
