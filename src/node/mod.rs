@@ -98,12 +98,6 @@ impl Node {
         Self { facts, reported }
     }
 
-    /// A node whose facts never change.
-    #[cfg(test)]
-    pub fn fixed(facts: Facts) -> Self {
-        Self { facts: watch::channel(Arc::new(facts)).1, reported: <_>::default() }
-    }
-
     pub fn facts(&self) -> watch::Receiver<Arc<Facts>> {
         self.facts.clone()
     }
