@@ -30,7 +30,7 @@ pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> R
             config.eviction_hard.entry(signal).or_insert(threshold);
         }
     }
-    let unset = |path| is_zero(&document[path]);
+    let unset = |path| is_zero(&document[path], &"0s".into());
     if unset("nodeStatusReportFrequency") && !unset("nodeStatusUpdateFrequency") {
         config.node_status_report_frequency = config.node_status_update_frequency;
     }
