@@ -5,7 +5,6 @@ import json
 import sys
 from pathlib import Path
 
-sys.dont_write_bytecode = True
 from images import PATH, busybox_layer, digest, entry, layer
 
 

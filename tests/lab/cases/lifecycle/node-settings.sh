@@ -18,7 +18,7 @@ YAML
 families() { sed -E 's/10\.244[0-9.]*/v4/g; s/fd00:244[0-9a-f:]*/v6/g'; }
 ready dual
 echo "status: $(field dual '.status | [.podIP, .podIPs[].ip] | join(" ")' | families)"
-echo "environment: $(k exec dual -- sh -c 'echo "$IPS"' | families)"
+echo "environment: $(k exec dual -- env | sed -n 's,^IPS=,,p' | families)"
 echo "hosts: $(k exec dual -- grep dual /etc/hosts | families | xargs)"
 # With the usual back-off, the fifth restart would come after 150 seconds.
 await crasher '.status.containerStatuses[0].restartCount >= 5' 60
