@@ -153,7 +153,9 @@ impl<'a> Planner<'a> {
     fn collect(&mut self) {
         let seen = self.seen;
         for member in self.members {
-            for run in seen.history(member.name()).skip(RUNS_KEPT).filter(|run| !run.is_running()) {
+            // Runs that are known only by their logs share the empty id, so none can be removed without the others.
+            for run in seen.history(member.name()).skip(RUNS_KEPT).filter(|run| !run.is_running() && !run.id.is_empty())
+            {
                 self.take(Step::RemoveContainer { id: run.id.clone() });
             }
         }
@@ -173,5 +175,23 @@ impl<'a> Planner<'a> {
     fn can_start(&self, run: &Run) -> bool {
         self.seen.sandbox().is_some_and(|sandbox| sandbox.id == run.sandbox)
             && self.member(run).is_some_and(|member| !progress::is_outdated(member, run))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pod::seen::Exit;
+    use crate::spec::pod;
+
+    #[test]
+    fn old_runs_are_removed_only_by_an_id_of_their_own() {
+        let (pod, now) = (pod("containers: [{name: a}]"), Instant::now());
+        let runs = [("a3", 3), ("a2", 2), ("a1", 1), ("", 0)].map(|(id, attempt)| {
+            let state = State::Exited(Exit::unknown(None, now));
+            Run { id: id.into(), name: "a".into(), attempt, state, ..Run::default() }
+        });
+        let seen = Seen { runs: runs.into(), ..Seen::default() };
+        assert_eq!(plan(&pod, &seen, now).steps, [Step::RemoveContainer { id: "a1".into() }, Step::Prepare]);
     }
 }

@@ -32,6 +32,10 @@ impl Planner<'_> {
         if self.seen.sandbox().is_none_or(|sandbox| sandbox.id != run.sandbox) {
             return Some(StopReason::SandboxLost);
         }
+        let setback = self.seen.setbacks.get(&Lane::Start(run.name.clone()));
+        if setback.is_some_and(|setback| setback.reason == "PostStartHookError") && !self.seen.is_starting(&run.name) {
+            return Some(StopReason::PostStartFailed);
+        }
         // An ephemeral container may be missing from a copy of the pod that is older than it.
         let member = self.member(run)?;
         let replaceable = matches!(member.role, Role::Main | Role::Sidecar);
@@ -84,5 +88,32 @@ impl Planner<'_> {
                 self.take(Step::StopSandbox { id: sandbox.id.clone() });
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::pod::plan::plan;
+    use crate::pod::seen::{Sandbox, Seen, Setback, State};
+    use crate::spec::pod;
+
+    #[test]
+    fn a_failed_post_start_hook_stops_its_own_run_and_not_the_next() {
+        let (pod, now) = (pod("containers: [{name: a}]"), Instant::now());
+        let state = State::Running { since: jiff::Timestamp::UNIX_EPOCH };
+        let mut seen = Seen {
+            runs: vec![Run { id: "a0".into(), name: "a".into(), sandbox: "s".into(), state, ..Run::default() }],
+            sandboxes: vec![Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false }],
+            ..Seen::default()
+        };
+        let setback = Setback { reason: "PostStartHookError", message: String::new(), at: now, delay: Duration::ZERO };
+        seen.setbacks.insert(Lane::Start("a".into()), setback);
+        let (why, deadline) = (StopReason::PostStartFailed, now + pod.grace());
+        assert_eq!(plan(&pod, &seen, now).verdicts, [Verdict::Condemn { id: "a0".into(), why, deadline }]);
+        seen.busy.insert(Lane::Start("a".into()));
+        assert!(plan(&pod, &seen, now).verdicts.is_empty());
     }
 }

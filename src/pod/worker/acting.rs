@@ -7,9 +7,9 @@ use tokio::task::{AbortHandle, Id, JoinError};
 
 use super::Worker;
 use crate::admission::Refusal;
-use crate::pod::plan::{Step, Verdict};
+use crate::pod::plan::Step;
 use crate::pod::progress;
-use crate::pod::seen::{Backoff, Setback, StopReason};
+use crate::pod::seen::{Backoff, Setback};
 use crate::pod::steps::{Done, Failure, Holdings, Job};
 use crate::resources::Limits;
 use crate::spec::PodExt;
@@ -33,7 +33,12 @@ impl Worker {
         let mut backoff = None;
         match &step {
             Step::Prepare => drop(self.holdings.objects.get_or_insert_with(|| self.with.objects.for_pod(&pod))),
-            Step::Release => self.holdings = Holdings::default(),
+            Step::Release => {
+                self.holdings = Holdings::default();
+                // A hook that outlasts its container has no time limit, and would hold up the pod's removal.
+                let hooks = self.underway.values().filter(|of| matches!(of.step, Step::PreStop { .. }));
+                hooks.for_each(|hook| hook.task.abort());
+            }
             Step::Start { name, .. } => {
                 let most = self.with.config().max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
                 let members = pod.members();
@@ -136,17 +141,8 @@ impl Worker {
         if self.seen.end.is_some() && (starting || reason == Failure::CANCELLED) {
             return;
         }
-        match (reason, step) {
-            (Failure::NOT_ADMITTED, _) if self.seen.runs.is_empty() => {
-                return self.refuse(Refusal::new(reason, message));
-            }
-            ("PostStartHookError", Step::Start { name, .. }) => {
-                if let Some(id) = self.seen.latest(name).map(|run| run.id.clone()) {
-                    let deadline = now + self.wish.pod.grace();
-                    self.accept(Verdict::Condemn { id, why: StopReason::PostStartFailed, deadline }, now);
-                }
-            }
-            _ => {}
+        if reason == Failure::NOT_ADMITTED && self.seen.runs.is_empty() {
+            return self.refuse(Refusal::new(reason, message));
         }
         let before = self.seen.setbacks.get(&lane).filter(|before| before.reason == reason);
         // The other failures have had their event.
