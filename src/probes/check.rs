@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use coracle_proto::health::{Health, HealthCheckRequest, ServingStatus};
 use coracle_proto::{Code, cri, grpc};
-use k8s_openapi::api::core::v1::{ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
+use k8s_openapi::api::core::v1::{Container, ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use tokio::time::timeout;
 
@@ -37,10 +37,17 @@ pub async fn check(target: &Target, probe: &Probe) -> Result<Answer> {
     }
 }
 
+/// `$(NAME)` stands for the value in the spec, which is empty for a variable with `valueFrom`.
+fn command(container: &Container, action: &ExecAction) -> Vec<String> {
+    let literal = |name: &str| {
+        let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
+        Some(variable.value.as_deref().unwrap_or_default())
+    };
+    action.command.iter().flatten().map(|word| downward::expand(word, literal)).collect()
+}
+
 async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<Answer> {
-    let literal =
-        |name: &str| target.container.env.iter().flatten().rfind(|variable| variable.name == name)?.value.as_deref();
-    let cmd: Vec<_> = action.command.iter().flatten().map(|word| downward::expand(word, literal)).collect();
+    let cmd = command(&target.container, action);
     let request = cri::ExecSyncRequest {
         container_id: target.id.clone(),
         cmd: cmd.clone(),
@@ -88,4 +95,17 @@ async fn health(target: &Target, action: &GRPCAction, limit: Duration) -> Result
         Ok(Err(error)) => Answer::Failed(format!("error: health rpc probe of {address} failed: {}", error.message())),
         Err(_) => Answer::Failed(format!("timeout: health rpc did not complete within {limit:?}")),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::{PodExt, pod};
+
+    #[test]
+    fn a_declared_variable_with_no_value_expands_to_nothing() {
+        let pod = pod("containers: [{name: a, env: [{name: SET, value: one}, {name: EMPTY}]}]");
+        let action = ExecAction { command: Some(vec!["$(SET),$(EMPTY),$(UNKNOWN)".into()]) };
+        assert_eq!(command(&pod.spec().containers[0], &action), ["one,,$(UNKNOWN)"]);
+    }
 }

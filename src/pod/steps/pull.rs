@@ -48,6 +48,7 @@ impl Job {
             |kind, reason, message: String| self.with.events.container(&self.pod, container, kind, reason, message);
         let fail = |event, reason, message: String| {
             tell(Kind::Warning, event, message.clone());
+            tell(Kind::Warning, "Failed", format!("Error: {reason}"));
             Failure { reason, message }
         };
         let reference = Reference::parse(name).map_err(|error| {
