@@ -53,6 +53,9 @@ impl Get {
             headers.append(name, header.value.parse().with_context(faulty)?);
         }
         headers.entry(USER_AGENT).or_insert(http::HeaderValue::from_static(agent));
+        if headers[USER_AGENT].is_empty() {
+            headers.remove(USER_AGENT);
+        }
         headers.insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
         Ok(Self { url: url.parse().with_context(|| format!("{url:?} is not a URL"))?, headers })
     }

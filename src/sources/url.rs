@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use super::manifest::{self, Contents, Reader};
+use super::manifest::{self, Contents, Reader, Reading};
 use super::{Outlet, Source};
 use crate::config::Config;
 use crate::yaml;
@@ -21,7 +21,8 @@ pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader,
         match fetch(&mut client, &url, &config).await {
             Ok(body) if last_body.as_ref() == Some(&body) => last_fault.clear(),
             Ok(body) => {
-                let read = reader.read(&body, Source::Http);
+                // Unlike a file, an empty answer is not half written: it lists no pods.
+                let read = if body.is_empty() { Reading::default() } else { reader.read(&body, Source::Http) };
                 read.log(&shown);
                 // A list that is wholly broken says nothing of the pods that already run.
                 if read.faults.is_empty() || !read.contents.pods.is_empty() {

@@ -142,9 +142,11 @@ impl<'a> Planner<'a> {
         if !seen.has_stopped() || seen.busy.contains(&Lane::Resize) || seen.busy.contains(&Lane::Volumes) {
             return;
         }
+        // A hook that outlasts its container may never return, and ends with the worker.
+        let idle = seen.busy.iter().all(|lane| matches!(lane, Lane::Stop(_)));
         if !seen.released {
             self.take(Step::Release);
-        } else if seen.removed && seen.busy.is_empty() {
+        } else if seen.removed && idle {
             self.take(Step::Clear);
         }
     }

@@ -33,12 +33,7 @@ impl Worker {
         let mut backoff = None;
         match &step {
             Step::Prepare => drop(self.holdings.objects.get_or_insert_with(|| self.with.objects.for_pod(&pod))),
-            Step::Release => {
-                self.holdings = Holdings::default();
-                // A hook that outlasts its container has no time limit, and would hold up the pod's removal.
-                let hooks = self.underway.values().filter(|of| matches!(of.step, Step::PreStop { .. }));
-                hooks.for_each(|hook| hook.task.abort());
-            }
+            Step::Release => self.holdings = Holdings::default(),
             Step::Start { name, .. } => {
                 let most = self.with.config().max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
                 let members = pod.members();

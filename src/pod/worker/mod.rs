@@ -184,7 +184,9 @@ impl Worker {
         }
         self.seen.removed = self.wish.removed;
         if self.wish.removed || pod.metadata.deletion_timestamp.is_some() {
-            self.seen.end_by(now + pod.metadata.deletion_grace_period_seconds.map_or(pod.grace(), seconds));
+            // Even a forced deletion leaves a preStop hook a second.
+            let grace = pod.metadata.deletion_grace_period_seconds.map_or(pod.grace(), seconds);
+            self.seen.end_by(now + grace.max(Duration::from_secs(1)));
         }
         if let Some(ending) = self.wish.ending.clone() {
             self.end(ending, now);
