@@ -8,7 +8,7 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use kube::client::Body;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
@@ -23,10 +23,15 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(70);
 /// Callers within this time of a failed dial share its error.
 const REDIAL_AFTER: Duration = Duration::from_millis(500);
+/// So many requests are at the server at once, since a small one drops its watchers when a full node's all come
+/// together. A request gives up its turn after `TURN`, so that a slow link is still filled.
+const AT_ONCE: usize = 3;
+const TURN: Duration = Duration::from_millis(100);
 
 pub struct Connections {
     login: watch::Sender<Option<Login>>,
     throttle: Option<Throttle>,
+    turns: Semaphore,
     state: Mutex<State>,
 }
 
@@ -40,7 +45,12 @@ struct State {
 impl Connections {
     /// Requests wait until `sign_in` is called. A rate of zero is no limit.
     pub fn new(per_second: u32, burst: u32) -> Arc<Self> {
-        Arc::new(Self { login: <_>::default(), throttle: Throttle::new(per_second, burst), state: <_>::default() })
+        Arc::new(Self {
+            login: <_>::default(),
+            throttle: Throttle::new(per_second, burst),
+            turns: Semaphore::new(AT_ONCE),
+            state: <_>::default(),
+        })
     }
 
     /// New requests use `login`. Those in progress, watches too, finish on their old connections.
@@ -68,7 +78,12 @@ impl Connections {
         let (method, started) = (request.method().clone(), Instant::now());
         let answer = async {
             let link = self.link().await?;
-            let answer = tokio::time::timeout(ANSWER_TIMEOUT, Sender::clone(&link.sender).oneshot(request)).await;
+            let turn = if counts_against_rate(request.uri()) { self.turns.acquire().await.ok() } else { None };
+            let answer = tokio::time::timeout(ANSWER_TIMEOUT, Sender::clone(&link.sender).oneshot(request));
+            let mut answer = std::pin::pin!(answer);
+            let prompt = tokio::time::timeout(TURN, &mut answer).await;
+            drop(turn);
+            let answer = if let Ok(answer) = prompt { answer } else { answer.await };
             if !matches!(&answer, Ok(Ok(response)) if response.status() != StatusCode::UNAUTHORIZED) {
                 self.state.lock().await.links.retain(|other| !Arc::ptr_eq(other, &link));
             }

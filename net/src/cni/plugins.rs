@@ -4,12 +4,14 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
+use tokio::sync::Semaphore;
 use tracing::warn;
 
 use super::chain::{Chain, INTERFACE};
@@ -21,6 +23,12 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 const QUOTED_BYTES: u64 = 1024;
 const NSFS_MAGIC: u32 = 0x6e73_6673;
+/// A plugin that takes longer than this is waiting for something, and gives up its turn.
+const TURN: Duration = Duration::from_millis(500);
+
+/// A full node's plugins all at once would take the memory and the CPUs of a small box.
+static TURNS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)));
 
 pub struct Plugins<'a> {
     pub folders: &'a [PathBuf],
@@ -75,7 +83,11 @@ impl Plugins<'_> {
             program.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.file.try_clone()?).process_group(0);
             Running(program.spawn()?).finish(input.to_string().as_bytes()).await
         };
-        let cause = match tokio::time::timeout(PLUGIN_TIMEOUT, run).await {
+        let turn = TURNS.acquire().await;
+        let mut run = std::pin::pin!(tokio::time::timeout(PLUGIN_TIMEOUT, run));
+        let prompt = tokio::time::timeout(TURN, &mut run).await;
+        drop(turn);
+        let cause = match if let Ok(outcome) = prompt { outcome } else { run.await } {
             Ok(Ok((status, output))) if status.success() => return Ok(output),
             Ok(Ok((status, output))) => {
                 complaint(&output).unwrap_or_else(|| format!("{status}: {} {}", quote(&output), log.tail()))
