@@ -91,10 +91,6 @@ impl Tree {
         Ok(Self { driver: driver.usable() })
     }
 
-    pub fn driver(&self) -> Driver {
-        self.driver
-    }
-
     /// Whether the controllers are on cgroup v2.
     pub fn is_v2(&self) -> bool {
         layout::get().is_v2()
@@ -121,6 +117,9 @@ impl Tree {
     /// Kills what is left in the group and removes it with its children. A missing group is no error.
     pub async fn remove(&self, name: &Name) -> io::Result<()> {
         let group = self.group(name)?;
+        if self.driver == Driver::Cgroupfs && !group.folders().any(|(_, folder)| folder.exists()) {
+            return Ok(());
+        }
         group.empty().await?;
         if self.driver == Driver::Systemd {
             systemd::stop(&Name::slice(&name.0)).await?;
@@ -146,11 +145,6 @@ impl Tree {
     /// Reads the figures of the group at `path`, such as `/system.slice`.
     pub fn stats_at(&self, path: &str) -> io::Result<Stats> {
         Stats::read(&Group::new(path)?)
-    }
-
-    /// Reads the figures of one of the built-in runtime's containers, whose pod has the group `pod`.
-    pub fn container_stats(&self, pod: &Name, container_id: &str) -> io::Result<Stats> {
-        Stats::read(&Leaf::new(self.driver, &self.cgroup_parent(pod), container_id)?.group()?)
     }
 
     /// Wakes when the kernel reclaims or stalls for the group's memory and, on v1, when usage crosses `threshold`.

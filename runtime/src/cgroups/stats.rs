@@ -26,7 +26,6 @@ pub struct Stats {
     pub swap_limit: Option<u64>,
     /// Tasks, threads included.
     pub pids: u64,
-    pub pids_limit: Option<u64>,
     /// By device, as `major:minor`.
     pub block_io: BTreeMap<String, BlockIo>,
     pub cpu_pressure: Option<PsiStats>,
@@ -81,7 +80,6 @@ impl Stats {
             cpu_periods: field(&cpu, "nr_periods").unwrap_or(0),
             cpu_throttled_periods: field(&cpu, "nr_throttled").unwrap_or(0),
             pids: number(group, "pids", "pids.current").unwrap_or(0),
-            pids_limit: number(group, "pids", "pids.max"),
             ..Self::default()
         };
         if layout::get().is_v2() {

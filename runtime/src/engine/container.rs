@@ -56,6 +56,8 @@ impl Record {
 pub struct Container {
     pub id: String,
     pub sandbox_id: String,
+    /// Its label, which the kubelet selects by at every step, to be read without the lock.
+    pub pod_uid: Option<String>,
     record: Mutex<Record>,
     /// Held while it is started, updated or removed. True once it is removed.
     pub(super) gate: tokio::sync::Mutex<bool>,
@@ -75,6 +77,7 @@ impl Container {
         Arc::new(Self {
             id: record.status.id.clone(),
             sandbox_id: record.sandbox_id.clone(),
+            pod_uid: record.status.labels.get(cri::label::POD_UID).cloned(),
             record: Mutex::new(record),
             gate: Default::default(),
             process: Default::default(),

@@ -58,6 +58,8 @@ impl Record {
 
 pub struct Sandbox {
     pub id: String,
+    /// Its label, which the kubelet selects by at every step, to be read without the lock.
+    pub pod_uid: Option<String>,
     record: Mutex<Record>,
     pub(super) files: Files,
     /// Shared while a container is created or started, exclusive while the sandbox stops. True once all is released.
@@ -68,9 +70,17 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub(super) fn new(record: Record, folders: &crate::folders::Folders) -> Arc<Self> {
-        let id = record.status.id.clone();
+        let (id, pod_uid) = (record.status.id.clone(), record.status.labels.get(cri::label::POD_UID).cloned());
         let (files, record) = (Files::of(folders, &id), Mutex::new(record));
-        Arc::new(Self { id, record, files, gate: RwLock::default(), init: Mutex::default(), cpu: Default::default() })
+        Arc::new(Self {
+            id,
+            pod_uid,
+            record,
+            files,
+            gate: RwLock::default(),
+            init: Mutex::default(),
+            cpu: Default::default(),
+        })
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {

@@ -50,12 +50,19 @@ impl Service {
     }
 
     fn sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Sandbox>> {
-        self.engine.sandboxes.select(|it| it.id.starts_with(id) && has_labels(&it.record().status.labels, labels))
+        let pod = labels.get(label::POD_UID);
+        self.engine.sandboxes.select(|it| {
+            (pod.is_none() || pod == it.pod_uid.as_ref())
+                && it.id.starts_with(id)
+                && has_labels(&it.record().status.labels, labels)
+        })
     }
 
     fn containers(&self, id: &str, sandbox_id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Container>> {
+        let pod = labels.get(label::POD_UID);
         self.engine.containers.select(|it| {
-            it.id.starts_with(id)
+            (pod.is_none() || pod == it.pod_uid.as_ref())
+                && it.id.starts_with(id)
                 && it.sandbox_id.starts_with(sandbox_id)
                 && has_labels(&it.record().status.labels, labels)
         })

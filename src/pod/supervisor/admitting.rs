@@ -38,8 +38,10 @@ impl Supervisor {
         let table = self.pods.table.borrow();
         let stopped = |uid: &String| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
         let mut waiting = Vec::new();
-        for (uid, slot) in &mut self.slots {
-            slot.claim.take_if(|_| stopped(uid));
+        // Both maps have the same keys, and this runs at every change of any pod.
+        for ((uid, slot), entry) in self.slots.iter_mut().zip(table.entries.values()) {
+            debug_assert_eq!(uid, entry.pod.uid());
+            slot.claim.take_if(|_| entry.status.is_terminal());
             slot.after.retain(|other| !stopped(other));
             if slot.wish.borrow().gate == Gate::Shut && !slot.removed() {
                 // Pods that ran before have their place already.
