@@ -7,14 +7,11 @@ use super::{Reported, Resources};
 use crate::config::{self, Config};
 use crate::quantity::Amount;
 
-/// What `kubeReserved` and `systemReserved` keep back, in thousandths. `reservedSystemCPUs` replaces both for CPU.
-fn reserved(config: &Config, resource: &str) -> i64 {
+/// What `kubeReserved` and `systemReserved` keep back. `reservedSystemCPUs` replaces both for CPU.
+pub fn reserved(config: &Config, resource: &str) -> Amount {
     match config.reserved_system_cpus.as_deref().and_then(config::cpu_list) {
-        Some(cpus) if resource == "cpu" => cpus.len() as i64 * 1000,
-        _ => [&config.kube_reserved, &config.system_reserved]
-            .iter()
-            .filter_map(|reserved| reserved.get(resource))
-            .fold(0, |sum, amount| sum.saturating_add(amount.milli())),
+        Some(cpus) if resource == "cpu" => Amount::from_whole(cpus.len() as i64),
+        _ => [&config.kube_reserved, &config.system_reserved].iter().filter_map(|of| of.get(resource)).copied().sum(),
     }
 }
 
@@ -42,11 +39,12 @@ pub fn compute(config: &Config, machine: &Machine, reported: &Reported, listed: 
         threshold.map_or(0, |threshold| threshold.of(total.whole()))
     };
     let allocatable = capacity.iter().map(|(name, total)| {
-        let less =
-            |also: i64| Amount::from_whole((total.whole() - reserved(config, name) / 1000).saturating_sub(also).max(0));
+        let less = |also: i64| {
+            Amount::from_whole((total.whole() - reserved(config, name).milli() / 1000).saturating_sub(also).max(0))
+        };
         let amount = match (name.as_str(), reported.devices.get(name)) {
             (_, Some(devices)) => Amount::from_whole(devices.healthy),
-            ("cpu", _) => Amount::from_milli((total.milli() - reserved(config, name)).max(0)),
+            ("cpu", _) => Amount::from_milli((total.milli() - reserved(config, name).milli()).max(0)),
             ("memory", _) => {
                 less(evicted_below("memory.available", *total).saturating_add(machine.huge_pages.values().sum()))
             }

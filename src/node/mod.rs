@@ -19,6 +19,7 @@ use coracle_proto::cri::{self, Cri};
 use k8s_openapi::api::core::v1::Taint;
 use tokio::sync::watch;
 
+pub use self::capacity::reserved;
 use crate::events::Recorder;
 use crate::quantity::Amount;
 use crate::{api, config};

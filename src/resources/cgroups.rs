@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::demand::Qos;
 use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
 use crate::config::Config;
+use crate::node::reserved;
 use crate::quantity::Amount;
 use crate::spec::PodExt;
 
@@ -133,13 +134,7 @@ fn named(path: &str) -> Name {
 
 fn allocatable(config: &Config, capacity: &BTreeMap<String, Amount>, machine: &Machine) -> Limits {
     let enforced = config.enforce_node_allocatable.iter().any(|entry| entry == "pods");
-    let reserved = |name: &str| -> Amount {
-        [&config.kube_reserved, &config.system_reserved]
-            .iter()
-            .filter_map(|of| of.get(name).filter(|_| enforced))
-            .copied()
-            .sum()
-    };
+    let reserved = |name: &str| if enforced { reserved(config, name) } else { Amount::ZERO };
     let left = |name: &str| capacity.get(name).copied().unwrap_or_default() - reserved(name);
     let pid_max =
         std::fs::read_to_string("/proc/sys/kernel/pid_max").ok().and_then(|text| text.trim().parse::<i64>().ok());
@@ -149,5 +144,21 @@ fn allocatable(config: &Config, capacity: &BTreeMap<String, Amount>, machine: &M
         pids: pid_max.map(|most| most - reserved("pid").whole()),
         hugepages: huge_pages(machine, left),
         ..Limits::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reserved_cpus_replace_the_reserved_amounts_in_the_weight_of_all_pods() {
+        let mut config = Config::default();
+        config.kube_reserved = [("cpu".into(), Amount::from_whole(1))].into();
+        let capacity = [("cpu".into(), Amount::from_whole(8))].into();
+        let weight = |config: &Config| allocatable(config, &capacity, &Machine::default()).cpu_shares;
+        assert_eq!(weight(&config), Some(7 * 1024));
+        config.reserved_system_cpus = Some("0-2".into());
+        assert_eq!(weight(&config), Some(5 * 1024));
     }
 }
