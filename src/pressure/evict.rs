@@ -14,7 +14,7 @@ use super::ranking::{self, Candidate};
 use super::signals::{Resource, Signal};
 use crate::events::Kind;
 use crate::metrics::series::EVICTIONS;
-use crate::pod::Ending;
+use crate::pod::{Ending, folders};
 use crate::resources::Qos;
 use crate::spec::{self, PodExt, StatusExt};
 use crate::volumes;
@@ -100,7 +100,7 @@ impl Guard {
             for container in self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await?.containers {
                 self.cri.runtime.remove_container(cri::RemoveContainerRequest { container_id: container.id }).await?;
             }
-            let logs = self.logs_of(pod);
+            let logs = folders::logs(&self.config, pod);
             tokio::task::spawn_blocking(move || volumes::remove_tree(&logs)).await?
         };
         if let Ok(Err(error)) = tokio::time::timeout(self.config.runtime_request_timeout, remove).await {

@@ -1,13 +1,13 @@
 //! What a pod takes on the node's disks.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::Guard;
+use crate::pod::folders;
 use crate::spec::PodExt;
 use crate::volumes::{self, Footprint};
 
@@ -37,10 +37,6 @@ pub fn of_pod(uid: &str) -> BTreeMap<String, String> {
 }
 
 impl Guard {
-    pub(super) fn logs_of(&self, pod: &Pod) -> PathBuf {
-        self.config.pod_logs_dir.join(format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid()))
-    }
-
     /// The figures of the pod's containers, by name. A runtime that does not answer gives none.
     pub(super) async fn container_stats(&self, pod: &Pod, timeout: Duration) -> BTreeMap<String, cri::ContainerStats> {
         let filter = Some(cri::ContainerStatsFilter { label_selector: of_pod(pod.uid()), ..Default::default() });
@@ -65,7 +61,7 @@ impl Guard {
             found.layers.insert(name, Footprint { bytes, inodes });
         }
         let (logs, names) =
-            (self.logs_of(pod), pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>());
+            (folders::logs(&self.config, pod), pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>());
         let measure = move |name: String| volumes::measure(&logs.join(&name)).ok().map(|footprint| (name, footprint));
         found.logs =
             tokio::task::spawn_blocking(|| names.into_iter().filter_map(measure).collect()).await.unwrap_or_default();

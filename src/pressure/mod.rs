@@ -31,7 +31,6 @@ use crate::config::Config;
 use crate::events::Recorder;
 use crate::node::Node;
 use crate::pod::Pods;
-use crate::resources::is_critical;
 use crate::spec::StatusExt;
 use crate::volumes::Volumes;
 
@@ -42,6 +41,7 @@ pub struct Guard {
     events: Recorder,
     volumes: Volumes,
     sensors: Sensors,
+    evict_static_pods: bool,
     history: Mutex<images::History>,
     image_disk_filled: Notify,
 }
@@ -54,6 +54,7 @@ impl Guard {
         events: Recorder,
         volumes: Volumes,
         sensors: Sensors,
+        evict_static_pods: bool,
     ) -> Self {
         Self {
             config,
@@ -62,6 +63,7 @@ impl Guard {
             events,
             volumes,
             sensors,
+            evict_static_pods,
             history: Mutex::default(),
             image_disk_filled: Notify::new(),
         }
@@ -107,8 +109,8 @@ impl Guard {
     }
 
     fn evictable(&self) -> Vec<Arc<Pod>> {
-        let entries = self.pods.list().into_iter();
-        entries.filter(|entry| !entry.status.is_terminal() && !is_critical(&entry.pod)).map(|entry| entry.pod).collect()
+        let running = self.pods.list().into_iter().filter(|entry| !entry.status.is_terminal());
+        running.map(|entry| entry.pod).filter(|pod| !ranking::is_spared(pod, self.evict_static_pods)).collect()
     }
 
     async fn watch(self: Arc<Self>, node: Node) {
@@ -138,7 +140,7 @@ impl Guard {
             }
             alarms.set(&self, &readings, &judge.memory_headroom(&readings)).await;
             pod_changes.mark_unchanged();
-            let has_pods = self.pods.list().iter().any(|entry| !is_critical(&entry.pod));
+            let has_pods = !self.evictable().is_empty();
             let patience = judge.patience(&readings, now);
             tokio::select! {
                 () = tokio::time::sleep(if has_pods { patience } else { SLOW_TICK }) => {}

@@ -16,6 +16,10 @@ pub struct Candidate {
     pub usage: i64,
 }
 
+pub fn is_spared(pod: &Pod, evict_static_pods: bool) -> bool {
+    if evict_static_pods { resources::has_critical_priority(pod) } else { resources::is_critical(pod) }
+}
+
 /// Pods above their request go before the others; then the lowest priority; then the largest excess.
 /// Inodes and PIDs cannot be requested, so for them priority comes first.
 pub fn first_to_go(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc<Pod>> {
@@ -25,7 +29,7 @@ pub fn first_to_go(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc
         let is_within = excess <= 0 && matches!(resource, Resource::Memory | Resource::Disk);
         (is_within, resources::priority(pod), Reverse(excess))
     };
-    candidates.into_iter().filter(|it| !resources::is_critical(&it.pod)).min_by_key(rank).map(|it| it.pod)
+    candidates.into_iter().min_by_key(rank).map(|it| it.pod)
 }
 
 /// The evicted pod's status message. `usage` is by container.
@@ -67,7 +71,9 @@ mod tests {
                     json!({"metadata": {"name": name}, "spec": {"priority": priority, "containers": [container]}});
                 Candidate { pod: Arc::new(serde_json::from_value(pod).unwrap()), usage }
             });
-            let Some(pod) = first_to_go(candidates.collect(), resource) else { return order };
+            let Some(pod) = first_to_go(candidates.filter(|it| !is_spared(&it.pod, false)).collect(), resource) else {
+                return order;
+            };
             left.retain(|(name, ..)| *name != pod.name());
             order.push(pod.name().to_owned());
         }
@@ -77,5 +83,16 @@ mod tests {
     fn excess_then_priority_decide_and_critical_pods_stay() {
         assert_eq!(order(Resource::Memory), ["a-lot", "a-little", "important", "within"]);
         assert_eq!(order(Resource::Pids), ["within", "a-little", "a-lot", "important"]);
+    }
+
+    #[test]
+    fn a_static_pod_is_spared_unless_the_setting_says_otherwise() {
+        for (fields, spared) in
+            [("", false), ("priority: 2000000000", true), ("priorityClassName: system-node-critical", true)]
+        {
+            let mut pod = crate::spec::pod(&format!("containers: [], {fields}"));
+            pod.metadata.annotations = Some([(crate::spec::SOURCE.into(), "file".into())].into());
+            assert_eq!((is_spared(&pod, false), is_spared(&pod, true)), (true, spared), "{fields}");
+        }
     }
 }

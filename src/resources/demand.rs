@@ -52,7 +52,13 @@ pub fn priority(pod: &Pod) -> i32 {
     pod.spec().priority.unwrap_or(0)
 }
 
-/// Whether the pod is spared by eviction and may preempt others.
+/// No API server has turned a manifest's class into a priority.
+pub fn has_critical_priority(pod: &Pod) -> bool {
+    let class = pod.spec().priority_class_name.as_deref();
+    priority(pod) >= CRITICAL || matches!(class, Some("system-node-critical" | "system-cluster-critical"))
+}
+
+/// Whether the pod is admitted under pressure and may preempt others.
 pub fn is_critical(pod: &Pod) -> bool {
     pod.is_static() || priority(pod) >= CRITICAL
 }

@@ -14,6 +14,7 @@ use super::{runtime, storage};
 use crate::config::{self, Config, Flags, Settings};
 use crate::metrics::Metrics;
 use crate::pod::{Outcome, Pods};
+use crate::pressure::{Guard, Sensors};
 use crate::sources::files::{self, Folder};
 use crate::sources::manifest::{Contents, Reader};
 use crate::sources::{Source, url};
@@ -67,15 +68,11 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
 
     let Kubelet { pods, events, node, cgroups, cpus, storage, .. } = kubelet;
     storage::serve_plugins(&storage.devices, &live, &pods, cpus).await;
-    storage::protect(
-        &live,
-        &cri,
-        &node,
-        &pods,
-        &events,
-        &storage.volumes,
-        (cgroups.tree().clone(), cgroups.kubepods().clone()),
-    );
+    let (tree, kubepods) = (cgroups.tree().clone(), cgroups.kubepods().clone());
+    let sensors = Sensors { tree, kubepods, root_dir: config.root_dir.clone(), image_dir: <_>::default() };
+    let volumes = storage.volumes.clone();
+    Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, settings.evict_static_pods)
+        .start(node.clone());
     let certificate = identity::serving_certificate(&config, client.clone(), node.facts())?;
     let metrics = Metrics::new(live.clone(), cri.clone(), node.clone(), pods.clone(), cgroups, storage.volumes.clone());
     let figures: server::Figures = Box::new(move |path, query| {

@@ -1,13 +1,12 @@
-//! Builds the objects, volumes and devices, and starts what protects the node's memory and disks.
+//! Builds the objects, volumes and devices.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use coracle_proto::cri::Cri;
-use coracle_runtime::cgroups::{Name, Tree};
 
+use super::STATE;
 use crate::api;
 use crate::config::{self, Settings};
 use crate::events::Recorder;
@@ -15,10 +14,7 @@ use crate::node::Node;
 use crate::objects::Objects;
 use crate::plugins::{Devices, ExclusiveCpus};
 use crate::pod::Pods;
-use crate::pressure::{Guard, Sensors};
 use crate::volumes::Volumes;
-
-const STATE: &str = "/var/lib/coracle";
 
 #[derive(Clone)]
 pub struct Storage {
@@ -57,21 +53,6 @@ pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods
     if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, cpus)).await {
         tracing::error!("plugins cannot reach this node: {error:#}");
     }
-}
-
-/// Starts eviction and image garbage collection.
-pub fn protect(
-    config: &config::Live,
-    cri: &Cri,
-    node: &Node,
-    pods: &Pods,
-    events: &Recorder,
-    volumes: &Volumes,
-    (tree, kubepods): (Tree, Name),
-) {
-    let config = config.borrow().clone();
-    let sensors = Sensors { tree, kubepods, root_dir: config.root_dir.clone(), image_dir: <_>::default() };
-    Guard::new(config, cri.clone(), pods.clone(), events.clone(), volumes.clone(), sensors).start(node.clone());
 }
 
 async fn prune_offline_copy(objects: Objects, pods: Pods) {

@@ -5,6 +5,7 @@ mod changes;
 mod leftovers;
 mod mirrors;
 mod resizing;
+mod reviving;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -98,6 +99,7 @@ impl Supervisor {
         loop {
             let wake = self.admit().await;
             self.resize();
+            self.revive();
             self.weigh().await;
             tokio::select! {
                 Some(update) = updates.recv() => self.apply(update),
