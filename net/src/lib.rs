@@ -12,7 +12,7 @@ mod pod;
 mod record;
 
 pub use bridge::links::loopback_up;
-pub use bridge::nftables::ensure_chain;
+pub use bridge::nftables::{ensure_chain, remove_chain};
 pub use error::Error;
 pub use network::{Network, Options};
 pub use pod::{Dns, PodNetwork, PortMapping, Protocol};

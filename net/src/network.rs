@@ -101,6 +101,18 @@ impl Network {
         self.way().map(drop).map_err(|error| error.to_string())
     }
 
+    /// Describes the network that a pod would get, or says what it lacks. Nothing on the host changes.
+    pub async fn try_out(&self) -> Result<String, Error> {
+        match self.way() {
+            Ok(Way::Cni(chain)) => Ok(format!("CNI, with {}", self.plugins("trial").installed(&chain)?.join(", "))),
+            // The cluster gives the range once the node has registered.
+            Ok(Way::Bridge(_)) | Err(Error::NoSubnet) => {
+                crate::bridge::trial::run(DEFAULT_SUBNET).await.map(|()| "the built-in bridge".into())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// The configuration is read at each use, so it is never stale.
     fn way(&self) -> Result<Way, Error> {
         let options = &self.0.options;

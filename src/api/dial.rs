@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use http::{Request, Response, Uri};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
@@ -51,6 +52,14 @@ impl Login {
             anyhow::Ok(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)
         };
         read.await.with_context(|| format!("kubeconfig {}", self.kubeconfig.display()))
+    }
+
+    /// One request on a connection of its own, with no retry.
+    pub async fn get_once(&self, path: &str) -> Result<Response<bytes::Bytes>> {
+        let answer = self.dial().await?.sender.oneshot(Request::get(path).body(Body::empty())?).await;
+        let (head, body) = answer.map_err(anyhow::Error::from_boxed)?.into_parts();
+        let body = Limited::new(body, crate::yaml::SIZE_LIMIT).collect().await.map_err(anyhow::Error::from_boxed)?;
+        Ok(Response::from_parts(head, body.to_bytes()))
     }
 
     pub(super) async fn dial(&self) -> Result<Link> {

@@ -21,12 +21,14 @@ pub enum Command {
     /// List the stored images
     #[command(alias = "ls", after_help = "Example:\n  coracle images list -o json")]
     List {
+        /// A table for people, or JSON for programs
         #[arg(short, long, value_enum, default_value = "table")]
         output: Format,
     },
     /// Pull images, with the mirrors of registries.yaml and the logins of the node's config.json
     #[command(after_help = "Example:\n  coracle images pull busybox:1.36")]
     Pull {
+        /// Names, such as busybox:1.36
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
@@ -56,12 +58,14 @@ pub enum Command {
         /// Ask no registry for the original layers, so the digests change
         #[arg(long)]
         offline: bool,
+        /// Names, such as busybox:1.36
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
     /// Remove images with all of their names; running containers keep their files
     #[command(alias = "rm", after_help = "Example:\n  coracle images remove busybox:1.36")]
     Remove {
+        /// Names, such as busybox:1.36
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },

@@ -1,8 +1,12 @@
 //! The command line.
 
 mod check;
+mod doctor;
 mod images;
 mod local;
+mod manual;
+mod node_flags;
+mod reset;
 mod run;
 mod runtime;
 
@@ -11,7 +15,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{self, Flags};
 use crate::{footprint, host, wiring};
@@ -21,7 +25,8 @@ use crate::{footprint, host, wiring};
 #[command(
     name = "coracle",
     args_conflicts_with_subcommands = true,
-    after_help = "Example:\n  coracle --pod-manifest-path=/etc/coracle/manifests"
+    after_help = "The exit code is 0 for success, 1 for a failure and 2 for a wrong command line.\n\n\
+                  Example:\n  coracle --config=/etc/coracle/kubelet.yaml"
 )]
 struct Line {
     #[command(subcommand)]
@@ -47,11 +52,29 @@ enum Command {
     #[command(flatten)]
     Local(local::Command),
     /// Work with the image store
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  coracle images list")]
     Images(images::Command),
     /// Serve the CRI socket alone, with no kubelet
-    #[command(after_help = "Example:\n  coracle runtime & crictl --runtime-endpoint unix:///run/coracle/cri.sock ps")]
+    #[command(
+        after_help = "The socket is /run/coracle/cri.sock.\n\nExample:\n  coracle runtime --cgroup-driver systemd"
+    )]
     Runtime(runtime::Arguments),
+    /// Check the kernel, cgroups, disk, ports, network, clock and API server, and say how to mend each fault
+    #[command(after_help = "The exit code is 1 if there is a fault. Warnings leave it at 0.\n\n\
+                            Examples:\n  coracle doctor\n  coracle doctor -o json -- --config=/etc/coracle/kubelet.yaml")]
+    Doctor(doctor::Arguments),
+    /// Remove every pod and undo a stopped node: its processes, mounts, cgroups, network, state and images
+    #[command(
+        after_help = "Configuration, manifests, certificates and the data of hostPath and persistent volumes stay.\n\n\
+                            Example:\n  coracle reset --keep-images"
+    )]
+    Reset(reset::Arguments),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  coracle completions bash")]
+    Completions(manual::Completions),
+    /// Write the manual pages into a folder
+    #[command(after_help = "Example:\n  coracle man /usr/local/share/man/man1")]
+    Man(manual::Pages),
 }
 
 pub fn main() -> ExitCode {
@@ -82,12 +105,22 @@ pub fn main() -> ExitCode {
 async fn dispatch(line: Line) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
     match line.command {
-        None => wiring::node::run(line.flags).await,
+        None => {
+            // A second node is about to be refused.
+            if !node_flags::node_is_running() && rustix::process::geteuid().is_root() {
+                line.flags.remember();
+            }
+            wiring::node::run(line.flags).await
+        }
         Some(Command::Run(arguments)) => run::run(arguments).await,
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Local(command)) => local::run(command).await,
         Some(Command::Images(command)) => images::run(command).await.map(done),
         Some(Command::Runtime(arguments)) => runtime::run(arguments).await.map(done),
+        Some(Command::Doctor(arguments)) => doctor::run(arguments).await,
+        Some(Command::Reset(arguments)) => reset::run(arguments).await,
+        Some(Command::Completions(arguments)) => manual::completions(&arguments, Line::command()).map(done),
+        Some(Command::Man(arguments)) => manual::pages(&arguments, Line::command()).map(done),
     }
 }
 
@@ -104,4 +137,30 @@ fn print_version() -> ExitCode {
 /// Unlike `print!`, a closed pipe is an error and no panic.
 fn print(text: std::fmt::Arguments) -> std::io::Result<()> {
     std::io::stdout().write_fmt(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_examples(command: &clap::Command, name: &str) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let examples: Vec<_> = help.lines().skip_while(|line| !line.starts_with("Example")).skip(1).collect();
+        assert!(!examples.is_empty(), "{name} has no example");
+        for example in examples {
+            assert!(example.trim().starts_with(name), "{example:?} is no example of {name}");
+            Line::try_parse_from(example.split_whitespace()).map_err(|error| format!("{example}: {error}")).unwrap();
+        }
+        assert!(command.get_about().is_some(), "{name} has no summary");
+        for argument in command.get_arguments().filter(|argument| !argument.is_hide_set()) {
+            assert!(argument.get_help().is_some(), "{name} does not explain {}", argument.get_id());
+        }
+        command.get_subcommands().for_each(|inner| check_examples(inner, &format!("{name} {}", inner.get_name())));
+    }
+
+    #[test]
+    fn every_command_explains_itself_with_an_example_that_parses() {
+        Line::command().debug_assert();
+        check_examples(&Line::command(), "coracle");
+    }
 }

@@ -27,6 +27,12 @@ impl Flags {
     }
 }
 
+impl FromIterator<(&'static str, Vec<String>)> for Flags {
+    fn from_iter<T: IntoIterator<Item = (&'static str, Vec<String>)>>(flags: T) -> Self {
+        Self(flags.into_iter().collect())
+    }
+}
+
 impl clap::FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut flags = Self::default();

@@ -7,6 +7,7 @@ pub mod duration;
 mod flags;
 mod gates;
 mod reload;
+mod remembered;
 mod resolve;
 mod schema;
 mod settings;

@@ -108,7 +108,8 @@ impl Settings {
         }
     }
 
-    pub(super) fn current() -> Result<(Self, Vec<String>)> {
+    /// What the file says now, with its warnings.
+    pub fn current() -> Result<(Self, Vec<String>)> {
         if Path::new(SETTINGS_FILE).exists() { Self::read(Path::new(SETTINGS_FILE)) } else { Ok(<_>::default()) }
     }
 

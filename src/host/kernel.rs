@@ -3,8 +3,10 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
-use rustix::mount::MountPropagationFlags;
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, CWD, statat};
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags, OpenTreeFlags, UnmountFlags, open_tree};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::{debug, warn};
 
@@ -82,19 +84,49 @@ fn share(folder: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
+/// Takes away the mount that `share` made, which shows the very folder that it covers.
+fn unshare(folder: &Path) -> std::io::Result<()> {
+    let Ok(folder) = folder.canonicalize() else { return Ok(()) };
+    let Some((parent, name)) = folder.parent().zip(folder.file_name()) else { return Ok(()) };
+    // A copy of the parent's mount alone has nothing mounted over the folder.
+    let bare = open_tree(CWD, parent, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    let (covered, shown) = (statat(&bare, name, AtFlags::empty())?, statat(CWD, &folder, AtFlags::empty())?);
+    if (covered.st_dev, covered.st_ino) != (shown.st_dev, shown.st_ino) {
+        return Ok(());
+    }
+    match rustix::mount::unmount(&folder, UnmountFlags::NOFOLLOW) {
+        // It is no mount, or one that someone else still uses.
+        Ok(()) | Err(Errno::INVAL | Errno::BUSY) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The host's own iptables knows its mode. `action` fails if it has been done already. False if there is no iptables.
+fn ask_iptables(action: &str) -> bool {
+    let run = |program| {
+        let mut command = Command::new(program);
+        let output = command.args(["-w", "5", "-t", "mangle", action, HINT_CHAIN]).stdin(Stdio::null()).output();
+        output.inspect(|output| debug!("{program} {action} {HINT_CHAIN}: {output:?}")).is_ok()
+    };
+    let found = run("iptables");
+    if found {
+        run("ip6tables");
+    }
+    found
+}
+
 /// kube-proxy and network add-ons look for this chain to choose between iptables-legacy and iptables-nft.
 pub fn make_hint_chains() {
-    // The host's own iptables knows its mode. It fails if the chain is there already.
-    let make = |program| {
-        let mut command = Command::new(program);
-        command.args(["-w", "5", "-t", "mangle", "-N", HINT_CHAIN]).stdin(Stdio::null()).output()
-    };
-    match make("iptables") {
-        Ok(output) => debug!("iptables -N {HINT_CHAIN}: {output:?}; ip6tables: {:?}", make("ip6tables")),
-        Err(_) => {
-            if let Err(cause) = coracle_net::ensure_chain("mangle", HINT_CHAIN) {
-                warn!("cannot make the chain {HINT_CHAIN}: {cause}");
-            }
-        }
+    if !ask_iptables("-N")
+        && let Err(cause) = coracle_net::ensure_chain("mangle", HINT_CHAIN)
+    {
+        warn!("cannot make the chain {HINT_CHAIN}: {cause}");
     }
+}
+
+/// Removes the hint chains and the root folder's mount. The kernel's settings stay until the next boot.
+pub fn undo(config: &Config) -> Result<()> {
+    ask_iptables("-X");
+    coracle_net::remove_chain("mangle", HINT_CHAIN).with_context(|| format!("cannot remove the chain {HINT_CHAIN}"))?;
+    unshare(&config.root_dir).with_context(|| format!("cannot unmount {}", config.root_dir.display()))
 }

@@ -10,7 +10,7 @@ mod systemd;
 
 use anyhow::Result;
 
-pub use kernel::check;
+pub use kernel::{check, undo};
 pub use logging::{configure_logging, init_logging, set_verbosity};
 pub use systemd::notify_ready;
 

@@ -31,7 +31,7 @@ impl Cgroups {
     /// Makes the tree's upper groups. It is capped at the node's `capacity` less the reservations.
     pub async fn open(config: &Config, driver: Driver, capacity: &BTreeMap<String, Amount>) -> anyhow::Result<Self> {
         let tree = Tree::open(driver).context("cannot use this host's cgroups")?;
-        let kubepods = named(config.cgroup_root.as_deref().unwrap_or_default()).child("kubepods");
+        let kubepods = kubepods(config);
         let host = nix::sys::sysinfo::sysinfo()?;
         let mut machine = Machine {
             memory: host.ram_total().cast_signed(),
@@ -122,6 +122,11 @@ impl Cgroups {
     pub async fn dismantle(&self) -> io::Result<()> {
         if self.per_pod && self.pod_uids().is_empty() { self.tree.remove(&self.kubepods).await } else { Ok(()) }
     }
+}
+
+/// The group above all pods.
+pub fn kubepods(config: &Config) -> Name {
+    named(config.cgroup_root.as_deref().unwrap_or_default()).child("kubepods")
 }
 
 /// A configured path, as `/a/b` or as systemd's `/a.slice/a-b.slice`.

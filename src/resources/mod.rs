@@ -5,7 +5,7 @@ mod cpus;
 mod demand;
 mod sizing;
 
-pub use cgroups::Cgroups;
+pub use cgroups::{Cgroups, kubepods};
 pub use cpus::Cpus;
 pub use demand::{Qos, has_critical_priority, is_critical, limit, limits, priority, request, requests};
 pub use sizing::{Limits, container_resources, pod_limits};

@@ -42,6 +42,22 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()
     blocking(move || remove_rest(&pod)).await
 }
 
+/// Takes a pod's volumes down when no driver is left to ask: theirs are only unmounted. It blocks.
+pub fn abandon(root: &Path, uid: &str) -> Result<()> {
+    let pod = PodFolder::new(root, uid)?;
+    let Some(remaining) = remove_own(&pod)? else { return Ok(()) };
+    for placement in remaining.csi {
+        release(&placement.target())?;
+        if let Some(note) = placement.read()?
+            && !placement.is_shared(&note)?
+        {
+            release(&placement.staging(&note))?;
+        }
+    }
+    remaining.flex.iter().try_for_each(|(_, target)| release(target))?;
+    remove_rest(&pod)
+}
+
 /// Takes down all that needs no driver. Returns `None` if that was everything.
 fn remove_own(pod: &PodFolder) -> Result<Option<Remaining>> {
     tree::unmount_and_remove(&pod.sub_paths())?;

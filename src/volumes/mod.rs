@@ -35,6 +35,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
+pub use self::clean_up::abandon;
 use self::layout::PodFolder;
 pub use self::locks::Locks;
 use self::pod::{Attached, Site};

@@ -37,7 +37,7 @@ pub struct Options {
     pub root: PathBuf,
     /// Mirrors, rewrites, logins and CAs. It is read for each pull, and may be missing.
     pub registries_file: PathBuf,
-    /// Archives in this folder are loaded and pinned.
+    /// Archives in this folder are loaded and pinned. Empty: there is none.
     pub import_folder: PathBuf,
 }
 

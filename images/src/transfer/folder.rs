@@ -18,6 +18,9 @@ impl Store {
     /// Follows the import folder for good. `caught_up` is called whenever all that it holds has been dealt with.
     pub async fn watch_import_folder(&self, caught_up: impl Fn()) {
         let folder = &self.options().import_folder;
+        if folder.as_os_str().is_empty() {
+            return caught_up();
+        }
         // Archives that failed are tried again only when they change.
         let mut failed = BTreeMap::new();
         let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024]));

@@ -41,13 +41,13 @@ fn index(name: &str) -> io::Result<u32> {
 }
 
 /// A connection in the calling thread's namespace. It closes with its handle.
-fn open() -> io::Result<Handle> {
+pub(super) fn open() -> io::Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     tokio::spawn(connection);
     Ok(handle)
 }
 
-fn errno(error: rtnetlink::Error) -> io::Error {
+pub(super) fn errno(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(message) => message.to_io(),
         other => io::Error::other(other),

@@ -7,6 +7,7 @@ pub mod links;
 mod netfilter;
 pub mod nftables;
 mod rules;
+pub mod trial;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

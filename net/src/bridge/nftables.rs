@@ -181,8 +181,8 @@ fn transact(family: c_int, steps: &[(c_int, Attributes)]) -> io::Result<()> {
     let mut batch = edge(libc::NFNL_MSG_BATCH_BEGIN);
     for (at, (step, attributes)) in steps.iter().enumerate() {
         // Errors are answered in order and unasked, so the last step's acknowledgement speaks for all.
-        let flags =
-            if *step == libc::NFT_MSG_DELTABLE { 0 } else { CREATE } | if at + 1 == steps.len() { ACK } else { 0 };
+        let flags = if matches!(*step, libc::NFT_MSG_DELTABLE | libc::NFT_MSG_DELCHAIN) { 0 } else { CREATE }
+            | if at + 1 == steps.len() { ACK } else { 0 };
         batch.extend(request(*step, flags, family, attributes));
     }
     batch.extend(edge(libc::NFNL_MSG_BATCH_END));
@@ -214,6 +214,18 @@ pub fn ensure_chain(table: &str, chain: &str) -> io::Result<()> {
     for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
         if !found(libc::NFT_MSG_GETCHAIN, family, &chain)? {
             transact(family, &[(libc::NFT_MSG_NEWTABLE, table.clone()), (libc::NFT_MSG_NEWCHAIN, chain.clone())])?;
+        }
+    }
+    Ok(())
+}
+
+/// Undoes [`ensure_chain`]. The tables stay, since others share them. It blocks.
+pub fn remove_chain(table: &str, chain: &str) -> io::Result<()> {
+    let chain = attributes().text(1, table).text(3, chain);
+    for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
+        // A kernel that cannot be asked has no such chain.
+        if found(libc::NFT_MSG_GETCHAIN, family, &chain).unwrap_or(false) {
+            transact(family, &[(libc::NFT_MSG_DELCHAIN, chain.clone())])?;
         }
     }
     Ok(())

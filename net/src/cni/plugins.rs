@@ -71,10 +71,20 @@ impl Plugins<'_> {
         outcome
     }
 
+    fn find(&self, plugin: &str) -> Result<PathBuf, Error> {
+        let path = self.folders.iter().map(|folder| folder.join(plugin)).find(|path| path.is_file());
+        path.ok_or_else(|| Error::NoPlugin { plugin: plugin.into(), folders: self.folders.into() })
+    }
+
+    /// The names of the chain's programs, if all are installed.
+    pub fn installed<'c>(&self, chain: &'c Chain) -> Result<Vec<&'c str>, Error> {
+        let named = chain.plugins.iter().flat_map(|plugin| [program(plugin), program(&plugin["ipam"])]);
+        named.filter(|name| !name.is_empty()).map(|name| self.find(name).map(|_| name)).collect()
+    }
+
     async fn call(&self, command: &'static str, input: Value, pod: &PodNetwork, log: &Log) -> Result<Vec<u8>, Error> {
         let plugin = program(&input);
-        let path = self.folders.iter().map(|folder| folder.join(plugin)).find(|path| path.is_file());
-        let path = path.ok_or_else(|| Error::NoPlugin { plugin: plugin.into(), folders: self.folders.into() })?;
+        let path = self.find(plugin)?;
         let run = async {
             let mut program = Command::new(path);
             program.env("CNI_COMMAND", command).env("CNI_CONTAINERID", &pod.id).env("CNI_NETNS", &pod.netns);

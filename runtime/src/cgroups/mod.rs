@@ -96,6 +96,24 @@ impl Tree {
         layout::get().is_v2()
     }
 
+    /// Whether the host offers the controller, such as `memory`.
+    pub fn has_controller(&self, controller: &str) -> bool {
+        layout::get().of(controller).is_some_and(|hierarchy| {
+            let offered = || std::fs::read_to_string(hierarchy.mount.join("cgroup.controllers")).unwrap_or_default();
+            !hierarchy.is_v2() || offered().split_whitespace().any(|name| name == controller)
+        })
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        let refuses = |mount| rustix::fs::access(mount, rustix::fs::Access::WRITE_OK) == Err(rustix::io::Errno::ROFS);
+        layout::get().hierarchies.iter().any(|hierarchy| refuses(&hierarchy.mount))
+    }
+
+    /// Whether a process runs in the group or beneath it.
+    pub fn has_processes(&self, name: &Name) -> bool {
+        self.group(name).is_ok_and(|group| !group.processes().is_empty())
+    }
+
     /// The group's path, as CRI's `cgroup_parent` wants it.
     pub fn cgroup_parent(&self, name: &Name) -> String {
         name.path(self.driver)

@@ -13,6 +13,7 @@ use crate::spec::SOURCE;
 pub struct Arguments {
     #[command(flatten)]
     pod: PodName,
+    /// A table for people, or JSON for programs
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
 }

@@ -37,6 +37,7 @@ pub struct Arguments {
     /// Give the command a terminal
     #[arg(short, long, requires = "stdin")]
     tty: bool,
+    /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-pub use table::{Format, Table};
+pub use table::{Format, Table, escaped};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -12,6 +12,7 @@ pub struct Arguments {
     /// List only this namespace
     #[arg(short, long)]
     namespace: Option<String>,
+    /// A table for people, or JSON for programs
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
 }

@@ -30,9 +30,7 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: &[&str]) {
-        let escape =
-            |letter: char| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() };
-        self.rows.push(cells.iter().map(|cell| cell.trim_end().chars().map(escape).collect()).collect());
+        self.rows.push(cells.iter().map(|cell| escaped(cell)).collect());
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,6 +54,13 @@ impl fmt::Display for Table {
         }
         Ok(())
     }
+}
+
+/// The text on one line, with nothing in it that could steer a terminal.
+pub fn escaped(text: &str) -> String {
+    let escape =
+        |letter: char| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() };
+    text.trim_end().chars().map(escape).collect()
 }
 
 /// How long ago an RFC 3339 time was, or nothing if it is none.

@@ -23,6 +23,7 @@ pub struct Arguments {
     /// Show it anew each second
     #[arg(short, long)]
     watch: bool,
+    /// A table for people, or JSON for programs
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
 }
