@@ -4,6 +4,7 @@
 //! `plan`, start the `steps`, work out the `status`, and leave it to `report` to tell the API server. `plan` and
 //! `status` are pure, and share `progress`. `translate` turns specs into CRI's terms. Others read the `table`.
 
+mod birth;
 pub mod folders;
 mod id_ranges;
 mod last_words;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coracle_proto::cri::{self, RuntimeService, label};
 use coracle_proto::{Code, Status};
@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, LinuxContainerUser, Pod, PodStatus};
 
 use super::seen::{Exit, Run, Sandbox, Seen, State};
-use super::{last_words, translate};
+use super::{birth, last_words, translate};
 use crate::resources::Limits;
 use crate::spec::{PodExt, StatusExt};
 
@@ -31,6 +31,8 @@ pub async fn observe(
 
     let attempt = |sandbox: &cri::PodSandbox| sandbox.metadata.as_ref().map_or(0, |metadata| metadata.attempt);
     sandboxes.sort_by_key(|sandbox| Reverse((attempt(sandbox), sandbox.created_at)));
+    let ready = sandboxes.first().filter(|newest| newest.state() == cri::PodSandboxState::Ready);
+    seen.began = seen.began.or_else(|| birth::read(&ready?.annotations));
     let sandboxes = sandboxes.into_iter().map(|listed| Sandbox {
         attempt: attempt(&listed),
         ready: listed.state() == cri::PodSandboxState::Ready,
@@ -105,8 +107,11 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: String, now:
             noticed: now,
         }),
     };
+    let starting = Duration::from_nanos(status.started_at.saturating_sub(status.created_at).try_into().unwrap_or(0));
+    let created = birth::read(&status.annotations).filter(|_| matches!(state, State::Running { .. }));
     let metadata = status.metadata.unwrap_or_default();
     Run {
+        began: created.map(|created| now.min(created + starting)),
         id: status.id,
         name: metadata.name,
         attempt: metadata.attempt,

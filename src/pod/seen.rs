@@ -16,6 +16,8 @@ pub struct Seen {
     pub runs: Vec<Run>,
     /// The pod's addresses. They outlast its sandbox.
     pub ips: Vec<String>,
+    /// When the pod came to the node, as its ready sandbox tells.
+    pub began: Option<Instant>,
     /// Its cgroup and devices are in place.
     pub prepared: bool,
     /// Its volumes are in place.
@@ -69,6 +71,8 @@ pub struct Run {
     /// Of the parts of the spec whose change needs a restart. Empty when it is not known.
     pub hash: String,
     pub state: State,
+    /// When it started, if it runs and tells.
+    pub began: Option<Instant>,
     pub image: String,
     pub image_id: String,
     pub user: Option<LinuxContainerUser>,

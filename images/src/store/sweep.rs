@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::files::{self, Lock};
 use super::index::{INDEX, Index};
@@ -15,6 +15,8 @@ use crate::error::{At, Result};
 
 /// How long the downloads of an interrupted pull wait for another attempt.
 const RESUME_WITHIN: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A claim that seems older was made before the clock was set.
+const BELIEVABLE_AGE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What becomes of interrupted transfers.
 #[derive(Clone, Copy, PartialEq)]
@@ -110,10 +112,8 @@ impl Store {
         for (name, path) in files::list(&self.path(CLAIMS))? {
             // A transfer removes its claim without the lock.
             let Ok(idle) = Lock::try_exclusive(&path) else { continue };
-            // A claim from the future, after the clock was set back, counts as new.
-            let age = fs::metadata(&path).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
             let finished = index.images.iter().any(|image| name.starts_with(image.content.config.digest.hex()));
-            let given_up = finished || unfinished == Unfinished::Drop || age.is_some_and(|age| age > RESUME_WITHIN);
+            let given_up = finished || unfinished == Unfinished::Drop || age(&path) > RESUME_WITHIN;
             match files::load::<Vec<Digest>>(&path) {
                 Ok(Some(digests)) if idle.is_none() || !given_up => {
                     claimed.extend(digests.iter().map(|digest| digest.hex().to_owned()));
@@ -135,6 +135,15 @@ impl Store {
     }
 }
 
+/// After a jump of the clock, a claim's time begins again.
+fn age(claim: &Path) -> Duration {
+    let age = fs::metadata(claim).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+    age.filter(|age| *age < BELIEVABLE_AGE).unwrap_or_else(|| {
+        fs::File::open(claim).and_then(|file| file.set_modified(SystemTime::now())).ok();
+        Duration::ZERO
+    })
+}
+
 /// The layers and documents of all images.
 fn named_by(index: &Index) -> HashSet<String> {
     let digests = index.images.iter().map(|image| &image.content).flat_map(|content| {
@@ -146,4 +155,20 @@ fn named_by(index: &Index) -> HashSet<String> {
 
 fn is_unfinished_index(name: &str) -> bool {
     name.starts_with(INDEX) && name.ends_with(".new")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jump_of_the_clock_does_not_age_a_claim() {
+        let (claim, now) = (tempfile::NamedTempFile::new().unwrap(), SystemTime::now());
+        let expired = [now - RESUME_WITHIN * 2, SystemTime::UNIX_EPOCH, now + BELIEVABLE_AGE].map(|made| {
+            claim.as_file().set_modified(made).unwrap();
+            age(claim.path()) > RESUME_WITHIN
+        });
+        assert_eq!(expired, [true, false, false]);
+        assert!(claim.as_file().metadata().unwrap().modified().unwrap() <= SystemTime::now());
+    }
 }

@@ -73,6 +73,8 @@ pub struct Job {
     pub sandboxes: Vec<Sandbox>,
     pub runs: Vec<Run>,
     pub ips: Vec<String>,
+    /// When the pod came to the node.
+    pub began: Instant,
     /// Cancelled when the pod ends. Waits give way to it; a call that makes something is seen through.
     pub ending: CancellationToken,
 }

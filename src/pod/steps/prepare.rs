@@ -11,7 +11,7 @@ use super::{Done, Failure, Job, Outcome, blocking};
 use crate::events::Kind;
 use crate::metrics::series::CGROUP_OPERATION;
 use crate::pod::translate::{self, Placement};
-use crate::pod::{folders, id_ranges};
+use crate::pod::{birth, folders, id_ranges};
 use crate::resources;
 use crate::spec::PodExt;
 
@@ -87,7 +87,8 @@ impl Job {
                 "hostUsers: false needs user namespaces, which the runtime handler {:?} does not support",
                 placement.handler
             );
-            let (config, warnings) = translate::sandbox(pod, attempt, &placement, &with.config())?;
+            let (mut config, warnings) = translate::sandbox(pod, attempt, &placement, &with.config())?;
+            birth::note(&mut config.annotations, self.began);
             for (reason, message) in warnings {
                 with.events.pod(pod, Kind::Warning, reason, message);
             }

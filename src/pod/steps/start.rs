@@ -11,8 +11,8 @@ use k8s_openapi::api::core::v1::Container;
 
 use super::{Done, Failure, Job, Outcome, because, blocking};
 use crate::events::Kind;
-use crate::pod::folders;
 use crate::pod::translate::{self, Surroundings};
+use crate::pod::{birth, folders};
 use crate::spec::{Member, PodExt};
 use crate::{probes, volumes};
 
@@ -157,6 +157,7 @@ impl Job {
         config.devices = devices.into_iter().chain(grants.devices).collect();
         config.cdi_devices = grants.cdi_devices;
         config.annotations = grants.annotations.into_iter().chain(config.annotations).collect();
+        birth::note(&mut config.annotations, Instant::now());
         let resources = Some(with.container_resources(pod, container));
         config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });
         Ok(config)

@@ -51,6 +51,7 @@ impl Worker {
             sandboxes: self.seen.sandboxes.clone(),
             runs: self.seen.runs.clone(),
             ips: self.seen.ips.clone(),
+            began: self.began(),
             ending: self.ending.clone(),
         };
         let task = self.tasks.spawn(job.run(step.clone()));

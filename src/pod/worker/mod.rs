@@ -48,8 +48,8 @@ pub struct Worker {
     ended: Option<Ending>,
     refusal: Option<Refusal>,
     arrived: Instant,
-    /// How long the pod had been on the node when this worker began.
-    earlier_life: Duration,
+    /// When the pod came to the node, as far as its status tells.
+    started: Instant,
     /// Until the pod is first Ready: when its latest step ended. None for a pod that was found running.
     first_start: Option<Instant>,
     /// Those that the pod table has yet to get.
@@ -104,9 +104,11 @@ impl Worker {
         findings: mpsc::UnboundedSender<(String, Finding)>,
     ) -> Self {
         let (status, arrived) = (standing.borrow().status.clone(), Instant::now());
+        // A start before the pod's creation was noted by a clock that was not set.
+        let created = wish.pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0);
         Self {
             seen: observe::remember(&status, arrived),
-            earlier_life: status.start_time.as_ref().map_or(Duration::ZERO, |start| age(start.0)),
+            started: status.start_time.as_ref().map_or(arrived, |start| instant_of(start.0.max(created))),
             holdings: Holdings::default(),
             tasks: JoinSet::new(),
             underway: HashMap::new(),
@@ -131,6 +133,10 @@ impl Worker {
 
     fn status(&self) -> Arc<PodStatus> {
         self.standing.borrow().status.clone()
+    }
+
+    fn began(&self) -> Instant {
+        self.seen.began.unwrap_or(self.started)
     }
 
     async fn first_look(&mut self) {
@@ -214,7 +220,7 @@ impl Worker {
     /// Ends a pod that is past its active deadline; otherwise says when that is.
     fn mind_deadline(&mut self, now: Instant) -> Option<Instant> {
         let allowed = self.wish.pod.spec().active_deadline_seconds.filter(|_| self.seen.end.is_none())?;
-        let deadline = self.arrived + seconds(allowed).saturating_sub(self.earlier_life);
+        let deadline = self.began() + seconds(allowed);
         if now < deadline {
             return Some(deadline);
         }
@@ -270,7 +276,8 @@ impl Worker {
     }
 }
 
-/// How long ago a moment was. A clock that has been set back makes it no time at all.
-fn age(moment: Timestamp) -> Duration {
-    Timestamp::now().duration_since(moment).try_into().unwrap_or_default()
+/// For a past moment that only the wall clock has noted. A clock that has been set back makes it the present.
+fn instant_of(moment: Timestamp) -> Instant {
+    let (now, age) = (Instant::now(), Timestamp::now().duration_since(moment).try_into().unwrap_or_default());
+    now.checked_sub(age).unwrap_or(now)
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Worker, age};
+use super::{Worker, instant_of};
 use crate::pod::plan::Verdict;
 use crate::pod::seen::{State, StopReason};
 use crate::probes::{Finding, Prober};
@@ -23,14 +23,13 @@ impl Worker {
             if seen.is_starting(&run.name) || self.probers.contains_key(&run.id) {
                 continue;
             }
-            let now = tokio::time::Instant::now();
             let prober = Prober {
                 target: self.with.target(pod, &seen.ips, container, run.id.clone()),
                 pod_uid: pod.uid().to_owned(),
                 pods: self.pods.clone(),
                 events: self.with.events.clone(),
                 findings: self.findings.clone(),
-                began: now.checked_sub(age(since)).unwrap_or(now),
+                began: run.began.unwrap_or_else(|| instant_of(since)).into(),
                 ending: self.ending.clone(),
             };
             let task = tokio::spawn(prober.run(run.startup_passed, run.readiness_passed));
