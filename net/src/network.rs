@@ -178,7 +178,10 @@ impl Network {
             Found::Nothing => return Ok(()),
             Found::Whole(Attachment::Bridge(_), _) => {}
             Found::Whole(Attachment::Cni { pod, chain }, result) => {
-                self.plugins(id).delete(&chain, &pod, result).await?
+                self.plugins(id).delete(&chain, &pod, result).await?;
+                if self.0.inherited.iter().any(|inherited| inherited == id) {
+                    chain.free_nameless_addresses().await;
+                }
             }
             Found::Damaged => {
                 warn!("{} is damaged; the pod is taken off the current network", records.path(id, "json").display());
@@ -187,6 +190,7 @@ impl Network {
                     if let Err(cause) = self.plugins(id).delete(&chain, &pod, None).await {
                         warn!("sandbox {id} may keep its address: {cause}");
                     }
+                    chain.free_nameless_addresses().await;
                 }
             }
         }

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::host_local;
 use crate::{Error, PodNetwork};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -84,6 +85,13 @@ impl Chain {
             input["prevResult"] = previous.clone();
         }
         input
+    }
+
+    /// Frees the addresses that no DEL can, after a power cut.
+    pub async fn free_nameless_addresses(&self) {
+        let named = self.plugins.iter().find_map(|plugin| plugin["ipam"]["dataDir"].as_str());
+        let folder = Path::new(named.unwrap_or(host_local::DEFAULT_FOLDER)).join(&self.name);
+        let _ = tokio::task::spawn_blocking(move || host_local::free_empty_leases(&folder)).await;
     }
 
     /// DEL is given ADD's result from version 0.4.0 on.

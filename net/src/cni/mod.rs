@@ -1,6 +1,7 @@
 //! The calling side of the Container Network Interface.
 
 mod chain;
+mod host_local;
 mod plugins;
 #[cfg(test)]
 mod tests;
