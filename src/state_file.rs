@@ -1,8 +1,8 @@
-//! Small JSON files that must be whole after a power cut. Both calls block.
+//! Small JSON files that must be whole after a power cut. All calls block.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -26,11 +26,34 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     }
     let folder = path.parent().unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(bytes)?;
-    draft.as_file().sync_data()?;
-    draft.persist(path)?;
-    File::open(folder)?.sync_all()
+    let draft = path.with_added_extension("new");
+    let mut file = take_draft(&draft)?;
+    let written = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| std::fs::rename(&draft, path));
+    if written.is_err() {
+        let _ = std::fs::remove_file(&draft);
+    }
+    file.unlock()?;
+    written.and_then(|()| File::open(folder)?.sync_all())
+}
+
+/// Each file has one draft, so that those which crashes leave do not pile up. Its writers take turns by its lock.
+fn take_draft(path: &Path) -> io::Result<File> {
+    loop {
+        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        file.lock()?;
+        let inode = file.metadata()?.ino();
+        if path.metadata().is_ok_and(|named| named.ino() == inode) {
+            return file.set_len(0).map(|()| file);
+        }
+    }
+}
+
+/// Removes `path` if it is there, and a draft of it that a crash has left.
+pub fn remove(path: &Path) -> io::Result<()> {
+    [&path.with_added_extension("new"), path]
+        .into_iter()
+        .filter(|file| file.exists())
+        .try_for_each(std::fs::remove_file)
 }
 
 /// What `path` holds, if it exists. A file that cannot be understood is renamed to `*.damaged` and counts as absent.
@@ -61,6 +84,24 @@ mod tests {
         assert_eq!(load::<Vec<u8>>(&path, 1), None);
         save(&path, 1, &vec![7]).unwrap();
         assert_eq!(load(&path, 1), Some(vec![7]));
+    }
+
+    #[test]
+    fn writers_share_one_draft_and_use_up_what_a_crash_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = &folder.path().join("state.json");
+        std::fs::write(path.with_added_extension("new"), [b'x'; 999]).unwrap();
+        std::thread::scope(|threads| {
+            for length in 1..5 {
+                threads.spawn(move || {
+                    for round in 0..10 {
+                        save(path, 1, &vec![round; length * 9]).unwrap();
+                        assert!(load::<Vec<u8>>(path, 1).is_some());
+                    }
+                });
+            }
+        });
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
     }
 
     #[test]

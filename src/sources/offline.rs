@@ -45,10 +45,11 @@ impl OfflinePods {
         whole.filter_map(|file| state_file::load(&file, FORMAT)).collect()
     }
 
-    /// Forgets the pods that were deleted while the node was down.
+    /// Forgets the pods that were deleted while the node was down, with their drafts and damaged copies.
     pub fn retain(&self, uids: &HashSet<&str>) {
-        for file in self.files().filter(|file| file.extension().is_some()) {
-            if !file.file_stem().and_then(|stem| stem.to_str()).is_some_and(|uid| uids.contains(uid))
+        for file in self.files() {
+            let uid = file.file_name().and_then(|name| name.to_str()?.split_once(".json")).map(|(uid, _)| uid);
+            if !uid.is_some_and(|uid| uids.contains(uid))
                 && let Err(error) = std::fs::remove_file(&file)
             {
                 tracing::warn!("cannot remove {}: {error}", file.display());

@@ -72,7 +72,7 @@ impl Journal {
 
     pub async fn erase(&self) {
         let Some(file) = self.file.clone() else { return };
-        self.on_disk(move || if file.exists() { std::fs::remove_file(&file) } else { Ok(()) }).await;
+        self.on_disk(move || state_file::remove(&file)).await;
     }
 
     async fn on_disk(&self, change: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
