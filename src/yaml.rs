@@ -28,7 +28,22 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<Vec<T>> {
         // One anchor that many containers share is ordinary in manifests.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    serde_saphyr::from_slice_multiple_with_options(bytes, options).map_err(|error| anyhow!("{error}"))
+    serde_saphyr::from_slice_multiple_with_options(bytes, options).map_err(explain)
+}
+
+/// The parser names a limit that was passed only by its own type.
+fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+    // Beneath an alias, nothing but the text is left of the cause.
+    let text = error.to_string();
+    let limit = match text.strip_prefix("budget breached: ").and_then(|breach| breach.split(' ').next()) {
+        Some("Depth") => "64 levels of nesting",
+        Some("Nodes") => "250000 nodes, with aliases expanded",
+        Some("Aliases" | "Anchors") => "50000 aliases or anchors",
+        Some("MergeKeys") => "10000 merge keys",
+        Some("Documents") => "1024 documents",
+        _ => return anyhow!(text),
+    };
+    anyhow!("it is past the limit of {limit} at line {}", error.location().map_or(1, |location| location.line()))
 }
 
 /// Where the fields of a file's documents are.
@@ -130,8 +145,16 @@ mod tests {
         for level in 1..12 {
             bomb += &format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 8].join(", "));
         }
-        for text in [bomb, "[".repeat(100) + &"]".repeat(100), "#".repeat(SIZE_LIMIT + 1)] {
-            assert!(documents(text.as_bytes()).is_err());
+        for (text, limit) in [
+            (bomb, "limit of 250000 nodes"),
+            ("[".repeat(65) + &"]".repeat(65), "limit of 64 levels"),
+            ("#".repeat(SIZE_LIMIT + 1), "limit of 10 MiB"),
+            ("- &a 1\n".to_owned() + &"- *a\n".repeat(50_001), "limit of 50000 aliases"),
+            ("- <<: {}\n".repeat(10_001), "limit of 10000 merge keys"),
+            ("---\n1\n".repeat(1025), "limit of 1024 documents"),
+        ] {
+            let fault = documents(text.as_bytes()).unwrap_err().to_string();
+            assert!(fault.contains(limit), "{limit}: {fault}");
         }
     }
 }

@@ -95,6 +95,16 @@ impl Door {
     }
 }
 
+/// hyper's own limit is on its buffer, which may grow to twice as much.
+fn check_head<B>(request: &http::Request<B>) -> Result<(), Refusal> {
+    let url = request.uri().path_and_query().map_or(0, |url| url.as_str().len());
+    if request.headers().iter().fold(url, |sum, (name, value)| sum + name.as_str().len() + value.len()) <= HEAD_LIMIT {
+        return Ok(());
+    }
+    let why = "the request line and headers are larger than the limit of 128 KiB";
+    Err(Refusal::new(http::StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, why))
+}
+
 impl Listener {
     async fn accept(self: Arc<Self>, door: Door) {
         let places = Arc::new(Semaphore::new(CONNECTION_LIMIT));
@@ -128,8 +138,9 @@ impl Listener {
         };
         let guard = self.guard.as_ref().map(|(_, access)| (access, &peer));
         let service = hyper::service::service_fn(|request| {
-            let answer = Box::pin(self.server.answer(self.port, guard, request));
-            async { Ok::<_, Infallible>(answer.await.unwrap_or_else(Refusal::into_response)) }
+            let fits = check_head(&request);
+            let answer = fits.map(|()| Box::pin(self.server.answer(self.port, guard, request)));
+            async { Ok::<_, Infallible>(async { answer?.await }.await.unwrap_or_else(Refusal::into_response)) }
         });
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(HEAD_LIMIT);

@@ -36,10 +36,22 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a
     let input = BufReader::with_capacity(CHUNK, Cursor::new(start).chain(input));
     Ok(match format {
         Format::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
-        Format::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+        Format::Zstd => Box::new(Zstd(zstd::Decoder::with_buffer(input)?)),
         Format::Plain => Box::new(input),
         Format::Unsupported(name) => return Err(invalid(format!("{name} is not supported; use gzip or zstd"))),
     })
+}
+
+/// Names the limit on a frame's window, which is zstd's default.
+struct Zstd<R>(R);
+
+impl<R: Read> Read for Zstd<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| match error.to_string().contains("too much memory") {
+            true => invalid("the zstd window is larger than the limit of 128 MiB"),
+            false => error,
+        })
+    }
 }
 
 /// Decompresses `input` on a second thread, a few chunks ahead of `consume`.
