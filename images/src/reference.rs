@@ -46,13 +46,14 @@ impl Reference {
         if !is_repository(path) {
             return Err(invalid("invalid reference format"));
         }
-        if name.len() > 255 {
+        let official = registry == DOCKER_HUB && !path.contains('/');
+        let repository = if official { format!("library/{path}") } else { path.to_owned() };
+        if repository.len() > 255 || registry.len() > 255 {
             return Err(invalid("repository name must not be more than 255 characters"));
         }
-        let official = registry == DOCKER_HUB && !path.contains('/');
         Ok(Self {
             registry: registry.to_owned(),
-            repository: if official { format!("library/{path}") } else { path.to_owned() },
+            repository,
             tag: tag.or(digest.is_none().then_some("latest")).map(str::to_owned),
             digest: digest.map(str::to_owned),
         })
@@ -129,6 +130,13 @@ mod tests {
         ] {
             assert_eq!(Reference::parse(short).unwrap().to_string(), full);
         }
+    }
+
+    #[test]
+    fn a_name_that_is_taken_is_still_taken_once_it_is_completed() {
+        let taken: Vec<_> = (230..260).filter_map(|length| Reference::parse(&"a".repeat(length)).ok()).collect();
+        assert_eq!(taken.last().unwrap().repository.len(), 255);
+        taken.iter().for_each(|name| assert_eq!(Reference::parse(&name.to_string()).unwrap(), *name));
     }
 
     #[test]
