@@ -1,14 +1,13 @@
-# The machine that joins. Its pods are on the built-in network, and no node runs until kubeadm starts one.
+# The machine that joins, by examples/cluster. Its pods are on the built-in network, and no node runs until kubeadm starts one.
 # shellcheck source=tests/kubeadm/machine.bash
 . "$(dirname "$0")/machine.bash"
 boot worker 2 1
-mkdir -p /etc/coracle
-echo 'network: {builtin: true, noMasquerade: [10.244.0.0/16]}' >/etc/coracle/config.yaml
-systemctl start coracle-runtime.socket
+example=$HERE/../../examples/cluster
+install -D -t /etc/coracle "$example/config.yaml"
 
 await_file join
 read -ra join <"$SHARED/join"
-logged "${join[@]}" --cri-socket $SOCKET --ignore-preflight-errors=$IGNORED
+logged "$example/join" "${join[@]:2}" --ignore-preflight-errors=$IGNORED
 say "kubeadm join is done"
 touch "$SHARED/joined"
 
