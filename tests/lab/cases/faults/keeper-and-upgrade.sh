@@ -17,9 +17,9 @@ say() { echo "$1" >words; eventually 30 logged "$1"; }
 start
 say first
 for half in logs reaper; do
-  before=$(pidof coracle-$half)
+  before=$(pidof "coracle-$half")
   kill -KILL "$before"
-  is_replaced() { pidof coracle-$half && [[ $(pidof coracle-$half) != "$before" ]]; }
+  is_replaced() { pidof "coracle-$half" && [[ $(pidof "coracle-$half") != "$before" ]]; }
   eventually 30 is_replaced
   say "new-$half"
 done
