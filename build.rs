@@ -5,11 +5,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
-/// Relocations packed as bitmaps (glibc 2.36 and later), and one copy of identical functions (lld and gold).
-const WANTED: [&str; 2] = ["-Wl,-z,pack-relative-relocs", "-Wl,--icf=all"];
+const WANTED: [&str; 3] = [
+    // Relocations as bitmaps: glibc 2.36 and later.
+    "-Wl,-z,pack-relative-relocs",
+    // One copy of identical functions: lld and gold.
+    "-Wl,--icf=all",
+    concat!("-T", env!("CARGO_MANIFEST_DIR"), "/seldom.ld"),
+];
 
 fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=seldom.ld");
     // A flag is tried by running a program that was linked with it, which a cross build cannot do.
     if var_os("PROFILE") == Some("release".into()) && var_os("HOST") == var_os("TARGET") {
         for flag in WANTED.into_iter().filter(|flag| works(flag) == Some(true)) {
@@ -23,7 +28,7 @@ fn works(flag: &str) -> Option<bool> {
     let source = program.with_extension("rs");
     std::fs::write(&source, "fn main() {}").ok()?;
     let mut rustc = Command::new(var_os("RUSTC")?);
-    rustc.arg(&source).arg("-o").arg(&program).arg(format!("-Clink-args=-Wl,--fatal-warnings {flag}"));
+    rustc.arg(&source).arg("-o").arg(&program).arg("-Clink-arg=-Wl,--fatal-warnings").arg(format!("-Clink-arg={flag}"));
     rustc.args(var_os("RUSTC_LINKER").map(|linker| OsString::from_iter(["-Clinker=".into(), linker])));
     Some(rustc.output().ok()?.status.success() && Command::new(&program).output().ok()?.status.success())
 }

@@ -1,0 +1,28 @@
+/* The kernel reads and maps a program in pieces of up to 2 MiB, so code that lies among what runs takes memory too.
+   This sets apart what an idle node does not run. A name that is wrong or missing here costs only memory.
+   `_ZN4zbus*` is a crate's functions, and `_ZN*_$LT$zbus*` its types' traits. */
+SECTIONS {
+  .text.seldom : {
+    /* The built-in bridge, and D-Bus */
+    *(.text._ZN*netlink_packet_*)
+    *(.text._ZN4zbus* .text._ZN*_$LT$zbus* .text._ZN*zvariant*)
+    /* Workers, which end once their container runs */
+    *(.text._ZN15coracle_runtime6worker* .text._ZN*libcontainer* .text._ZN*libcgroups* .text._ZN*pathrs*)
+    /* Commands for people */
+    *(.text._ZN7coracle3cli5local* .text._ZN7coracle3cli6images* .text._ZN7coracle3cli3run*)
+    *(.text._ZN7coracle3cli6doctor* .text._ZN7coracle3cli5reset* .text._ZN*indicatif*)
+    *(.text._ZN*clap_complete* .text._ZN*clap_mangen* .text._ZN12clap_builder6output*)
+    /* Streams, and the clients of plugins */
+    *(.text._ZN15coracle_runtime7streams* .text._ZN11tungstenite* .text._ZN5tonic9transport*)
+    *(.text._ZN13coracle_proto4grpc6client* .text._ZN6rustls6server5tls1* .text._ZN2h26server*)
+    /* Rarer formats */
+    *(.text.ZSTD* .text.HUF_* .text.FSE_* .text._ZN7zlib_rs7deflate*)
+    *(.text._ZN*serde_ignored* .text._ZN*serde_path_to_error* .text._ZN*annotate_snippets*)
+    *(.text._ZN*jsonpath_rust* .text._ZN*regex_automata* .text._ZN*regex_syntax* .text._ZN*aho_corasick*)
+    /* Debugging, and sorting more than twenty items */
+    *(.text._ZN*core..fmt..Debug$GT$3fmt*)
+    *(.text._ZN4core5slice4sort6stable5drift* .text._ZN4core5slice4sort6stable9quicksort*)
+  }
+  /* A panic aborts, and a stripped binary has no names for a backtrace. */
+  /DISCARD/ : { *(.eh_frame .gcc_except_table*) }
+} INSERT BEFORE .text;
