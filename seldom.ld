@@ -15,14 +15,20 @@ SECTIONS {
     /* Streams, and the clients of plugins */
     *(.text._ZN15coracle_runtime7streams* .text._ZN11tungstenite* .text._ZN5tonic9transport*)
     *(.text._ZN13coracle_proto4grpc6client* .text._ZN6rustls6server5tls1* .text._ZN2h26server*)
+    /* What only some pods use */
+    *(.text._ZN7coracle6probes* .text._ZN7coracle7volumes4flex* .text._ZN7coracle7volumes8sub_path*)
+    *(.text._ZN7coracle11credentials8provider*ask* .text._ZN15coracle_runtime3cdi* .text._ZN10regex_lite*)
+    /* Answers on the HTTPS port */
+    *(.text._ZN7coracle6server6Server6answer* .text._ZN7coracle6server6access6Access5check*)
+    *(.text._ZN7coracle7metrics8cadvisor* .text._ZN7coracle7metrics7summary* .text._ZN7coracle7metrics8snapshot*)
     /* Rarer formats */
     *(.text.ZSTD* .text.HUF_* .text.FSE_* .text._ZN7zlib_rs7deflate*)
     *(.text._ZN*serde_ignored* .text._ZN*serde_path_to_error* .text._ZN*annotate_snippets*)
     *(.text._ZN*jsonpath_rust* .text._ZN*regex_automata* .text._ZN*regex_syntax* .text._ZN*aho_corasick*)
     /* Debugging, and sorting more than twenty items */
-    *(.text._ZN*core..fmt..Debug$GT$3fmt*)
+    *(.text._ZN*core..fmt..Debug$GT$3fmt* .text._R*5gimli4read* .text._R*9symbolize5gimli*)
     *(.text._ZN4core5slice4sort6stable5drift* .text._ZN4core5slice4sort6stable9quicksort*)
   }
   /* A panic aborts, and a stripped binary has no names for a backtrace. */
   /DISCARD/ : { *(.eh_frame .gcc_except_table*) }
-} INSERT BEFORE .text;
+} INSERT BEFORE .rodata; /* which makes it a segment of its own */

@@ -58,7 +58,8 @@ pub fn remove(path: &Path) -> io::Result<()> {
 
 /// What `path` holds, if it exists. A file that cannot be understood is renamed to `*.damaged` and counts as absent.
 pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Option<T> {
-    let fault = match std::fs::read(path).map(|bytes| serde_json::from_slice::<Envelope<T>>(&bytes)) {
+    // As text, like the API server's answers: a parser of pods from bytes would be a second large one.
+    let fault = match std::fs::read_to_string(path).map(|text| serde_json::from_str::<Envelope<T>>(&text)) {
         Ok(Ok(envelope)) if envelope.version == version => return Some(envelope.data),
         Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
         Ok(Ok(envelope)) => format!("it has format version {}, not {version}", envelope.version),
