@@ -122,6 +122,8 @@ pub fn write(snapshot: &Snapshot) -> Text {
             text.sample(&name, &[&group.labels, extra].concat(), value, at);
         }
     }
+    let name = family(&mut text, "last_seen", "When it was last seen, in Unix time.");
+    groups.iter().for_each(|group| text.sample(&name, &group.labels, snapshot.at.as_second(), at));
     let mut devices = std::collections::HashMap::new();
     for (name, help, figure) in DISK {
         let name = family(&mut text, name, help);

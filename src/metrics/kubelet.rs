@@ -55,6 +55,10 @@ impl Metrics {
             }
         }
         self.write_claims(&mut text).await;
+        text.family("volume_manager_total_volumes", "gauge", "Volumes that pods have (actual) and need (desired).");
+        for ((plugin, state), count) in self.volumes.census(&self.pods.list()) {
+            text.sample("volume_manager_total_volumes", &[("plugin_name", plugin), ("state", state)], count, None);
+        }
         series::write_kubelet(&mut text);
         write_process(&mut text);
         Ok(text)

@@ -117,7 +117,7 @@ pub(super) fn write(volume: &Path, files: &Files, group: Option<u32>) -> Result<
     for entry in fs::read_dir(volume)? {
         let entry = entry?;
         let name = entry.file_name();
-        // Anything else is a mount point that the runtime made for a volume nested in this one.
+        // Anything else is the mount point of a volume nested in this one.
         let is_ours = entry.file_type()?.is_symlink() || name.as_encoded_bytes().starts_with(b"..");
         if is_ours && name != CURRENT && name != current && !names.contains(&name) {
             tree::remove_tree(&entry.path())?;

@@ -13,7 +13,7 @@ use super::{Shared, blocking, flex, mount, tree};
 /// The kinds whose contents belong to the pod, and end with it.
 const DISPOSABLE: [&str; 5] = [
     layout::EMPTY_DIR,
-    "kubernetes.io~configmap",
+    layout::CONFIG_MAP,
     "kubernetes.io~secret",
     "kubernetes.io~downward-api",
     "kubernetes.io~projected",

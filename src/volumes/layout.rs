@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
+pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";
 pub(super) const CSI: &str = "kubernetes.io~csi";
 
 /// The one tmpfs that holds the ConfigMap, Secret, downwardAPI and projected volumes of all pods.

@@ -1,7 +1,7 @@
 //! Pods' volumes.
 //!
 //! - `pod` sets up each volume by its kind, and turns them into a container's mounts.
-//! - `render`, `projected` and `atomic` make files from API objects.
+//! - `render`, `projected` and `atomic` make files from API objects, and `nested` the mount points among them.
 //! - `source` and `persistent` follow a claim to its storage: `local`, NFS, `flex` or `csi`.
 //! - `clean_up` takes all of it down from what is on disk, through `tree`, which never deletes across a mount.
 
@@ -15,6 +15,7 @@ mod layout;
 mod local;
 mod locks;
 mod mount;
+mod nested;
 mod ownership;
 mod persistent;
 mod pod;
@@ -32,7 +33,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Volume};
 use tokio::sync::watch;
 
 pub use self::clean_up::abandon;
@@ -49,7 +50,8 @@ use crate::metrics::series::STORAGE_OPERATION;
 use crate::node::{Facts, Node};
 use crate::objects::{PodObjects, Server};
 use crate::plugins::Drivers;
-use crate::spec::PodExt;
+use crate::pod::Entry;
+use crate::spec::{PodExt, StatusExt};
 
 #[derive(Clone)]
 pub struct Volumes(Arc<Shared>);
@@ -145,6 +147,22 @@ impl Volumes {
         while tokio::fs::try_exists(pod.volumes().join(layout::EMPTY_DIR)).await.unwrap_or(false) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    /// How many volumes of each kind these pods need, and how many of those are set up, under upstream's labels.
+    pub fn census(&self, pods: &[Entry]) -> BTreeMap<(&'static str, &'static str), usize> {
+        let mut counts = BTreeMap::new();
+        for pod in pods.iter().filter(|entry| !entry.status.is_terminal()).map(|entry| &entry.pod) {
+            let attached = self.0.pods().get(pod.uid()).and_then(Weak::upgrade);
+            let is_used =
+                |volume: &&Volume| pod.containers().flat_map(pod::names_used_by).any(|name| name == volume.name);
+            for volume in pod.spec().volumes.iter().flatten().filter(is_used) {
+                let is_ready = attached.as_ref().is_some_and(|attached| attached.ready().contains_key(&volume.name));
+                *counts.entry((pod::kind(volume), "desired_state_of_world")).or_default() += 1;
+                *counts.entry((pod::kind(volume), "actual_state_of_world")).or_default() += usize::from(is_ready);
+            }
+        }
+        counts
     }
 
     /// The figures of a pod's volumes, no older than `volumeStatsAggPeriod`.

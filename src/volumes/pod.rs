@@ -16,7 +16,7 @@ use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
 use super::render::Projection;
 use super::usage::{Gauge, Meter};
-use super::{Shared, host_path, persistent, projected, sub_path, timed};
+use super::{Shared, host_path, nested, persistent, projected, sub_path, timed};
 use crate::downward;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
@@ -101,7 +101,7 @@ pub(super) fn failure(volume: &str, error: &anyhow::Error) -> String {
 }
 
 /// The volume's kind, for metrics.
-fn kind(volume: &Volume) -> &'static str {
+pub(super) fn kind(volume: &Volume) -> &'static str {
     let kinds = [
         (volume.projected.is_some(), "kubernetes.io/projected"),
         (volume.config_map.is_some(), "kubernetes.io/configmap"),
@@ -115,7 +115,7 @@ fn kind(volume: &Volume) -> &'static str {
     kinds.into_iter().find(|(is, _)| *is).map_or("other", |(_, name)| name)
 }
 
-fn names_used_by(container: &Container) -> impl Iterator<Item = &str> {
+pub(super) fn names_used_by(container: &Container) -> impl Iterator<Item = &str> {
     let mounts = container.volume_mounts.iter().flatten().map(|mount| mount.name.as_str());
     mounts.chain(container.volume_devices.iter().flatten().map(|device| device.name.as_str()))
 }
@@ -197,6 +197,11 @@ impl PodVolumes {
         let (mut mounts, mut devices) = (Vec::new(), Vec::new());
         for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
             mounts.push(self.mount(container, index, mount, &sub_path_of(mount, env)?).await?);
+        }
+        let memory = self.0.site.folder.memory();
+        let mount_points = nested::mount_points(&mounts, |source| source.starts_with(&memory));
+        if !mount_points.is_empty() {
+            self.0.site.blocking(move || mount_points.iter().try_for_each(nested::MountPoint::make)).await?;
         }
         for device in container.volume_devices.iter().flatten() {
             let ready = self.find(&device.name, container)?;

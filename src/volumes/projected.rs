@@ -121,7 +121,9 @@ fn write(pod: &PodFolder, plugin: &str, name: &str, files: &Files, group: Option
         }
         layout::create(&volume)?;
         chown(&volume, None, group)?;
-        fs::set_permissions(&volume, Permissions::from_mode(if group.is_some() { 0o3777 } else { 0o1777 }))?;
+        // Upstream keeps a ConfigMap in a plain folder, and each of the others at the top of a tmpfs.
+        let sticky = if plugin == layout::CONFIG_MAP { 0 } else { 0o1000 };
+        fs::set_permissions(&volume, Permissions::from_mode(sticky | if group.is_some() { 0o2777 } else { 0o777 }))?;
     }
     atomic::write(&volume, files, group)
 }

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{
 use tokio::time::Instant;
 
 use super::atomic::{Content, Files};
+use super::layout;
 use crate::downward;
 use crate::objects::PodObjects;
 use crate::quantity::Amount;
@@ -65,7 +66,7 @@ impl Projection {
     pub fn of(volume: &Volume) -> Option<Self> {
         let (plugin, mode, sources) = if let Some(map) = volume.config_map.clone() {
             let source = ConfigMapProjection { name: map.name, items: map.items, optional: map.optional };
-            ("kubernetes.io~configmap", map.default_mode, vec![Source::ConfigMap(source)])
+            (layout::CONFIG_MAP, map.default_mode, vec![Source::ConfigMap(source)])
         } else if let Some(secret) = volume.secret.clone() {
             let name = secret.secret_name.unwrap_or_default();
             let source = SecretProjection { name, items: secret.items, optional: secret.optional };

@@ -1,0 +1,49 @@
+//! Mount points inside the volumes that are made from API objects. These are read-only, so no runtime can make them.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use coracle_proto::cri::Mount;
+
+pub(super) struct MountPoint {
+    volume: PathBuf,
+    inside: PathBuf,
+    /// What is to be mounted there. Empty for an image.
+    source: PathBuf,
+}
+
+/// The places where one of a container's mounts lies directly in another, whose host path `is_ours`.
+pub(super) fn mount_points(mounts: &[Mount], is_ours: impl Fn(&Path) -> bool) -> Vec<MountPoint> {
+    let point =
+        |inner: &Mount| {
+            let around = mounts.iter().filter_map(|outer| {
+                let inside = Path::new(&inner.container_path).strip_prefix(&outer.container_path).ok()?;
+                inside.file_name().map(|_| (Path::new(&outer.host_path), inside))
+            });
+            let (volume, inside) = around.min_by_key(|(_, inside)| inside.components().count())?;
+            (is_ours(volume) && inside.components().all(|part| matches!(part, Component::Normal(_))))
+                .then(|| MountPoint { volume: volume.into(), inside: inside.into(), source: (&inner.host_path).into() })
+        };
+    mounts.iter().filter_map(point).collect()
+}
+
+impl MountPoint {
+    /// It blocks.
+    pub fn make(&self) -> Result<()> {
+        let is_file = self.source.metadata().is_ok_and(|source| !source.is_dir());
+        let (mut path, whole) = (self.volume.clone(), self.volume.join(&self.inside));
+        for name in &self.inside {
+            path.push(name);
+            let made = if is_file && path == whole { File::create_new(&path).map(drop) } else { fs::create_dir(&path) };
+            match made {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+                made => made.and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755))),
+            }
+            .with_context(|| format!("make the mount point {}", path.display()))?;
+        }
+        Ok(())
+    }
+}
