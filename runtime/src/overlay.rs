@@ -41,6 +41,15 @@ pub fn open_beneath(root: impl AsFd, path: &Path, flags: OFlags) -> rustix::io::
         .unwrap_or(Err(Errno::AGAIN))
 }
 
+/// Shows that the calling thread has moved, for good, into a copy of the host's mount namespace.
+pub struct OwnMounts(());
+
+impl OwnMounts {
+    pub fn enter() -> io::Result<Self> {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).context(|| "make a mount namespace").map(Self)
+    }
+}
+
 /// A scratch file system in the calling thread's own mount namespace.
 pub struct Stage {
     path: PathBuf,
@@ -48,9 +57,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Moves the calling thread, for good, into a new mount namespace.
-    pub fn enter(path: &Path) -> io::Result<Self> {
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).context(|| "make a mount namespace")?;
+    pub fn mount(_: OwnMounts, path: &Path) -> io::Result<Self> {
         // Only the mount that holds the stage must stop passing mounts on to the host.
         let mut attempts =
             path.ancestors().map(|at| rustix::mount::mount_change(at, MountPropagationFlags::DOWNSTREAM));
@@ -140,7 +147,7 @@ pub fn inspect<T: Send>(
     layers: &[PathBuf],
     look: impl FnOnce(OwnedFd) -> io::Result<T> + Send,
 ) -> io::Result<T> {
-    let mounted = || look(handle(Stage::enter(stage)?.overlay(layers, None, None)?)?);
+    let mounted = || look(handle(Stage::mount(OwnMounts::enter()?, stage)?.overlay(layers, None, None)?)?);
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, mounted)?;
         thread.join().unwrap_or_else(|_| Err(io::Error::other("reading the image failed")))

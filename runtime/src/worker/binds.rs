@@ -18,7 +18,7 @@ use crate::sys::MountChange;
 const REPLACEABLE: [&str; 7] = ["cpuinfo", "diskstats", "loadavg", "meminfo", "stat", "swaps", "uptime"];
 const LINK_LIMIT: u32 = 40;
 
-/// Must run in the host's mount namespace, where a clone stays a peer of its source.
+/// Must run before the stage is mounted: until then, a clone is a peer of its source on the host.
 pub fn from_host(bind: &Bind, ids: Option<BorrowedFd>) -> io::Result<Option<OwnedFd>> {
     let Source::Host(path) = &bind.source else { return Ok(None) };
     let tree = overlay::clone_tree(CWD, path).context(|| format!("open {}", path.display()))?;
@@ -84,11 +84,17 @@ fn make_within(root: &OwnedFd, path: &Path, folder: bool, links: &mut u32) -> Re
     }
 }
 
+fn is_in_proc(file: &OwnedFd) -> io::Result<bool> {
+    Ok(rustix::fs::fstatfs(file)?.f_type == rustix::fs::PROC_SUPER_MAGIC)
+}
+
 pub fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
     let attempt = || {
         let place = make(root, target, overlay::is_folder(tree)?)?;
         let replaceable = || REPLACEABLE.iter().any(|name| target == Path::new("/proc").join(name));
-        if rustix::fs::fstatfs(&place)?.f_type == rustix::fs::PROC_SUPER_MAGIC && !replaceable() {
+        // The host's own /proc may stand in for the container's.
+        let is_whole_proc = target == Path::new("/proc") && is_in_proc(tree)? && rustix::fs::fstat(tree)?.st_ino == 1;
+        if is_in_proc(&place)? && !replaceable() && !is_whole_proc {
             return Err(io::Error::other("it lies in /proc"));
         }
         if overlay::is_folder(tree)? != overlay::is_folder(&place)? {

@@ -1,7 +1,7 @@
 //! The built-in way to run a container: libcontainer's init process, ended by our own executor.
 //!
-//! libcontainer mounts the kernel's file systems, makes the devices, runs the hooks, changes the root, masks paths
-//! and sets up the terminal. The executor adds the volumes, and confines and executes the command.
+//! libcontainer mounts the kernel's file systems, makes the devices, runs the hooks, changes the root and sets up
+//! the terminal. The executor adds the volumes, masks paths, and confines and executes the command.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,6 +20,7 @@ use libcontainer::process::channel;
 use libcontainer::workload::{Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError};
 
 use super::confine::Confinement;
+use super::masks::Masks;
 use super::membership::Membership;
 use super::start::{Prepared, Running};
 use super::{await_exec, become_namespace_root, binds, enter, enter_pins, give_up, take_streams};
@@ -41,6 +42,7 @@ fn flatten(error: impl Error) -> io::Error {
 struct Finish {
     cgroups: Vec<(PathBuf, OwnedFd)>,
     volumes: Vec<(PathBuf, OwnedFd)>,
+    masks: Masks,
     cwd: PathBuf,
     read_only: bool,
     privileged: bool,
@@ -50,7 +52,7 @@ struct Finish {
 
 impl Finish {
     fn mount(&self) -> io::Result<()> {
-        let root = overlay::handle("/")?;
+        let (root, null) = (overlay::handle("/")?, overlay::handle("/dev/null")?);
         for (target, tree) in &self.cgroups {
             binds::attach(&root, tree, target)?;
             let name = target.file_name().unwrap_or_default().to_string_lossy();
@@ -62,6 +64,7 @@ impl Finish {
             MountChange::read_only().apply(overlay::handle(layout::ROOT)?, false)?;
         }
         self.volumes.iter().try_for_each(|(target, tree)| binds::attach(&root, tree, target))?;
+        self.masks.apply(&root, &null)?;
         binds::make(&root, &self.cwd, true).context(|| format!("make the working folder {}", self.cwd.display()))?;
         if self.read_only {
             MountChange::read_only().apply(root, false).context(|| "make the root read-only")?;
@@ -136,7 +139,7 @@ fn spec(launch: &Launch) -> Spec {
     });
     let mut linux = oci::Linux::default();
     linux.set_namespaces(Some(namespaces)).set_devices(Some(devices.collect())).set_resources(None);
-    linux.set_masked_paths(Some(launch.masked_paths.clone())).set_readonly_paths(Some(launch.read_only_paths.clone()));
+    linux.set_masked_paths(None).set_readonly_paths(None);
 
     let cgroups = match (layout::get().is_v2(), launch.privileged) {
         (true, true) => Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev"),
@@ -201,7 +204,9 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: st
     let Some(child) = membership.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
         let volumes = launch.binds.iter().map(|bind| bind.target.clone()).zip(trees).collect();
         let (cwd, read_only, privileged) = (launch.process.cwd.clone().into(), launch.read_only, launch.privileged);
-        let finish = Rc::new(Finish { cgroups, volumes, cwd, read_only, privileged, confinement, report: reporter });
+        let masks = Masks { hidden: launch.masked_paths.clone(), read_only: launch.read_only_paths.clone() };
+        let finish =
+            Rc::new(Finish { cgroups, volumes, masks, cwd, read_only, privileged, confinement, report: reporter });
         let arguments = ContainerArgs {
             container_type: ContainerType::InitContainer,
             syscall: Default::default(),

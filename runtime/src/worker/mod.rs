@@ -6,6 +6,7 @@ mod binds;
 mod confine;
 mod exec;
 mod init;
+mod masks;
 mod membership;
 pub mod oci;
 mod outside;

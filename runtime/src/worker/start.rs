@@ -13,7 +13,7 @@ use crate::folders::shared;
 use crate::keeper::protocol::Answer;
 use crate::keeper::wire;
 use crate::launch::{Access, Bind, Launch};
-use crate::overlay::Stage;
+use crate::overlay::{OwnMounts, Stage};
 use crate::process::Started;
 use crate::sys::{self, Child};
 
@@ -43,10 +43,12 @@ pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<Owne
 
     let ids = launch.pins.user.as_ref().map(File::open).transpose().context(|| "open the pod's user namespace")?;
     let ids = ids.as_ref().map(AsFd::as_fd);
+    let host_mounts = File::open("/proc/self/ns/mnt")?;
+    // The copy lacks the mount namespaces that the host has pinned, as snapd does. A volume that held one could not be attached.
+    let own_mounts = OwnMounts::enter()?;
     let cgroups = if launch.handler.is_none() { cgroup_trees(&launch)? } else { Vec::new() };
     let hosts = launch.binds.iter().map(|bind| binds::from_host(bind, ids)).collect::<io::Result<Vec<_>>>()?;
-    let host_mounts = File::open("/proc/self/ns/mnt")?;
-    let mut stage = Stage::enter(&run_root.join(shared::STAGE))?;
+    let mut stage = Stage::mount(own_mounts, &run_root.join(shared::STAGE))?;
     let trees = launch.binds.iter().zip(hosts);
     let trees = trees.map(|(bind, host)| host.map_or_else(|| binds::from_image(bind, &mut stage, ids), Ok));
     let trees = trees.collect::<io::Result<_>>()?;
