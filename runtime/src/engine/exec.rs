@@ -25,7 +25,7 @@ use crate::keeper::wire::Channel;
 use crate::sys;
 use crate::terminal::{Input, Output, Resize, Session};
 
-/// How long a command's children may keep its output open after it has exited.
+/// How long a command's children may keep its terminal, or an output that is collected, open after it has exited.
 const LINGER: Duration = Duration::from_millis(500);
 /// What is read after that at most, which is all that a pipe can hold.
 const LAST_BYTES: usize = 1 << 20;
@@ -110,22 +110,32 @@ struct Command {
     exited: CancellationToken,
 }
 
+/// Where a command's output goes.
+#[derive(Clone, Copy, PartialEq)]
+enum Outlet {
+    Terminal,
+    /// To a client, for as long as any process holds the pipes.
+    Streamed,
+    /// Into one answer. A command with a time limit adopts its orphans, so that they end with it.
+    Collected {
+        limited: bool,
+    },
+}
+
 impl Engine {
-    async fn spawn(
-        &self,
-        container: &Container,
-        command: Vec<String>,
-        terminal: bool,
-        keep_orphans: bool,
-    ) -> Result<Command, Status> {
+    async fn spawn(&self, container: &Container, command: Vec<String>, outlet: Outlet) -> Result<Command, Status> {
         let process = container.running()?;
         if command.is_empty() {
             return Err(Status::invalid_argument("there is no command to execute"));
         }
+        let (terminal, keep_orphans) = (outlet == Outlet::Terminal, outlet == Outlet::Collected { limited: true });
         let job =
             Job::Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
         let exited = CancellationToken::new();
-        let lingering = |source| output(source, exited.clone().cancelled_owned().then(|()| sleep(LINGER)).boxed());
+        let lingering = |source| match outlet {
+            Outlet::Streamed => output(source, std::future::pending().boxed()),
+            _ => output(source, exited.clone().cancelled_owned().then(|()| sleep(LINGER)).boxed()),
+        };
         let spawned = async {
             if terminal {
                 let worker = self.reaper.work(&job, &[process.as_fd()]).await?;
@@ -161,7 +171,7 @@ impl Engine {
 
     pub async fn exec(&self, container: &Container, request: ExecRequest) -> Result<Session, Status> {
         let Command { worker, input, stdout, stderr, resize, exited } =
-            self.spawn(container, request.cmd, request.tty, false).await?;
+            self.spawn(container, request.cmd, if request.tty { Outlet::Terminal } else { Outlet::Streamed }).await?;
         let wanted = |output: Option<Output>, asked: bool| {
             // A command must not block on, or die of, an output that nobody asked for.
             let (kept, unread) = if asked { (output, None) } else { (None, output) };
@@ -199,7 +209,9 @@ impl Engine {
             u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map_or(Duration::MAX, Duration::from_secs);
         let late = || Status::deadline_exceeded(format!("the command timed out after {seconds}s"));
         let begun = std::time::Instant::now();
-        let spawned = timeout(limit, self.spawn(container, command, false, seconds > 0)).await.map_err(|_| late())?;
+        let spawned = timeout(limit, self.spawn(container, command, Outlet::Collected { limited: seconds > 0 }))
+            .await
+            .map_err(|_| late())?;
         let Command { worker, input, stdout, stderr, exited, .. } = spawned?;
         drop(input);
         let exit = async {
