@@ -265,15 +265,9 @@ fn check_volume(rules: &mut Rules, volume: &Volume, at: &str) {
     let projected = projections.filter_map(|source| serde_json::from_value(serde_json::to_value(source).ok()?).ok());
     let projected: Vec<serde_json::Map<String, Value>> = projected.collect();
     for (kind, source) in sources.iter().chain(projected.iter().flatten()) {
-        let local = rules.standalone || !["configMap", "secret"].contains(&kind.as_str());
-        let remote = [
-            "persistentVolumeClaim",
-            "ephemeral",
-            "csi",
-            "serviceAccountToken",
-            "clusterTrustBundle",
-            "podCertificate",
-        ];
+        let local = rules.standalone || !["configMap", "secret", "csi"].contains(&kind.as_str());
+        let remote =
+            ["persistentVolumeClaim", "ephemeral", "serviceAccountToken", "clusterTrustBundle", "podCertificate"];
         rules.require(local && !remote.contains(&kind.as_str()), at, kind, NEEDS_SERVER);
         let items = source["items"].as_array().map_or(&[][..], Vec::as_slice);
         items.iter().for_each(|item| rules.beneath(item["path"].as_str(), at, &format!("{kind}.items.path")));
