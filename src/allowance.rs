@@ -1,40 +1,66 @@
-//! A token bucket.
+//! A token bucket, kept as the moment at which it is full again.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 pub struct Allowance {
     refill: Duration,
-    burst: f64,
-    tokens: f64,
-    at: Instant,
+    burst: u32,
+    full_at: Mutex<Instant>,
 }
 
 impl Allowance {
     /// Starts full, and gains a token for each `refill`.
     pub fn new(refill: Duration, burst: u32, at: Instant) -> Self {
-        let burst = f64::from(burst.max(1));
-        Self { refill, burst, tokens: burst, at }
+        Self { refill, burst: burst.max(1), full_at: Mutex::new(at) }
     }
 
     /// A `rate` of 0 is no limit.
     pub fn per_second(rate: u32, burst: u32) -> Self {
-        Self::new(Duration::from_secs(1).checked_div(rate).unwrap_or(Duration::from_nanos(1)), burst, Instant::now())
+        Self::new(Duration::from_secs(1).checked_div(rate).unwrap_or_default(), burst, Instant::now())
     }
 
-    /// Takes a token, or says how long it is until there is one.
-    pub fn take(&mut self, now: Instant) -> Result<(), Duration> {
-        self.tokens = self.burst.min(self.tokens + (now - self.at).div_duration_f64(self.refill));
-        self.at = now;
-        if self.tokens < 1.0 {
-            return Err(self.refill.mul_f64(1.0 - self.tokens));
-        }
-        self.tokens -= 1.0;
-        Ok(())
+    /// Books the next token and says how long it is until then, unless that is longer than `patience`.
+    fn book(&self, now: Instant, patience: Duration) -> Option<Duration> {
+        let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let later = now.max(*full_at) + self.refill;
+        let wait = (later - now).saturating_sub(self.refill * self.burst);
+        (wait <= patience).then(|| {
+            *full_at = later;
+            wait
+        })
     }
 
-    pub async fn wait(&mut self) {
-        while let Err(wait) = self.take(Instant::now()) {
+    /// Takes a token if there is one.
+    pub fn take(&self, now: Instant) -> bool {
+        self.book(now, Duration::ZERO).is_some()
+    }
+
+    /// Waits for a token. Callers are served in order.
+    pub async fn wait(&self) {
+        if let Some(wait) = self.book(Instant::now(), Duration::MAX).filter(|wait| !wait.is_zero()) {
             tokio::time::sleep(wait).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_passes_and_the_rest_is_spaced() {
+        let now = Instant::now();
+        let allowance = Allowance::new(Duration::from_millis(100), 2, now);
+        assert_eq!([(); 4].map(|()| allowance.book(now, Duration::MAX).unwrap().as_millis()), [0, 0, 100, 200]);
+        assert!(!allowance.take(now + Duration::from_millis(299)));
+        assert!(allowance.take(now + Duration::from_millis(300)));
+    }
+
+    #[test]
+    fn a_rate_of_zero_is_no_limit() {
+        let allowance = Allowance::per_second(0, 0);
+        let now = Instant::now();
+        assert!((0..100).all(|_| allowance.take(now)));
     }
 }

@@ -30,6 +30,11 @@ pub trait PodExt {
         format!("{}/{}", self.namespace(), self.name())
     }
 
+    /// `name_namespace(uid)`, as upstream's messages name a pod.
+    fn long_name(&self) -> String {
+        format!("{}_{}({})", self.name(), self.namespace(), self.uid())
+    }
+
     /// Whether the pod comes from a manifest and not from the API server.
     fn is_static(&self) -> bool {
         self.annotation(SOURCE).is_some_and(|source| source != "api") && self.annotation(MIRROR).is_none()

@@ -13,7 +13,7 @@ use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
 use super::dial::{Link, Login, Sender};
-use super::throttle::Throttle;
+use crate::allowance::Allowance;
 use crate::metrics::series;
 
 /// The server allows 100 streams on a connection, and makes further requests wait for one to end.
@@ -30,7 +30,7 @@ const TURN: Duration = Duration::from_millis(100);
 
 pub struct Connections {
     login: watch::Sender<Option<Login>>,
-    throttle: Option<Throttle>,
+    allowance: Allowance,
     turns: Semaphore,
     state: Mutex<State>,
 }
@@ -47,7 +47,7 @@ impl Connections {
     pub fn new(per_second: u32, burst: u32) -> Arc<Self> {
         Arc::new(Self {
             login: <_>::default(),
-            throttle: Throttle::new(per_second, burst),
+            allowance: Allowance::per_second(per_second, burst),
             turns: Semaphore::new(AT_ONCE),
             state: <_>::default(),
         })
@@ -72,8 +72,8 @@ impl Connections {
     async fn send(&self, mut request: Request<Body>) -> Result<Response<UnsyncBoxBody<bytes::Bytes, hyper::Error>>> {
         let agent = concat!("kubelet/v1.34 coracle/", env!("CARGO_PKG_VERSION"));
         request.headers_mut().insert(http::header::USER_AGENT, HeaderValue::from_static(agent));
-        if let Some(throttle) = self.throttle.as_ref().filter(|_| counts_against_rate(request.uri())) {
-            tokio::time::sleep(throttle.take(Instant::now())).await;
+        if counts_against_rate(request.uri()) {
+            self.allowance.wait().await;
         }
         let (method, started) = (request.method().clone(), Instant::now());
         let answer = async {

@@ -6,7 +6,6 @@
 mod backoff;
 mod connections;
 mod dial;
-mod throttle;
 
 use std::fmt::Debug;
 

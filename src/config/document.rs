@@ -60,7 +60,7 @@ pub fn read(flags: &Flags, warnings: &mut Vec<String>) -> Result<Value> {
     Ok(document)
 }
 
-pub fn default_eviction() -> Value {
+fn default_eviction() -> Value {
     FIELDS.iter().find(|field| field.path == "evictionHard").map(|field| field.default()).unwrap_or_default()
 }
 

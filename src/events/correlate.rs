@@ -75,7 +75,7 @@ impl Correlator {
             history.series.remove(0);
         }
         history.series.push(series);
-        history.allowance.take(now).ok().map(|()| series)
+        history.allowance.take(now).then_some(series)
     }
 }
 

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::header::CONTENT_TYPE;
-use http::{Method, Request};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -12,6 +10,7 @@ use tokio::sync::mpsc;
 use super::Event;
 use super::correlate::{Correlator, Series};
 use crate::allowance::Allowance;
+use crate::api;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -26,7 +25,7 @@ pub async fn run(
     burst: u32,
 ) {
     let mut correlator = Correlator::default();
-    let mut allowance = Allowance::per_second(per_second, burst);
+    let allowance = Allowance::per_second(per_second, burst);
     while let Some((recorded, event)) = waiting.recv().await {
         let Some(series) = correlator.admit(&event, recorded) else { continue };
         tokio::time::sleep_until((recorded + HEAD_START).into()).await;
@@ -68,17 +67,12 @@ async fn write(client: &kube::Client, node: &str, event: &Event, series: &Series
         "reportingComponent": "kubelet",
         "reportingInstance": node,
     });
-    let call = async |method: Method, path: String, content: &str| {
-        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content);
-        let request = request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?;
-        client.request_text(request).await.map(drop)
-    };
     let events = format!("/api/v1/namespaces/{namespace}/events");
     if series.count > 1 {
-        match call(Method::PATCH, format!("{events}/{name}"), "application/merge-patch+json").await {
-            Err(kube::Error::Api(refusal)) if refusal.code == 404 => {}
-            outcome => return outcome,
+        match api::patch(client, &format!("{events}/{name}"), "application/merge-patch+json", &body).await {
+            Err(error) if api::status(&error) == Some(404) => {}
+            outcome => return outcome.map(drop),
         }
     }
-    call(Method::POST, events, "application/json").await
+    api::post(client, &events, &body).await.map(drop)
 }

@@ -73,8 +73,7 @@ impl Metrics {
             usage.containers.iter().map(|one| named(&one.name, group(&one.usage, at, disks.is_some()))).collect();
         let Some(disks) = disks else { return summary.to_string() };
 
-        let folder =
-            self.config.borrow().pod_logs_dir.join(format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid()));
+        let folder = crate::pod::folders::logs(&self.config.borrow(), pod);
         let folders: Vec<PathBuf> =
             usage.containers.iter().map(|one| folder.join(&one.name)).chain([folder.clone()]).collect();
         let measure =

@@ -23,6 +23,7 @@ use self::shared::{Kind, Shared, Shelf};
 pub use self::tokens::Token;
 use self::tokens::Tokens;
 use crate::api;
+use crate::spec::PodExt;
 
 #[derive(Clone)]
 pub struct Objects(Arc<Store>);
@@ -47,10 +48,6 @@ struct Hold {
 }
 
 struct Held<K>(Mutex<BTreeMap<String, Arc<Shared<K>>>>);
-
-fn namespace_of(pod: &Pod) -> &str {
-    pod.metadata.namespace.as_deref().unwrap_or("default")
-}
 
 impl Objects {
     /// Must be called on a tokio runtime.
@@ -98,7 +95,7 @@ impl Objects {
         self.0.copy.retain(|| {
             let mut names = BTreeSet::new();
             for pod in pods() {
-                let (namespace, References { config_maps, secrets }) = (namespace_of(&pod), References::of(&pod));
+                let (namespace, References { config_maps, secrets }) = (pod.namespace(), References::of(&pod));
                 names.extend(config_maps.iter().map(|name| shared::file_name::<ConfigMap>(namespace, name)));
                 names.extend(secrets.iter().map(|name| shared::file_name::<Secret>(namespace, name)));
                 names.extend(pod.metadata.uid.as_deref().map(tokens::file_prefix));
@@ -109,7 +106,7 @@ impl Objects {
 
     /// Starts to fetch all that the pod names. An object that it names later is added when it is first read.
     pub fn for_pod(&self, pod: &Pod) -> PodObjects {
-        let (store, namespace, named) = (&self.0, namespace_of(pod), References::of(pod));
+        let (store, namespace, named) = (&self.0, pod.namespace(), References::of(pod));
         let hold = Arc::new(Hold {
             store: store.clone(),
             namespace: namespace.to_owned(),

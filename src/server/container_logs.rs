@@ -11,6 +11,7 @@ use super::reply::{self, Outcome, Query, Refusal};
 use super::route::Target;
 use super::{Server, pods};
 use crate::logs::{self, Options, Stream};
+use crate::pod::folders;
 use crate::spec::{PodExt, StatusExt};
 
 /// One run of a container.
@@ -23,7 +24,7 @@ struct Run<'a> {
 
 pub async fn serve(server: &Server, target: Target<'_>, query: &Query) -> Outcome {
     let (options, entry) = (options(query, Timestamp::now())?, pods::find(&server.pods, target)?);
-    let Target { namespace, pod, container, .. } = target;
+    let Target { pod, container, .. } = target;
     if !entry.pod.members().iter().any(|member| member.name() == container) {
         return Err(Refusal::missing(format!("container {container:?} not found in pod {pod:?}")));
     }
@@ -38,7 +39,7 @@ pub async fn serve(server: &Server, target: Target<'_>, query: &Query) -> Outcom
         Some(known) => PathBuf::from(known.log_path),
         // A log outlives the runtime's record of its container, as after a reboot.
         None => {
-            let folder = server.config.borrow().pod_logs_dir.join(format!("{namespace}_{pod}_{}", entry.pod.uid()));
+            let folder = folders::logs(&server.config.borrow(), &entry.pod);
             folder.join(container).join(format!("{}.log", run.number))
         }
     };

@@ -121,13 +121,7 @@ pub fn subresources(path: &str, config: &Config) -> &'static [&'static str] {
 
 /// Undoes percent-encoding, once, before either the route or the right is worked out.
 pub fn decode(path: &str) -> String {
-    let (mut plain, mut rest) = (Vec::new(), path.as_bytes());
-    while let Some((&byte, after)) = rest.split_first() {
-        let escaped = after.get(..2).filter(|_| byte == b'%').and_then(|digits| hex::decode(digits).ok());
-        rest = &after[if escaped.is_some() { 2 } else { 0 }..];
-        plain.push(escaped.map_or(byte, |value| value[0]));
-    }
-    String::from_utf8_lossy(&plain).into_owned()
+    percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use futures::StreamExt;
 use http::StatusCode;
 use http::header::{HeaderValue, LOCATION};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio_util::io::ReaderStream;
 
 use super::reply::{self, Outcome, Refusal};
@@ -73,8 +74,8 @@ fn open(path: &Path, roots: &[PathBuf]) -> io::Result<Found> {
 }
 
 fn encode(name: &str) -> String {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte);
-    name.bytes().map(|byte| if plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") }).collect()
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
+    utf8_percent_encode(name, ESCAPED).to_string()
 }
 
 fn escape(name: &str) -> String {

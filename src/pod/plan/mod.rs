@@ -15,7 +15,7 @@ use super::seen::{Lane, Run, Seen, Setback, State, StopReason};
 use crate::spec::{Member, PodExt};
 
 /// The runs of a container that are kept, with their logs: the current one and the one before.
-pub const RUNS_KEPT: usize = 2;
+const RUNS_KEPT: usize = 2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {

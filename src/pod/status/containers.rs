@@ -85,7 +85,15 @@ fn volume_mounts(member: &Member) -> Option<Vec<VolumeMountStatus>> {
 fn before_first_run(inputs: &Inputs, members: &[Member], member: &Member) -> ContainerState {
     let seen = inputs.seen;
     let inits = inputs.pod.spec().init_containers.as_ref().map_or(0, Vec::len);
-    if seen.has_stopped() && member.role == Role::Main && progress::inits_passed(members, seen) == inits {
+    // An init container that the node stopped has not done its work, whatever its exit code.
+    let cut_short =
+        |init: &Member| init.role == Role::Init && seen.latest(init.name()).is_some_and(|run| run.stopping.is_some());
+    let was_due = match member.role {
+        Role::Main => progress::inits_passed(members, seen) == inits && !members.iter().any(cut_short),
+        Role::Init | Role::Sidecar => members.first().is_some_and(|first| first.name() == member.name()),
+        Role::Ephemeral => false,
+    };
+    if seen.has_stopped() && was_due {
         return terminated(&Exit::unknown(None, inputs.now), None);
     }
     setback(inputs, member)
@@ -100,7 +108,7 @@ fn between_runs(inputs: &Inputs, member: &Member, run: &Run) -> Option<Container
     }
     let wait = progress::wait(member, run, seen);
     let backing_off = (!wait.is_zero()).then(|| {
-        let (name, whose) = (member.name(), format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid()));
+        let (name, whose) = (member.name(), pod.long_name());
         let message = format!("back-off {} restarting failed container={name} pod={whose}", go_duration(wait));
         waiting("CrashLoopBackOff", &message)
     });

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::pod::seen::{Backoff, Exit, Lane, Sandbox, Setback, State};
+use crate::pod::seen::{Backoff, Exit, Lane, Sandbox, Setback, State, StopReason, Stopping};
 use crate::spec::pod;
 
 fn run(name: &str, attempt: u32, exit_code: Option<i32>, now: Instant) -> Run {
@@ -59,6 +59,8 @@ fn the_status_tells_upstreams_story() {
     looping.backoffs.insert("a".into(), Backoff::after(Duration::ZERO, Duration::MAX, now));
     let mut hooked = seen(vec![run("a", 0, None, now)]);
     hooked.busy.insert(Lane::Start("a".into()));
+    let stopping = Some(Stopping { why: StopReason::PodEnding, deadline: now, hook_done: true, signalled: None });
+    let cut_short = stopped(vec![Run { stopping, ..run("i", 0, Some(0), now) }], now);
     for (spec, seen, want) in [
         (one, Seen::default(), "Pending a=ContainerCreating/0 Initialized"),
         (one, hooked, "Pending a=ContainerCreating/0 Initialized"),
@@ -78,6 +80,8 @@ fn the_status_tells_upstreams_story() {
         (one, stopped(vec![], now), "Failed a=ContainerStatusUnknown/0 Initialized"),
         (with_init, seen(vec![run("i", 0, None, now)]), "Pending i=running/0 a=PodInitializing/0"),
         (with_init, stopped(vec![run("i", 0, Some(4), now)], now), "Failed i=Ended/0 a=PodInitializing/0"),
+        (with_init, cut_short, "Failed i=Ended/0 a=PodInitializing/0 Initialized"),
+        (with_init, stopped(vec![], now), "Failed i=ContainerStatusUnknown/0 a=PodInitializing/0"),
     ] {
         assert_eq!(story(spec, &seen, None, now), want);
     }

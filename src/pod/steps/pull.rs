@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use coracle_images::Reference;
 use coracle_proto::cri::{self, PullProgress};
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 
 use super::{Failure, Job, Outcome};
 use crate::allowance::Allowance;
@@ -23,14 +23,14 @@ const RAREST_REPORT: Duration = Duration::from_secs(600);
 pub struct Puller {
     keyring: Keyring,
     turns: Semaphore,
-    pace: Mutex<Allowance>,
+    pace: Allowance,
 }
 
 impl Puller {
     pub fn new(config: &Config, keyring: Keyring) -> Self {
         let unlimited = if config.serialize_image_pulls { 1 } else { Semaphore::MAX_PERMITS };
         let at_once = config.max_parallel_image_pulls.filter(|most| *most > 0).map_or(unlimited, |most| most as usize);
-        let pace = Mutex::new(Allowance::per_second(config.registry_pull_qps, config.registry_burst));
+        let pace = Allowance::per_second(config.registry_pull_qps, config.registry_burst);
         Self { keyring, turns: Semaphore::new(at_once), pace }
     }
 }
@@ -90,7 +90,7 @@ impl Job {
         if let Some(image) = present().await? {
             return Ok(image);
         }
-        self.with.puller.pace.lock().await.wait().await;
+        self.with.puller.pace.wait().await;
         let began = Instant::now();
         let pulled = self.pull(container, &reference, &spec, sandbox).await;
         RUNTIME_OPERATIONS.count(&["pull_image"]);

@@ -113,8 +113,7 @@ pub fn container_security(
     let chosen_user = own.run_as_user.or(shared.run_as_user);
     let user = chosen_user.or(image.uid.as_ref().map(|uid| uid.value)).or(image.username.is_empty().then_some(0));
     if own.run_as_non_root.or(shared.run_as_non_root) == Some(true) {
-        let whose =
-            format!("(pod: \"{}_{}({})\", container: {})", pod.name(), pod.namespace(), pod.uid(), container.name);
+        let whose = format!("(pod: {:?}, container: {})", pod.long_name(), container.name);
         ensure!(chosen_user != Some(0), "container's runAsUser breaks non-root policy {whose}");
         ensure!(user != Some(0), "container has runAsNonRoot and image will run as root {whose}");
         ensure!(

@@ -83,8 +83,7 @@ impl Worker {
             let (name, old) = (&container.name, before.containers().find(|old| old.name == container.name));
             match waiting(container).filter(|_| old.and_then(waiting) != waiting(container)) {
                 Some(("CrashLoopBackOff", _)) => {
-                    let whose = format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid());
-                    let message = format!("Back-off restarting failed container {name} in pod {whose}");
+                    let message = format!("Back-off restarting failed container {name} in pod {}", pod.long_name());
                     events.container(pod, name, Kind::Warning, "BackOff", message);
                 }
                 Some(("ImagePullBackOff", _)) => {
