@@ -1,4 +1,5 @@
 # The host's own trees can be volumes: one that holds a pinned mount namespace, and /sys and /proc, whose masks stay.
+# shellcheck disable=SC2016  # The scripts run in the containers.
 mkdir pins
 mount -t tmpfs -o size=64k pins pins && mount --make-private pins && touch pins/namespace pins/mark
 # A namespace can be pinned only from an older one, and the kernel numbers them separately on each processor.
