@@ -19,6 +19,9 @@ static CLIENT: LazyLock<reqwest::Result<reqwest::Client>> = LazyLock::new(|| {
         .no_proxy()
         .pool_max_idle_per_host(0)
         .http1_title_case_headers()
+        // The servers of small devices are lax, and upstream lets them be.
+        .http1_allow_spaces_after_header_name_in_responses(true)
+        .http1_ignore_invalid_headers_in_responses(true)
         .referer(false)
         .redirect(Policy::custom(stay_on_host))
         .build()
