@@ -29,8 +29,9 @@ pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<
         let secret = source.secret_ref.as_ref().map(|of| (Kind::Secret, &of.name, of.optional));
         let Some((kind, name, optional)) = map.or(secret) else { continue };
         let prefix = source.prefix.as_deref().unwrap_or_default();
-        let entries = entries(around.objects, kind, name, optional).await?;
-        variables.extend(entries.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+        for (key, value) in entries(around.objects, kind, name, optional).await? {
+            variables.insert(format!("{prefix}{key}"), text(value, name, &key)?);
+        }
     }
     for variable in container.env.iter().flatten() {
         let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
@@ -48,16 +49,28 @@ enum Kind {
     Secret,
 }
 
-async fn entries(objects: &PodObjects, kind: Kind, name: &str, optional: Option<bool>) -> Result<Variables> {
-    let found = match kind {
-        Kind::ConfigMap => objects.config_map(name).await?.map(|map| map.data.clone().unwrap_or_default()),
-        Kind::Secret => objects.secret(name).await?.map(|secret| {
-            let entries = secret.data.iter().flatten();
-            entries.map(|(key, value)| (key.clone(), String::from_utf8_lossy(&value.0).into_owned())).collect()
-        }),
+type Entries = BTreeMap<String, Vec<u8>>;
+
+/// CRI carries variables as text, and a key that was changed to fit would be worse than none.
+fn text(value: Vec<u8>, secret: &str, key: &str) -> Result<String> {
+    String::from_utf8(value)
+        .ok()
+        .with_context(|| format!("key {key} of secret {secret:?} is not UTF-8 text, so only a volume can carry it"))
+}
+
+async fn entries(objects: &PodObjects, kind: Kind, name: &str, optional: Option<bool>) -> Result<Entries> {
+    let found: Option<Entries> = match kind {
+        Kind::ConfigMap => objects
+            .config_map(name)
+            .await?
+            .map(|map| map.data.iter().flatten().map(|(key, value)| (key.clone(), value.clone().into())).collect()),
+        Kind::Secret => objects
+            .secret(name)
+            .await?
+            .map(|secret| secret.data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect()),
     };
     let missing = || format!("{} {name:?} not found", format!("{kind:?}").to_lowercase());
-    found.or((optional == Some(true)).then(Variables::new)).with_context(missing)
+    found.or((optional == Some(true)).then(Entries::new)).with_context(missing)
 }
 
 async fn fetch(
@@ -71,7 +84,7 @@ async fn fetch(
     if let Some((kind, name, key, optional)) = map.or(secret) {
         return match entries(around.objects, kind, name, optional).await?.remove(key) {
             None if optional != Some(true) => bail!("couldn't find key {key} in {kind:?} {}/{name}", pod.namespace()),
-            value => Ok(value),
+            value => value.map(|value| text(value, name, key)).transpose(),
         };
     }
     if let Some(selector) = &source.resource_field_ref {
