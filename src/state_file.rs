@@ -1,8 +1,8 @@
-//! Small JSON files that must be whole after a power cut. All calls block.
+//! Small files that must be whole after a power cut. All calls block.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -16,19 +16,24 @@ struct Envelope<T> {
 
 /// Replaces `path` in one step, readable by root alone. A file that already says the same is not written.
 pub fn save<T: Serialize>(path: &Path, version: u32, data: &T) -> io::Result<()> {
-    replace(path, &serde_json::to_vec(&Envelope { version, data })?)
+    replace(path, &serde_json::to_vec(&Envelope { version, data })?, 0o600)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display())))
 }
 
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Like [`save`], for a file whose content and mode are not ours to choose.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     if std::fs::read(path).is_ok_and(|present| present == bytes) {
         return Ok(());
     }
-    let folder = path.parent().unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let folder = std::path::absolute(path)?.with_file_name("");
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let draft = path.with_added_extension("new");
     let mut file = take_draft(&draft)?;
-    let written = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| std::fs::rename(&draft, path));
+    let written = file
+        .set_permissions(Permissions::from_mode(mode))
+        .and_then(|()| file.write_all(bytes))
+        .and_then(|()| file.sync_all())
+        .and_then(|()| std::fs::rename(&draft, path));
     if written.is_err() {
         let _ = std::fs::remove_file(&draft);
     }

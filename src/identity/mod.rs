@@ -13,6 +13,6 @@ pub use client::connect;
 pub use serving::serving_certificate;
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is much smaller than aws-lc")]
-fn provider() -> rustls::crypto::CryptoProvider {
+pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }

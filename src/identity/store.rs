@@ -1,14 +1,14 @@
 //! `kubelet-<use>-current.pem`, a link to the newest of the dated files beside it.
 
-use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::pair::Pair;
+use crate::state_file;
 
 #[derive(Clone)]
 pub struct Store {
@@ -16,19 +16,10 @@ pub struct Store {
     prefix: String,
 }
 
-/// Replaces `path` in one step, once its new content is on disk.
+/// Like [`state_file::replace`], in a folder that others may look into.
 pub fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let write = || {
-        let folder = std::path::absolute(path)?.with_file_name("");
-        fs::create_dir_all(&folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-        draft.write_all(bytes)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        draft.as_file().sync_all()?;
-        draft.persist(path)?;
-        File::open(folder)?.sync_all()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    let written = fs::create_dir_all(path.with_file_name("")).and_then(|()| state_file::replace(path, bytes, mode));
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Store {

@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, SignatureVerificationAlgorithm, UnixTime
 use rustls::server::WebPkiClientVerifier;
 use x509_parser::prelude::{ASN1Time, FromDer, ParsedExtension, X509Certificate, X509Version};
 
-use super::tls::provider;
+use crate::identity::provider;
 
 pub struct Authorities(Vec<CertificateDer<'static>>);
 

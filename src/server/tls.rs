@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
@@ -14,11 +14,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::client_certificate::is_signed_by;
 use crate::config::Config;
-
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is much smaller than aws-lc")]
-pub fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
-}
+use crate::identity::provider;
 
 pub fn acceptor(config: &Config, certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor> {
     let mut provider = provider();

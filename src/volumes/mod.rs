@@ -1,12 +1,13 @@
 //! Pods' volumes.
 //!
-//! - `pod` sets up each volume by its kind, and turns them into a container's mounts.
+//! - `pod` sets up each volume by its kind, and `container` turns them into a container's mounts.
 //! - `render`, `projected` and `atomic` make files from API objects, and `nested` the mount points among them.
 //! - `source` and `persistent` follow a claim to its storage: `local`, NFS, `flex` or `csi`.
 //! - `clean_up` takes all of it down from what is on disk, through `tree`, which never deletes across a mount.
 
 mod atomic;
 mod clean_up;
+mod container;
 mod csi;
 mod empty_dir;
 mod flex;
@@ -37,10 +38,11 @@ use k8s_openapi::api::core::v1::{Pod, Volume};
 use tokio::sync::watch;
 
 pub use self::clean_up::abandon;
+pub use self::container::recursive_read_only;
 use self::layout::PodFolder;
 pub use self::locks::Locks;
+pub use self::pod::PodVolumes;
 use self::pod::{Attached, Site};
-pub use self::pod::{PodVolumes, recursive_read_only};
 pub use self::projected::dismantle;
 pub use self::tree::{Footprint, measure, remove_tree};
 pub use self::usage::{Figures, VolumeUsage};

@@ -1,13 +1,12 @@
-//! The volumes of one pod, and their mounts in its containers.
+//! The volumes of one pod: setting each up by its kind, and keeping it current.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
-use coracle_proto::cri;
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::{Container, Pod, Volume, VolumeMount};
+use k8s_openapi::api::core::v1::{Container, Pod, Volume};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,8 +15,7 @@ use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
 use super::render::Projection;
 use super::usage::{Gauge, Meter};
-use super::{Shared, host_path, nested, persistent, projected, sub_path, timed};
-use crate::downward;
+use super::{Shared, host_path, persistent, projected, timed};
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
 
@@ -88,7 +86,7 @@ impl Ready {
 }
 
 pub(super) struct Attached {
-    site: Arc<Site>,
+    pub site: Arc<Site>,
     ready: Mutex<BTreeMap<String, Arc<Ready>>>,
 }
 
@@ -118,17 +116,6 @@ pub(super) fn kind(volume: &Volume) -> &'static str {
 pub(super) fn names_used_by(container: &Container) -> impl Iterator<Item = &str> {
     let mounts = container.volume_mounts.iter().flatten().map(|mount| mount.name.as_str());
     mounts.chain(container.volume_devices.iter().flatten().map(|device| device.name.as_str()))
-}
-
-/// Whether a mount is to be read-only all the way down, given whether the pod's runtime handler can do that.
-pub fn recursive_read_only(mount: &VolumeMount, supported: bool) -> Result<bool> {
-    match mount.recursive_read_only.as_deref().filter(|_| mount.read_only == Some(true)) {
-        Some("Enabled") if !supported => {
-            bail!("volume {:?} requested recursive read-only mode, but the runtime does not support it", mount.name)
-        }
-        Some("Enabled" | "IfPossible") => Ok(supported),
-        _ => Ok(false),
-    }
 }
 
 impl Attached {
@@ -180,96 +167,6 @@ impl PodVolumes {
         ensure!(failures.is_empty(), "{}", failures.join("; "));
         Ok(())
     }
-
-    fn find(&self, name: &str, container: &Container) -> Result<Arc<Ready>> {
-        let ready = self.0.ready().get(name).cloned();
-        ready.with_context(|| format!("cannot find volume {name:?} to mount into container {:?}", container.name))
-    }
-
-    /// The container's mounts and block devices. Call it for each start, since a subPath is looked up afresh.
-    pub async fn mounts(
-        &self,
-        container: &Container,
-        env: &BTreeMap<String, String>,
-    ) -> Result<(Vec<cri::Mount>, Vec<cri::Device>)> {
-        // An ephemeral container may be the first to use a volume.
-        self.set_up_for(vec![container]).await?;
-        let (mut mounts, mut devices) = (Vec::new(), Vec::new());
-        for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
-            mounts.push(self.mount(container, index, mount, &sub_path_of(mount, env)?).await?);
-        }
-        let memory = self.0.site.folder.memory();
-        let mount_points = nested::mount_points(&mounts, |source| source.starts_with(&memory));
-        if !mount_points.is_empty() {
-            self.0.site.blocking(move || mount_points.iter().try_for_each(nested::MountPoint::make)).await?;
-        }
-        for device in container.volume_devices.iter().flatten() {
-            let ready = self.find(&device.name, container)?;
-            let Place::Device(path) = &ready.place else {
-                bail!("volume {} has volumeMode Filesystem, but is specified in volumeDevices", device.name)
-            };
-            devices.push(cri::Device {
-                container_path: device.device_path.clone(),
-                host_path: path.to_string_lossy().into(),
-                permissions: if ready.read_only { "r" } else { "mrw" }.into(),
-            });
-        }
-        Ok((mounts, devices))
-    }
-
-    async fn mount(&self, container: &Container, index: usize, mount: &VolumeMount, sub: &str) -> Result<cri::Mount> {
-        let (site, ready) = (&self.0.site, self.find(&mount.name, container)?);
-        let propagation = match mount.mount_propagation.as_deref() {
-            Some("HostToContainer") => cri::MountPropagation::HostToContainer,
-            Some("Bidirectional") => cri::MountPropagation::Bidirectional,
-            _ => cri::MountPropagation::Private,
-        };
-        let mut result = cri::Mount {
-            container_path: format!("/{}", mount.mount_path.trim_start_matches('/')),
-            readonly: ready.read_only || mount.read_only == Some(true),
-            selinux_relabel: ready.is_managed,
-            propagation: propagation.into(),
-            ..cri::Mount::default()
-        };
-        match ready.place.clone() {
-            Place::Device(_) => bail!("volume {} has volumeMode Block, but is specified in volumeMounts", mount.name),
-            Place::Image(image) => {
-                result.image =
-                    Some(cri::ImageSpec { user_specified_image: image.clone(), image, ..Default::default() });
-                result.image_sub_path = sub.to_owned();
-            }
-            Place::Path(path) if sub.is_empty() => result.host_path = path.to_string_lossy().into(),
-            Place::Path(path) => {
-                layout::check_name("container", &container.name)?;
-                let target = site.folder.sub_paths().join(format!("{}/{}/{index}", mount.name, container.name));
-                result.host_path = target.to_string_lossy().into();
-                let sub = PathBuf::from(sub);
-                site.blocking(move || sub_path::bind(&path, &sub, &target)).await.with_context(|| {
-                    format!(
-                        "failed to prepare subPath for volumeMount {:?} of container {:?}",
-                        mount.name, container.name
-                    )
-                })?;
-            }
-        }
-        Ok(result)
-    }
-}
-
-fn sub_path_of(mount: &VolumeMount, env: &BTreeMap<String, String>) -> Result<String> {
-    let Some(expression) = mount.sub_path_expr.as_deref().filter(|expression| !expression.is_empty()) else {
-        let path = mount.sub_path.clone().unwrap_or_default();
-        return sub_path::validate(&path).map(|()| path);
-    };
-    let missing = std::cell::RefCell::new(BTreeSet::new());
-    let path = downward::expand(expression, |name| {
-        let value = env.get(name).map(String::as_str).filter(|value| !value.is_empty());
-        missing.borrow_mut().extend(value.is_none().then(|| name.to_owned()));
-        value
-    });
-    let missing = Vec::from_iter(missing.into_inner());
-    ensure!(missing.is_empty(), "missing value for {}", missing.join(", "));
-    sub_path::validate(&path).map(|()| path)
 }
 
 async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {

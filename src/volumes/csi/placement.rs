@@ -1,13 +1,14 @@
 //! The paths of a CSI volume, and the note beside it from which it is taken down. Both are upstream's.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::state_file;
 use crate::volumes::layout::{self, CSI, PodFolder};
 
 const NOTE: &str = "vol_data.json";
@@ -115,14 +116,8 @@ impl Placement {
         }
         let folder = self.folder();
         layout::create(&folder)?;
-        let write = || -> io::Result<()> {
-            let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-            draft.write_all(&serde_json::to_vec(note)?)?;
-            draft.as_file().sync_data()?;
-            draft.persist(folder.join(NOTE))?;
-            File::open(&folder)?.sync_all()
-        };
-        write().with_context(|| format!("write {NOTE} in {}", folder.display()))
+        state_file::replace(&folder.join(NOTE), &serde_json::to_vec(note)?, 0o600)
+            .with_context(|| format!("write {NOTE} in {}", folder.display()))
     }
 }
 
