@@ -35,13 +35,17 @@ def call(method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
 
 
 def watch_pods() -> None:
-    for line in call("GET", f"{PODS}?watch=1"):
-        event = json.loads(line)
-        name, status = event["object"]["metadata"]["name"], event["object"]["status"]
-        if event["type"] == "DELETED":
-            gone_at[name] = time.time()
-        elif any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])):
-            ready_at.setdefault(name, time.time())
+    version = ""
+    # A busy API server drops its slowest watchers.
+    while True:
+        for line in call("GET", f"{PODS}?watch=1&resourceVersion={version}"):
+            event = json.loads(line)
+            metadata, status = event["object"]["metadata"], event["object"]["status"]
+            name, version = metadata["name"], metadata["resourceVersion"]
+            if event["type"] == "DELETED":
+                gone_at[name] = time.time()
+            elif any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", [])):
+                ready_at.setdefault(name, time.time())
 
 
 def create(name: str, image: str = BUSYBOX, **container: Any) -> None:
