@@ -88,6 +88,7 @@ pub fn remove_state(config: &Config, keep_images: bool) -> Result<()> {
     let state = Path::new(STATE);
     for name in (!keep_images).then_some("images").into_iter().chain(STATE_ENTRIES) {
         remove_tree(&state.join(name).with_added_extension("damaged"))?;
+        remove_tree(&state.join(name).with_added_extension("new"))?;
         remove_tree(&state.join(name))?;
     }
     for folder in [&state.join("import"), state, &config.root_dir, &Config::default().root_dir, Path::new("/run/netns")]
