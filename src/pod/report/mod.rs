@@ -1,24 +1,23 @@
 //! Tells the API server of one pod: its status, its mirror and its final deletion. No local step waits for this.
 
+mod hold;
 mod journal;
 mod mirror;
 mod patch;
 
 use std::sync::Arc;
-use std::time::Duration;
 
+pub use hold::Crowd;
 pub use journal::Journal;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::hold::Hold;
 use super::wish::{Gate, Wish};
 use crate::api;
 use crate::node::Node;
 use crate::spec::{PodExt, StatusExt};
-
-/// A new pod's "ContainerCreating" is held back this long. Most pods run by then, and the API server is spared two writes.
-const HOLD: Duration = Duration::from_millis(500);
 
 /// Where a pod stands, by its worker's account.
 #[derive(Clone)]
@@ -53,13 +52,18 @@ impl<'a> Reporter<'a> {
     }
 
     /// Runs until it is dropped.
-    pub async fn run(mut self, mut wishes: watch::Receiver<Wish>, mut standings: watch::Receiver<Standing>) {
-        let (held_until, mut backoff) = (Instant::now() + HOLD, api::Backoff::default());
+    pub async fn run(
+        mut self,
+        crowd: Crowd,
+        mut wishes: watch::Receiver<Wish>,
+        mut standings: watch::Receiver<Standing>,
+    ) {
+        let (mut hold, mut backoff) = (Hold::new(crowd), api::Backoff::default());
         let mut complained = false;
         loop {
             let (wish, standing) = (wishes.borrow_and_update().clone(), standings.borrow_and_update().clone());
-            let held = Instant::now() < held_until && is_merely_starting(&standing.status);
-            let outcome = Box::pin(self.report(&wish, &standing, held)).await;
+            let held = hold.until(hold::is_passing(&wish.pod, &standing), Instant::now());
+            let outcome = Box::pin(self.report(&wish, &standing, held.is_some())).await;
             let retry = outcome.is_err();
             if let Err(error) = outcome {
                 let (pod, cause) = (wish.pod.title(), api::describe(&error));
@@ -76,7 +80,7 @@ impl<'a> Reporter<'a> {
             tokio::select! {
                 Ok(()) = wishes.changed() => {}
                 Ok(()) = standings.changed() => {}
-                () = tokio::time::sleep_until(held_until), if held => {}
+                () = tokio::time::sleep_until(held.unwrap_or_else(Instant::now)), if held.is_some() => {}
                 () = backoff.wait(), if retry => {}
                 else => return,
             }
@@ -134,14 +138,6 @@ impl<'a> Reporter<'a> {
             Some(Sent { to: object.uid().to_owned(), status: status.clone(), version: version(&result), digest });
         Ok(())
     }
-}
-
-fn is_merely_starting(status: &PodStatus) -> bool {
-    let reason = |container: &k8s_openapi::api::core::v1::ContainerStatus| {
-        container.state.as_ref()?.waiting.as_ref()?.reason.clone()
-    };
-    !status.is_terminal()
-        && status.containers().all(|of| matches!(reason(of).as_deref(), Some("ContainerCreating" | "PodInitializing")))
 }
 
 fn version(pod: &Pod) -> u64 {

@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use self::leftovers::Leftovers;
 pub use self::leftovers::{OWNER, own_name};
 use self::mirrors::Mirrors;
-use super::report::{Journal, Reporter, Standing};
+use super::report::{Crowd, Journal, Reporter, Standing};
 use super::steps::Equipment;
 use super::wish::{Gate, Mirror, Wish};
 use super::{Endings, Entry, Pods, worker};
@@ -40,6 +40,7 @@ pub struct Supervisor {
     /// Those that have yet to list their pods.
     unheard: HashSet<Source>,
     mirrors: Mirrors,
+    crowd: Crowd,
     leftovers: Leftovers,
     workers: JoinSet<String>,
     /// What the Burstable class was last weighted for.
@@ -81,6 +82,7 @@ impl Supervisor {
             mirrors: Mirrors::new(client.clone()),
             unheard: sources.iter().copied().collect(),
             slots: BTreeMap::new(),
+            crowd: Crowd::default(),
             leftovers: Leftovers::default(),
             workers: JoinSet::new(),
             burstable_cpu: None,
@@ -219,10 +221,11 @@ impl Supervisor {
         self.slots.insert(uid.clone(), slot);
 
         let (with, pods, client) = (self.with.clone(), self.pods.clone(), self.client.clone());
+        let crowd = self.crowd.clone();
         self.workers.spawn(async move {
             let reporter = client.map(|client| Reporter::new(client, with.node.clone(), &journal));
             let reporting = futures::future::OptionFuture::from(
-                reporter.map(|reporter| reporter.run(wishes.clone(), standings.clone())),
+                reporter.map(|reporter| reporter.run(crowd, wishes.clone(), standings.clone())),
             );
             let beside = async {
                 tokio::join!(reporting, journal.follow(wishes.clone(), standings.clone()));

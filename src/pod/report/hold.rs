@@ -1,0 +1,101 @@
+//! Holds back a status that the next will soon replace. Most pods are past it by then, which spares the API server
+//! half of its writes and keeps a burst within `kubeAPIQPS`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use tokio::time::Instant;
+
+use super::Standing;
+use crate::spec::StatusExt;
+
+const LEAST: Duration = Duration::from_millis(500);
+/// Pods that start or end together wait for each other.
+const FOR_EACH_OTHER: Duration = Duration::from_millis(40);
+const MOST: Duration = Duration::from_secs(10);
+
+/// Counts the pods whose status is being held.
+#[derive(Clone, Default)]
+pub struct Crowd(Arc<Arc<()>>);
+
+pub struct Hold {
+    crowd: Crowd,
+    /// When it began, and its place in the crowd.
+    held: Option<(Instant, Arc<()>)>,
+}
+
+impl Hold {
+    pub fn new(crowd: Crowd) -> Self {
+        Self { crowd, held: None }
+    }
+
+    /// When to ask again, if the status is not to be sent now.
+    pub fn until(&mut self, is_passing: bool, now: Instant) -> Option<Instant> {
+        let (since, place) = self.held.take().unwrap_or_else(|| (now, Arc::clone(&self.crowd.0)));
+        let others = u32::try_from(Arc::strong_count(&place) - 2).unwrap_or(u32::MAX);
+        let end = since + MOST.min(LEAST + FOR_EACH_OTHER * others);
+        self.held = Some((since, place)).filter(|_| is_passing && now < end);
+        // The crowd may have thinned before then.
+        self.held.as_ref().map(|_| end.min(now + LEAST))
+    }
+}
+
+/// Whether the pod is merely starting, or merely on its way out. A container that turns unready is news in either case.
+pub fn is_passing(pod: &Pod, standing: &Standing) -> bool {
+    let status = &standing.status;
+    if pod.metadata.deletion_timestamp.is_some() {
+        let runs = |of: &ContainerStatus| of.state.as_ref().is_some_and(|state| state.running.is_some());
+        let unchanged = status.containers().all(|of| of.ready);
+        return !standing.released && (unchanged || !status.containers().any(runs));
+    }
+    let reason = |of: &ContainerStatus| of.state.as_ref()?.waiting.as_ref()?.reason.clone();
+    !status.is_terminal()
+        && status.containers().all(|of| matches!(reason(of).as_deref(), Some("ContainerCreating" | "PodInitializing")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_hold_lasts_longer_in_a_crowd_and_ends_with_news() {
+        let (crowd, now) = (Crowd::default(), Instant::now());
+        let mut hold = Hold::new(crowd.clone());
+        assert_eq!(hold.until(true, now), Some(now + LEAST));
+        assert_eq!(hold.until(true, now + LEAST), None);
+
+        let mut others: Vec<_> = (0..1000).map(|_| Hold::new(crowd.clone())).collect();
+        assert!(others.iter_mut().all(|other| other.until(true, now).is_some()));
+        assert!(hold.until(true, now).is_some() && hold.until(true, now + MOST / 2).is_some());
+        assert_eq!(others[0].until(true, now + MOST), None);
+        assert_eq!(others[1].until(false, now), None);
+        drop(others);
+        assert_eq!(hold.until(true, now + MOST / 2), None);
+    }
+
+    #[test]
+    fn only_what_nobody_acts_on_is_passing() {
+        let waiting = |reason| json!({"state": {"waiting": {"reason": reason}}});
+        let running = |ready| json!({"ready": ready, "state": {"running": {}}});
+        let ended = json!({"state": {"terminated": {"exitCode": 0}}});
+        for (deleted, released, containers, want) in [
+            (false, false, json!([waiting("ContainerCreating")]), true),
+            (false, false, json!([waiting("ErrImagePull")]), false),
+            (false, false, json!([running(true)]), false),
+            (false, false, json!([ended]), false),
+            (true, false, json!([running(true)]), true),
+            (true, false, json!([running(false)]), false),
+            (true, false, json!([running(true), ended]), false),
+            (true, false, json!([ended]), true),
+            (true, true, json!([ended]), false),
+        ] {
+            let time = if deleted { json!("2026-01-01T00:00:00Z") } else { Value::Null };
+            let pod = from_value(json!({"metadata": {"deletionTimestamp": time}})).unwrap();
+            let status = Arc::new(from_value(json!({"containerStatuses": containers})).unwrap());
+            assert_eq!(is_passing(&pod, &Standing { status, released, natural: true }), want, "{deleted} {containers}");
+        }
+    }
+}
