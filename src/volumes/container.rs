@@ -114,3 +114,24 @@ fn sub_path_of(mount: &VolumeMount, env: &BTreeMap<String, String>) -> Result<St
     ensure!(missing.is_empty(), "missing value for {}", missing.join(", "));
     sub_path::validate(&path).map(|()| path)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expression_needs_its_variables_and_stays_in_the_volume() {
+        let env =
+            [("POD", "web"), ("UP", ".."), ("ROOT", "/etc"), ("EMPTY", "")].map(|(k, v)| (k.into(), v.into())).into();
+        for (expression, expected) in [
+            ("logs/$(POD)", Ok("logs/web")),
+            ("$(EMPTY)/$(NONE)", Err("missing value for EMPTY, NONE")),
+            ("a/$(UP)", Err("subPath `a/..` must not contain '..'")),
+            ("$(ROOT)", Err("subPath `/etc` must not be an absolute path")),
+        ] {
+            let mount = VolumeMount { sub_path_expr: Some(expression.into()), ..VolumeMount::default() };
+            let found = sub_path_of(&mount, &env).map_err(|error| error.to_string());
+            assert_eq!(found.as_deref().map_err(String::as_str), expected);
+        }
+    }
+}
