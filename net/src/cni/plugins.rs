@@ -28,7 +28,7 @@ const TURN: Duration = Duration::from_millis(500);
 
 /// A full node's plugins all at once would take the memory and the CPUs of a small box.
 static TURNS: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)));
+    LazyLock::new(|| Semaphore::new(4 * std::thread::available_parallelism().map_or(1, usize::from)));
 
 pub struct Plugins<'a> {
     pub folders: &'a [PathBuf],
@@ -93,7 +93,8 @@ impl Plugins<'_> {
             program.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.file.try_clone()?).process_group(0);
             Running(program.spawn()?).finish(input.to_string().as_bytes()).await
         };
-        let turn = TURNS.acquire().await;
+        // A deletion mostly waits for the kernel.
+        let turn = TURNS.acquire_many(if command == "DEL" { 1 } else { 2 }).await;
         let mut run = std::pin::pin!(tokio::time::timeout(PLUGIN_TIMEOUT, run));
         let prompt = tokio::time::timeout(TURN, &mut run).await;
         drop(turn);
