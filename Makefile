@@ -40,7 +40,7 @@ test-guest: build tools-test
 
 # The lab's cases on pure cgroup v2, with a control plane in QEMU. It is slow, and not a part of `test`.
 test-lab-v2: build tools-test
-	$(AS_ROOT) tests/lab/guest -- env LAB_SLOW=10 tests/lab/check --jobs 3 --clusters 1 $(BINARY) \
+	$(AS_ROOT) tests/lab/guest -- env LAB_SLOW=10 GOGC=400 tests/lab/check --jobs 3 --clusters 1 $(BINARY) \
 		$(or $(CASES),tests/lab/cases/first tests/lab/cases/resources)
 
 lint: tools-build

@@ -12,18 +12,26 @@ apply() {
   local text
   text=$(cat)
   text=${text//@IMAGE@/"$IMAGE"} text=${text//@IDLE@/"$IDLE"} text=${text//@NS@/"$NS"}
-  k apply -f - <<<"$text" >&2
+  k apply ${LAB_SLOW:+--validate=false} -f - <<<"$text" >&2
 }
 
 # field POD JQ: prints a part of the pod's object.
-field() { k get pod "$1" -o json | jq -rc "$2"; }
+# Waits call it often, and under emulation kubectl takes seconds to start.
+field() {
+  local pki=/etc/kubernetes/pki
+  if [[ ${LAB_SLOW-} ]]; then
+    curl -sSf --cacert $pki/ca.crt --cert $pki/admin.crt --key $pki/admin.key "https://127.0.0.1:6443/api/v1/namespaces/$NS/pods/$1"
+  else
+    k get pod "$1" -o json
+  fi | jq -rc "$2"
+}
 
 # eventually SECONDS COMMAND...: retries until the command succeeds, or ends the case.
 eventually() {
   local deadline=$((SECONDS + $1 * ${LAB_SLOW:-1}))
   until "${@:2}" >/dev/null 2>&1; do
     ((SECONDS < deadline)) || { echo "TIMED OUT: ${*:2}"; exit 1; }
-    sleep 0.5
+    sleep "$((5 * ${LAB_SLOW:-1}))e-1"
   done
 }
 
