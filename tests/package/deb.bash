@@ -5,6 +5,13 @@ examples=/usr/share/coracle/examples
 state() { systemctl is-active "$1" || true; }
 main_pid() { systemctl show --property=MainPID --value coracle; }
 
+# dpkg knows only the libraries that a box must have. Reading the machine's whole database takes the guest minutes.
+mkdir -p /var/tmp/dpkg/{info,updates,triggers}
+dpkg-query --status libc6 libgcc-s1 libseccomp2 >/var/tmp/dpkg/status
+touch /var/tmp/dpkg/info/{libc6,libgcc-s1,libseccomp2}:amd64.list
+echo 1 >/var/tmp/dpkg/info/format
+mount --bind /var/tmp/dpkg /var/lib/dpkg
+
 touch /var/lib/kubelet/config.yaml
 dpkg -i coracle_*.deb >/dev/null
 check "beside another kubelet's files it stays off" "inactive disabled" "$(state coracle) $(systemctl is-enabled coracle || true)"

@@ -10,8 +10,6 @@ for folder in coracle kubelet; do
 done
 # A machine that is itself a container forbids packages to start services.
 rm -f /usr/sbin/policy-rc.d
-# Indexing all of the machine's manual pages would take the guest many minutes.
-rm -f /var/lib/man-db/auto-update
 
 fail() {
   echo "FAIL $*"
