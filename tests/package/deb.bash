@@ -1,16 +1,6 @@
-# The .deb under systemd: the examples, stopping, upgrading, a read-only root, kubeadm's package, reset and removal.
-# shellcheck source=tests/package/guest.bash
-. ./guest.bash
-examples=/usr/share/coracle/examples
-state() { systemctl is-active "$1" || true; }
-main_pid() { systemctl show --property=MainPID --value coracle; }
-
-# dpkg knows only the libraries that a box must have. Reading the machine's whole database takes the guest minutes.
-mkdir -p /var/tmp/dpkg/{info,updates,triggers}
-dpkg-query --status libc6 libgcc-s1 libseccomp2 >/var/tmp/dpkg/status
-touch /var/tmp/dpkg/info/{libc6,libgcc-s1,libseccomp2}:amd64.list
-echo 1 >/var/tmp/dpkg/info/format
-mount --bind /var/tmp/dpkg /var/lib/dpkg
+# The .deb under systemd: the examples, stopping, upgrading and a reset.
+# shellcheck source=tests/package/debian.bash
+. ./debian.bash
 
 touch /var/lib/kubelet/config.yaml
 dpkg -i coracle_*.deb >/dev/null
@@ -25,12 +15,6 @@ check "systemd finds no fault in the units" "" "$(systemd-analyze verify coracle
 eventually coracle pods
 check "doctor finds no fault" 0 "$(coracle doctor -o json | jq .faults)"
 
-# The guest's serial port, looped back, stands in for the sensor's adapter.
-ln -s ttyS0 /dev/ttyUSB0
-exec 3<>/dev/ttyS0
-stty raw -echo <&3
-python3 -c 'import fcntl, struct, termios; fcntl.ioctl(3, termios.TIOCMBIS, struct.pack("I", 0x8000))'
-serves() { echo "$1" >&3; sleep 1; [[ $(curl -fsS -m 5 http://127.0.0.1:8080/) == "$2" ]]; }
 $examples/make-image /var/lib/coracle/import/busybox.tar
 cp $examples/sensor-gateway/config.yaml /etc/coracle/
 systemctl restart coracle
@@ -64,23 +48,3 @@ goes_on "an upgrade replaces the node and the keeper, and leaves pods running" "
 systemctl stop coracle
 coracle reset --yes --grace 1 >/dev/null
 check "reset leaves only the user's archive" /var/lib/coracle/import/busybox.tar "$(leftovers)"
-
-mount --rbind /var /var
-mount -o remount,bind,ro /
-[[ ! -w /etc && ! -w /usr && ! -w /tmp ]] || fail "the root is still writable"
-systemctl start coracle
-eventually is_running gateway
-eventually serves 4.5 "cellar: 4.5"
-check "with a read-only root, a fresh node runs pods, and doctor finds no fault" "in 0" \
-  "$(coracle exec gateway -- echo in) $(coracle doctor -o json | jq .faults)"
-mount -o remount,bind,rw /
-
-dpkg -i coracle-kubeadm_*.deb >/dev/null
-check "kubeadm's package makes it the kubelet" "active Kubernetes" "$(state kubelet) $(kubelet --version | cut -d' ' -f1)"
-check "with kubeadm's flags" 1 "$(grep -c -e --bootstrap-kubeconfig "/proc/$(main_pid)/cmdline")"
-systemctl stop kubelet
-check "which stops by that name" inactive "$(state coracle)"
-coracle reset --yes --grace 1 >/dev/null
-rm /etc/coracle/{config.yaml,manifests/*} /var/lib/coracle/import/*
-dpkg --purge coracle-kubeadm coracle >/dev/null
-check "a reset and a purge leave nothing" "" "$(leftovers; find /etc/coracle /etc/systemd /usr/{bin,lib/systemd} -iname '*coracle*' 2>/dev/null)"
