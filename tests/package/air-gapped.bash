@@ -1,6 +1,6 @@
 # The air-gapped example, and with it the tarball under systemd. The guest has no network and no registry.
-# shellcheck source=tests/package/guest.bash
-. ./guest.bash
+# shellcheck source=tests/package/box.bash
+. ./box.bash
 
 bundle/install 2>/dev/null
 eventually is_running ticker

@@ -1,6 +1,6 @@
 # What the parts that install the .deb share.
-# shellcheck source=tests/package/guest.bash
-. ./guest.bash
+# shellcheck source=tests/package/box.bash
+. ./box.bash
 export examples=/usr/share/coracle/examples
 state() { systemctl is-active "$1" || true; }
 main_pid() { systemctl show --property=MainPID --value coracle; }

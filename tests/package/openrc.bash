@@ -1,17 +1,22 @@
 # The tarball under OpenRC, set to kill all of a stopped service's processes.
-# shellcheck source=tests/package/guest.bash
-. ./guest.bash
-for package in openrc librc1 libeinfo1; do dpkg-deb --fsys-tarfile "$package"_*.deb | tar -x --keep-directory-symlink -C /; done
+# shellcheck source=tests/package/box.bash
+. ./box.bash
+mkdir /var/lib/{openrc,unpacked}
+for package in openrc librc1 libeinfo1; do dpkg-deb -x "$package"_*.deb /var/lib/openrc; done
+cp -a /var/lib/openrc/{bin,sbin,lib,usr/*} /usr
+cp -a /var/lib/openrc/etc/. /etc
+mkdir -p /etc/insserv.conf.d
+touch /etc/insserv.conf
 echo 'rc_cgroup_cleanup=yes' >>/etc/rc.conf
-# The guest has booted by other means, and the services that the machine itself has stay out of it.
-find /etc/init.d -mindepth 1 ! -name cgroups -delete
-mkdir -p /run/openrc /etc/runlevels/default
+# OpenRC has not booted this machine, and must start none of its own services.
+find /etc/init.d -mindepth 1 -delete
+mkdir -p /run/openrc/{daemons,exclusive,failed,hotplugged,inactive,options,scheduled,started,starting,stopping,tmp,wasinactive}
+mkdir -p /etc/runlevels/default
 echo default >/run/openrc/softlevel
 
-mkdir unpacked
-tar -x -f coracle-*.tar.gz -C unpacked --strip-components=1
-unpacked/install
-mkdir /var/lib/coracle/import
+tar -x -f coracle-*.tar.gz -C /var/lib/unpacked --strip-components=1
+/var/lib/unpacked/install
+mkdir -p /var/lib/coracle/import
 /usr/local/share/coracle/examples/make-image /var/lib/coracle/import/busybox.tar
 ticker localhost/coracle-busybox:1 >/etc/coracle/manifests/ticker.yaml
 rc-update add coracle default >/dev/null

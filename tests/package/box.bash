@@ -1,13 +1,16 @@
-# What every part does in the guest. It starts in the folder of the packages, far from the checkout.
+# What every part does on its throw-away box. It starts in the folder of the packages, far from the checkout.
 set -euo pipefail
-grep -qw 'lab_guest=[^ ]*' /proc/cmdline || { echo "$0 installs coracle, and is for the guest only" >&2; exit 1; }
-
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-# The guest's root is an overlay, which cannot hold the upper folders of containers.
-for folder in coracle kubelet; do
-  mkdir -p /var/{tmp,lib}/$folder
-  mount --bind /var/tmp/$folder /var/lib/$folder
-done
+if grep -qw 'lab_guest=[^ ]*' /proc/cmdline; then
+  # The guest's root is an overlay, which cannot hold the upper folders of containers.
+  for folder in coracle kubelet; do
+    mkdir -p /var/{tmp,lib}/$folder
+    mount --bind /var/tmp/$folder /var/lib/$folder
+  done
+elif [[ -z ${LAB_NODE-} || $(findmnt -no FSTYPE /usr | tail -1) != overlay ]]; then
+  echo "$0 installs coracle, and is only for the lab and its guest" >&2
+  exit 1
+fi
 # A machine that is itself a container forbids packages to start services.
 rm -f /usr/sbin/policy-rc.d
 
@@ -51,7 +54,7 @@ leftovers() {
   ticker_pid
   find /sys/fs/cgroup -type d \( -name 'kubepods*' -o -name 'coracle-*.scope' -o -name coracle \)
   grep -E ' /(var/lib/(kubelet|coracle)/|run/netns|run/coracle)' /proc/mounts || true
-  ip -o link | grep -v ' lo:' || true
+  ip -o link | grep -E ' (coracle0|vc)' || true
   nft list ruleset | grep -E 'coracle|KUBE' || true
   find /var/lib/coracle /var/lib/kubelet /var/log/pods /run/coracle -name pki -prune -o ! -type d -print 2>/dev/null || true
 }
