@@ -4,7 +4,8 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH=$(PATH))
 BINARY := target/release/coracle
 
-.PHONY: build build-tests run test test-code test-lab test-cri test-kubeadm test-guest test-lab-v2 lint bench bench-scale bench-floor tools-build tools-test
+.PHONY: build build-tests run package lint bench bench-scale bench-floor tools-build tools-test
+.PHONY: test test-code test-lab test-cri test-kubeadm test-guest test-lab-v2 test-power-cuts test-soak test-package
 
 build: tools-build
 	cargo build --release --locked
@@ -16,7 +17,13 @@ build-tests: tools-build
 run: build
 	$(AS_ROOT) examples/run $(BINARY) examples/web.yaml
 
+# The .deb files and the tarball, in target/package.
+package: build
+	@scripts/install-tools package
+	scripts/package $(BINARY) target/package
+
 test: test-code test-lab test-cri test-kubeadm test-guest
+	$(AS_ROOT) tests/soak $(BINARY) --pods 200 --kills 8
 
 # Unit and property tests, and the Rust tests on real containers.
 test-code: tools-test
@@ -34,11 +41,26 @@ test-cri: build tools-test
 test-kubeadm: build tools-test
 	$(AS_ROOT) tests/kubeadm/run $(BINARY)
 
-# Limits and eviction on pure cgroup v2 with each driver, in QEMU.
+# In QEMU, on pure cgroup v2: limits and eviction with each driver, wrong clocks, and a few power cuts.
 test-guest: build tools-test
 	$(AS_ROOT) tests/guest/limits $(BINARY)
+	$(AS_ROOT) tests/guest/clocks $(BINARY)
+	$(AS_ROOT) tests/guest/power-cuts $(BINARY) --cuts 4
 
-# The lab's cases on pure cgroup v2, with a control plane in QEMU. It is slow, and not a part of `test`.
+# The next four are slow, and not a part of `test`.
+
+test-power-cuts: build tools-test
+	$(AS_ROOT) tests/guest/power-cuts $(BINARY)
+
+test-soak: build tools-test
+	$(AS_ROOT) tests/soak $(BINARY)
+
+# The packages, the services and the examples in QEMU, and `cargo install`.
+test-package: package tools-test
+	$(AS_ROOT) tests/package/run $(BINARY)
+	tests/package/cargo-install
+
+# The lab's cases on pure cgroup v2, with a control plane in QEMU.
 test-lab-v2: build tools-test
 	$(AS_ROOT) tests/lab/guest -- env LAB_SLOW=10 GOGC=400 tests/lab/check --jobs 3 --clusters 1 $(BINARY) \
 		$(or $(CASES),tests/lab/cases/first tests/lab/cases/resources)
