@@ -1,10 +1,10 @@
 //! Holds back a status that the next will soon replace. Most pods are past it by then, which spares the API server
 //! half of its writes and keeps a burst within `kubeAPIQPS`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Standing;
@@ -15,14 +15,14 @@ const LEAST: Duration = Duration::from_millis(500);
 const FOR_EACH_OTHER: Duration = Duration::from_millis(40);
 const MOST: Duration = Duration::from_secs(10);
 
-/// Counts the pods whose status is being held.
+/// Counts the pods whose status is being held, each of which has a receiver.
 #[derive(Clone, Default)]
-pub struct Crowd(Arc<Arc<()>>);
+pub struct Crowd(watch::Sender<()>);
 
 pub struct Hold {
     crowd: Crowd,
     /// When it began, and its place in the crowd.
-    held: Option<(Instant, Arc<()>)>,
+    held: Option<(Instant, watch::Receiver<()>)>,
 }
 
 impl Hold {
@@ -32,8 +32,8 @@ impl Hold {
 
     /// When to ask again, if the status is not to be sent now.
     pub fn until(&mut self, is_passing: bool, now: Instant) -> Option<Instant> {
-        let (since, place) = self.held.take().unwrap_or_else(|| (now, Arc::clone(&self.crowd.0)));
-        let others = u32::try_from(Arc::strong_count(&place) - 2).unwrap_or(u32::MAX);
+        let (since, place) = self.held.take().unwrap_or_else(|| (now, self.crowd.0.subscribe()));
+        let others = u32::try_from(self.crowd.0.receiver_count() - 1).unwrap_or(u32::MAX);
         let end = since + MOST.min(LEAST + FOR_EACH_OTHER * others);
         self.held = Some((since, place)).filter(|_| is_passing && now < end);
         // The crowd may have thinned before then.
@@ -56,6 +56,8 @@ pub fn is_passing(pod: &Pod, standing: &Standing) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use serde_json::{Value, from_value, json};
 
     use super::*;
