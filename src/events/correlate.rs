@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::Event;
+use super::{Event, Kind};
 use crate::allowance::Allowance;
 
 /// An object may have this many events of a kind at once, and then one for each `REFILL`.
@@ -77,12 +77,18 @@ impl Correlator {
         history.series.push(series);
         history.allowance.take(now).then_some(series)
     }
+
+    pub fn forget(&mut self, uid: &str) {
+        for kind in [Kind::Normal, Kind::Warning] {
+            self.objects.remove(&self.hasher.hash_one((uid, kind)));
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::events::{Kind, subject};
+    use crate::events::subject;
 
     fn event(kind: Kind, message: &str) -> Event {
         let subject = subject(&crate::spec::pod("containers: []"), String::new());
@@ -96,6 +102,8 @@ mod tests {
         assert_eq!(sent.iter().map(|series| series.count).collect::<Vec<_>>(), (1..=25).collect::<Vec<_>>());
         assert_eq!(correlator.admit(&event(Kind::Normal, "down"), now).unwrap().count, 1);
         assert_eq!(correlator.admit(&event(Kind::Warning, "down"), now + REFILL).unwrap().count, 41);
+        correlator.forget(&event(Kind::Normal, "").subject.uid);
+        assert!(correlator.objects.is_empty());
     }
 
     #[test]

@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, mpsc};
 
+use self::send::Mail;
 use crate::spec::{PodExt, Role};
 
 /// Events that wait for the API server. Later ones are dropped.
@@ -47,7 +48,7 @@ pub struct Event {
 #[derive(Clone)]
 pub struct Recorder {
     node: Arc<str>,
-    queue: Option<mpsc::Sender<(Instant, Arc<Event>)>>,
+    queue: Option<mpsc::Sender<Mail>>,
     recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
     live: broadcast::Sender<Arc<Event>>,
 }
@@ -95,6 +96,12 @@ impl Recorder {
         recent.iter().filter(|event| event.subject.uid == uid).map(|event| Event::clone(event)).collect()
     }
 
+    /// Drops what is remembered of a pod that is gone. Strewn over the heap, it would keep far more than its size in use.
+    pub fn forget(&self, uid: &str) {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner).retain(|event| event.subject.uid != uid);
+        self.queue.iter().for_each(|queue| drop(queue.try_send(Mail::Gone(uid.to_owned()))));
+    }
+
     fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
         let object = format!("{}/{}", subject.namespace, subject.name);
         let object = object.trim_start_matches('/');
@@ -108,7 +115,8 @@ impl Recorder {
             tracing::debug!(object, reason, detail = message.as_str(), "event");
         }
         let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
-        if self.queue.as_ref().is_some_and(|queue| queue.try_send((Instant::now(), event.clone())).is_err()) {
+        if self.queue.as_ref().is_some_and(|queue| queue.try_send(Mail::Event(Instant::now(), event.clone())).is_err())
+        {
             tracing::debug!(object, reason, "an event is dropped: {QUEUE} others wait for the API server");
         }
         let _ = self.live.send(event.clone());
@@ -122,4 +130,19 @@ impl Recorder {
 fn subject(pod: &Pod, field_path: String) -> Subject {
     let (namespace, name, uid) = (pod.namespace().to_owned(), pod.name().to_owned(), pod.uid().to_owned());
     Subject { kind: "Pod".into(), namespace, name, uid, field_path }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_events_of_a_pod_that_is_gone_are_forgotten() {
+        let (events, pod) = (Recorder::new(None, "edge", 0, 0), crate::spec::pod("containers: []"));
+        events.pod(&pod, Kind::Normal, "Started", "it runs");
+        events.node(Kind::Normal, "Starting", "it runs");
+        assert_eq!(events.recent(pod.uid()).len(), 1);
+        events.forget(pod.uid());
+        assert_eq!((events.recent(pod.uid()).len(), events.recent("edge").len()), (0, 1));
+    }
 }

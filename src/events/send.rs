@@ -14,21 +14,33 @@ use crate::api;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// In a burst there are more statuses, so it waits this much longer for each event behind it, up to `BURST` of them.
+const FOR_EACH_OTHER: Duration = Duration::from_millis(40);
+const BURST: usize = 100;
 const TRIES: u32 = 12;
 const RETRY: Duration = Duration::from_secs(10);
 
-pub async fn run(
-    client: kube::Client,
-    node: Arc<str>,
-    mut waiting: mpsc::Receiver<(Instant, Arc<Event>)>,
-    per_second: u32,
-    burst: u32,
-) {
+pub enum Mail {
+    /// With the time of its recording.
+    Event(Instant, Arc<Event>),
+    /// The UID of a pod that will have no more events.
+    Gone(String),
+}
+
+pub async fn run(client: kube::Client, node: Arc<str>, mut waiting: mpsc::Receiver<Mail>, per_second: u32, burst: u32) {
     let mut correlator = Correlator::default();
     let allowance = Allowance::per_second(per_second, burst);
-    while let Some((recorded, event)) = waiting.recv().await {
+    while let Some(mail) = waiting.recv().await {
+        let (recorded, event) = match mail {
+            Mail::Event(recorded, event) => (recorded, event),
+            Mail::Gone(uid) => {
+                correlator.forget(&uid);
+                continue;
+            }
+        };
         let Some(series) = correlator.admit(&event, recorded) else { continue };
-        tokio::time::sleep_until((recorded + HEAD_START).into()).await;
+        let head_start = HEAD_START + FOR_EACH_OTHER * waiting.len().min(BURST) as u32;
+        tokio::time::sleep_until((recorded + head_start).into()).await;
         allowance.wait().await;
         for attempt in 1..=TRIES {
             match write(&client, &node, &event, &series).await {

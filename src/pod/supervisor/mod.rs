@@ -260,8 +260,9 @@ impl Supervisor {
         self.pods.edit(|table| drop(table.entries.remove(uid)));
         self.leftovers.forget(uid);
         series::forget_pod(slot.wanted.name(), uid);
-        if let Some(pod) = slot.successor {
-            self.put(slot.source, pod);
+        match slot.successor {
+            Some(pod) => self.put(slot.source, pod),
+            None => self.with.events.forget(uid),
         }
         if slot.wanted.is_static() {
             self.hand_out_mirrors();
