@@ -210,9 +210,11 @@ impl Network {
 
     /// Detaches every pod, and removes the built-in bridge and its rules.
     pub async fn dismantle(&self) -> Result<(), Error> {
+        let mut detached = Ok(());
         for id in self.0.records.ids() {
-            self.detach(&id).await?;
+            detached = detached.and(self.detach(&id).await);
         }
+        detached?;
         self.0.bridge.dismantle().await?;
         let _ = [&self.0.records.0, &self.0.options.state_dir].map(std::fs::remove_dir);
         Ok(())

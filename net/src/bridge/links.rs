@@ -144,9 +144,10 @@ async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
 
 /// Deletes a link, if it exists.
 pub async fn delete(name: &str) -> Result<(), Error> {
-    let Ok(link) = index(name) else { return Ok(()) };
+    let wanted = name.to_owned();
     // The kernel does the work inside the send, and waits there for an RCU grace period.
     let delete = move || {
+        let link = index(&wanted)?;
         let (connection, handle, _) = rtnetlink::new_connection()?;
         let request = Box::pin(handle.link().del(link).execute());
         match tokio::runtime::Handle::current().block_on(futures::future::select(request, connection)) {

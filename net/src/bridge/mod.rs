@@ -86,8 +86,8 @@ impl Bridge {
             // A firewall's reload flushes every table.
             if written.as_ref() != Some(&table) || !nftables::exists()? {
                 table.replace()?;
-                *written = Some(table);
                 forwarding::route_localhost()?;
+                *written = Some(table);
             }
             if let Err(cause) = conntrack::forget_udp(&udp) {
                 warn!("UDP flows to host ports {udp:?} keep their old destination until they pause: {cause}");

@@ -10,7 +10,8 @@ mod server;
 mod service;
 
 pub use client::Client;
-pub use server::{Routes, serve, serve_connection};
+pub(crate) use server::serve_connection;
+pub use server::{Routes, serve};
 
 /// The answers of a streaming call.
 pub type Stream<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;

@@ -20,8 +20,11 @@ pub struct Leaf {
     slice: String,
 }
 
-/// `a-b.slice` lives at `/a.slice/a-b.slice`.
+/// `a-b.slice` lives at `/a.slice/a-b.slice`, and `-.slice` is the root.
 fn slice_path(slice: &str) -> String {
+    if slice == "-.slice" {
+        return String::new();
+    }
     let stem = slice.trim_end_matches(".slice");
     let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]);
     ends.map(|end| format!("/{}.slice", &stem[..end])).collect()
@@ -104,6 +107,7 @@ mod tests {
             assert_eq!(leaf.path, "/a.slice/a-b_c.slice/coracle-1.scope/container");
             assert_eq!(leaf.parent(), Group::new("/a.slice/a-b_c.slice").ok());
         }
+        assert_eq!(Leaf::new(Driver::Systemd, "-.slice", "1").unwrap().path, "/coracle-1.scope/container");
         assert!(Leaf::new(Driver::Systemd, "/kubepods/pod1", "1").is_err());
     }
 }
