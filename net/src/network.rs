@@ -71,16 +71,16 @@ enum Way {
 
 impl Network {
     /// Reads the records of earlier runs. Nothing on the host changes until a pod is attached.
-    pub fn open(options: Options) -> Result<Self, Error> {
+    pub fn open(options: Options) -> Self {
         let records = Records(options.state_dir.join("pods"));
         let inherited = records.ids();
         let leases = inherited.iter().filter_map(|id| match records.read(id) {
-            Found::Whole(Attachment::Bridge(lease), _) => Some((id.clone(), lease)),
+            Ok(Found::Whole(Attachment::Bridge(lease), _)) => Some((id.clone(), lease)),
             _ => None,
         });
         let bridge = Bridge::new(&options, leases.collect());
         let builtin = options.builtin.into();
-        Ok(Self(Arc::new(Inner { options, records, builtin, pod_cidr: <_>::default(), bridge, inherited })))
+        Self(Arc::new(Inner { options, records, builtin, pod_cidr: <_>::default(), bridge, inherited }))
     }
 
     pub fn use_builtin(&self, builtin: bool) {
@@ -174,7 +174,7 @@ impl Network {
         record::check_id(id)?;
         let Inner { records, bridge, options, .. } = &*self.0;
         bridge.release(id).await?;
-        match records.read(id) {
+        match records.read(id)? {
             Found::Nothing => return Ok(()),
             Found::Whole(Attachment::Bridge(_), _) => {}
             Found::Whole(Attachment::Cni { pod, chain }, result) => {

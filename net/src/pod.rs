@@ -6,6 +6,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+/// The name of a pod's link, inside its namespace.
+pub const INTERFACE: &str = "eth0";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PodNetwork {
     /// The sandbox's ID: letters, digits, `-` and `_`.

@@ -29,6 +29,11 @@ struct Intent<T> {
     attachment: T,
 }
 
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
 pub enum Found {
     Nothing,
     Damaged,
@@ -53,15 +58,24 @@ impl Records {
         fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(id).collect()
     }
 
-    pub fn read(&self, id: &str) -> Found {
-        let text = match fs::read_to_string(self.path(id, "json")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Found::Nothing,
-            text => text.unwrap_or_default(),
+    /// A record that cannot be read now, or that a later release wrote, is an error: it is not to be taken for damaged.
+    pub fn read(&self, id: &str) -> Result<Found, Error> {
+        let path = self.path(id, "json");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing),
+            bytes => bytes.doing(format!("read {}", path.display()))?,
         };
+        let text = String::from_utf8_lossy(&bytes);
         let (intent, result) = text.split_once('\n').unwrap_or_default();
-        match serde_json::from_str(intent) {
-            Ok(Intent { version: VERSION, attachment }) => Found::Whole(attachment, serde_json::from_str(result).ok()),
-            _ => Found::Damaged,
+        match (serde_json::from_str(intent), serde_json::from_str(intent)) {
+            (Ok(Versioned { version }), _) if version > VERSION => {
+                Err(io::Error::other(format!("a later release wrote it, in format {version}")))
+                    .doing(format!("read {}", path.display()))
+            }
+            (_, Ok(Intent { version: VERSION, attachment })) => {
+                Ok(Found::Whole(attachment, serde_json::from_str(result).ok()))
+            }
+            _ => Ok(Found::Damaged),
         }
     }
 
@@ -86,5 +100,20 @@ impl Records {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.doing(format!("remove {}", self.path(id, "json").display())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_record_is_not_taken_for_a_damaged_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let records = Records(folder.path().into());
+        fs::write(records.path("new", "json"), "{\"version\": 2, \"other\": 1}\n").unwrap();
+        fs::write(records.path("cut", "json"), b"{\"version\": 1, \xff").unwrap();
+        assert!(records.read("new").is_err_and(|error| error.to_string().contains("format 2")));
+        assert!(matches!([records.read("cut"), records.read("none")], [Ok(Found::Damaged), Ok(Found::Nothing)]));
     }
 }

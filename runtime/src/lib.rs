@@ -4,6 +4,7 @@
 //! `launch` for each. Processes belong to the `keeper`, which outlives the daemon: its reaper forks a `worker` to
 //! make namespaces, start a container or exec in one, and its log writer carries their output.
 
+mod blank;
 mod cdi;
 pub mod cgroups;
 mod engine;

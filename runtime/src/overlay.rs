@@ -19,6 +19,12 @@ pub fn clone_tree(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::mount::open_tree(folder, path, flags | OpenTreeFlags::AT_RECURSIVE | OpenTreeFlags::AT_EMPTY_PATH)?)
 }
 
+/// Such a copy that passes no mount to or from its source.
+pub fn private_tree(path: &Path) -> io::Result<OwnedFd> {
+    let tree = clone_tree(CWD, path).context(|| format!("open {}", path.display()))?;
+    MountChange::propagation(libc::MS_PRIVATE).apply(&tree, true).map(|()| tree)
+}
+
 pub fn attach(tree: impl AsFd, target: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
@@ -41,12 +47,30 @@ pub fn open_beneath(root: impl AsFd, path: &Path, flags: OFlags) -> rustix::io::
         .unwrap_or(Err(Errno::AGAIN))
 }
 
-/// Shows that the calling thread has moved, for good, into a copy of the host's mount namespace.
+/// Shows that the calling thread has moved, for good, into a copy of the mount namespace that it was in.
 pub struct OwnMounts(());
 
 impl OwnMounts {
     pub fn enter() -> io::Result<Self> {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).context(|| "make a mount namespace").map(Self)
+    }
+}
+
+/// What an overlay is made of, as detached mounts that can be carried to a stage in any namespace.
+pub struct Layers<'a> {
+    lower: Vec<OwnedFd>,
+    data: Option<(&'a Path, OwnedFd)>,
+}
+
+impl<'a> Layers<'a> {
+    /// `layers` come top first. With `data`, changes go to its `upper` folder; without, the overlay is read-only.
+    pub fn take(layers: &[PathBuf], data: Option<&'a Path>, ids: Option<BorrowedFd>) -> io::Result<Self> {
+        let lower = layers.iter().map(|layer| private_tree(layer)).collect::<io::Result<Vec<_>>>()?;
+        if let Some(change) = ids.map(MountChange::id_mapped) {
+            let mapped = lower.iter().try_for_each(|tree| change.apply(tree, false));
+            mapped.context(|| "map the image's ids, which needs Linux 5.19")?;
+        }
+        Ok(Self { lower, data: data.map(|data| private_tree(data).map(|tree| (data, tree))).transpose()? })
     }
 }
 
@@ -92,28 +116,17 @@ impl Stage {
         Ok(place)
     }
 
-    /// Mounts `layers`, top first. With `data`, changes go to its `upper` folder; without, it is read-only.
-    pub fn overlay(&mut self, layers: &[PathBuf], data: Option<&Path>, ids: Option<BorrowedFd>) -> io::Result<PathBuf> {
+    pub fn overlay(&mut self, layers: Layers) -> io::Result<PathBuf> {
         // Named by descriptor, any number of layers fit in the one page of options, and none needs quoting.
-        let mut lower = Vec::new();
-        for layer in layers {
-            let Some(ids) = ids else {
-                lower.push(handle(layer)?);
-                continue;
-            };
-            let tree = clone_tree(CWD, layer).context(|| format!("open {}", layer.display()))?;
-            MountChange::id_mapped(ids)
-                .apply(&tree, false)
-                .context(|| "map the image's ids, which needs Linux 5.19")?;
-            lower.push(handle(self.hold(&tree)?)?);
-        }
+        let mut lower = layers.lower.iter().map(|tree| handle(self.hold(tree)?)).collect::<io::Result<Vec<_>>>()?;
+        let data = layers.data.as_ref().map(|(path, _)| path);
         while lower.len() < if data.is_some() { 1 } else { 2 } {
             lower.push(handle(self.folder()?)?);
         }
         let numbers: Vec<_> = lower.iter().map(|layer| layer.as_raw_fd().to_string()).collect();
         let mut options = format!("lowerdir={},index=off", numbers.join(":"));
-        let upper =
-            data.map(|data| io::Result::Ok((handle(data.join("upper"))?, handle(data.join("work"))?))).transpose()?;
+        let held = layers.data.as_ref().map(|(_, tree)| self.hold(tree)).transpose()?;
+        let upper = held.map(|at| io::Result::Ok((handle(at.join("upper"))?, handle(at.join("work"))?))).transpose()?;
         if let Some((upper, work)) = &upper {
             // No container outlives its boot, and without `volatile` each exit would sync the whole disk.
             options += &format!(",upperdir={},workdir={},volatile", upper.as_raw_fd(), work.as_raw_fd());
@@ -131,7 +144,7 @@ impl Stage {
                     data.display()
                 )
             }
-            _ => format!("mount the image's {} layers", layers.len()),
+            _ => format!("mount the image's {} layers", layers.lower.len()),
         })?;
         Ok(target)
     }
@@ -147,9 +160,16 @@ pub fn inspect<T: Send>(
     layers: &[PathBuf],
     look: impl FnOnce(OwnedFd) -> io::Result<T> + Send,
 ) -> io::Result<T> {
-    let mounted = || look(handle(Stage::mount(OwnMounts::enter()?, stage)?.overlay(layers, None, None)?)?);
+    on_own_thread(|| {
+        let mut stage = Stage::mount(OwnMounts::enter()?, stage)?;
+        look(handle(stage.overlay(Layers::take(layers, None, None)?)?)?)
+    })
+}
+
+/// Runs `work`, which may change its thread's namespaces, on a thread that ends with it.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, mounted)?;
-        thread.join().unwrap_or_else(|_| Err(io::Error::other("reading the image failed")))
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
     })
 }

@@ -80,7 +80,7 @@ impl Runtime {
         layout::get().check()?;
         sys::raise_file_limit();
         let lock = owner::claim(&options.run_root, options.take_over).await?;
-        let (store, network) = (Store::open(options.images)?, Network::open(options.network)?);
+        let (store, network) = (Store::open(options.images)?, Network::open(options.network));
         let folders = Folders { data: options.data_root, run: options.run_root };
         let socket = folders.run.join("cri.sock");
         let engine =
@@ -127,6 +127,7 @@ impl Runtime {
         if !engine.sandboxes.is_unused() {
             return Ok(false);
         }
+        engine.spares.dismiss();
         engine.reaper.dismiss(&engine.folders.run).await?;
         engine.writer.dismiss(&engine.folders.run).await?;
         Leaf::remove_default_parent();

@@ -127,6 +127,10 @@ impl MountChange {
         Self { set: 0x1, ..Self::default() }
     }
 
+    pub fn propagation(kind: libc::c_ulong) -> Self {
+        Self { propagation: kind as _, ..Self::default() }
+    }
+
     pub fn id_mapped(user_namespace: BorrowedFd) -> Self {
         Self { set: 0x10_0000, user_namespace: user_namespace.as_raw_fd() as u64, ..Self::default() }
     }

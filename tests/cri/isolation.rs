@@ -177,3 +177,31 @@ fn a_container_can_join_a_targets_processes_or_the_hosts() {
         node.clear().await;
     });
 }
+
+#[test]
+fn execs_in_a_row_share_a_worker_and_nothing_else() {
+    machine::run(async {
+        let node = Node::start().await;
+        let mut ids = Vec::new();
+        for (name, score) in [("one", 900), ("two", 300)] {
+            let mut config = script(name, IDLE);
+            config.linux.get_or_insert_default().resources.get_or_insert_default().oom_score_adj = score;
+            ids.push(node.run(&node.sandbox(name).await, config).await);
+        }
+        let facts = "for kind in mnt pid net ipc uts; do readlink /proc/PID/ns/$kind; done; cd /proc/PID; cat oom_score_adj cgroup";
+        let mut workers = Vec::new();
+        for id in ids.iter().chain(&ids) {
+            assert_eq!(
+                node.exec(id, &facts.replace("PID", "$$")).await,
+                node.exec(id, &facts.replace("PID", "1")).await
+            );
+            assert_eq!(node.exec(id, "ls /proc/$$/fd; :").await, "0\n1\n2");
+            workers.extend(processes("coracle-exec"));
+        }
+        assert_eq!(workers, [workers[0]; 4]);
+        sh(&format!("kill -KILL {}", workers[0]));
+        eventually("the worker's end", async || processes("coracle-exec").is_empty().then_some(())).await;
+        assert_eq!(node.exec(&ids[0], "echo again").await, "again");
+        node.clear().await;
+    });
+}

@@ -83,3 +83,17 @@ fn an_image_can_be_a_volume_whole_or_in_part() {
         node.clear().await;
     });
 }
+
+#[test]
+fn a_volume_may_hold_a_pinned_mount_namespace() {
+    machine::run(async {
+        let node = Node::start().await;
+        // Namespaces are numbered for each CPU, and only a later one can be pinned.
+        sh("mkdir /run/snap; mount -t tmpfs -o size=64k,private small /run/snap; touch /run/snap/pin /run/snap/mark
+            for cpu in $(seq 0 $(nproc --all)); do taskset -c $cpu unshare --mount=/run/snap/pin true && exit; done; false");
+        let config = ContainerConfig { mounts: vec![mount("/run/snap", "/snap")], ..script("main", IDLE) };
+        let id = node.run(&node.sandbox("pod").await, config).await;
+        assert_eq!(node.exec(&id, "echo /snap/*").await, "/snap/mark /snap/pin");
+        node.clear().await;
+    });
+}

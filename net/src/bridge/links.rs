@@ -1,7 +1,6 @@
 //! The bridge, veth pairs, addresses and routes, by rtnetlink.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
@@ -16,9 +15,8 @@ use rustix::thread::LinkNameSpaceType;
 use super::BRIDGE;
 use super::leases::{Lease, gateway};
 use crate::error::{Doing, blocking};
+use crate::pod::INTERFACE;
 use crate::{Error, PodNetwork};
-
-const INTERFACE: &str = "eth0";
 
 fn control_socket() -> io::Result<rustix::fd::OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
@@ -47,6 +45,19 @@ pub(super) fn open() -> io::Result<Handle> {
     Ok(handle)
 }
 
+/// Runs `work`, which changes its network namespace, so that no pooled thread is left there.
+pub(super) async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let runtime = tokio::runtime::Handle::current();
+    let work = move || {
+        let _context = runtime.enter();
+        work()
+    };
+    blocking(|| std::thread::Builder::new().spawn(work)?.join().map_err(|_| io::Error::other("the thread failed"))?)
+        .await
+}
+
 pub(super) fn errno(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(message) => message.to_io(),
@@ -61,9 +72,11 @@ pub fn veth_name(id: &str) -> String {
 
 /// The same address always has the same MAC address, so that neighbour caches stay right when it is given again.
 fn mac(address: Option<IpNet>) -> Vec<u8> {
-    let mut hasher = DefaultHasher::new();
-    std::hash::Hash::hash(&address, &mut hasher);
-    [&[0x02], &hasher.finish().to_be_bytes()[..5]].concat()
+    let octets = match address.map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.addr()) {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    };
+    [&[0x02], &octets[11..]].concat()
 }
 
 async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<()> {
@@ -120,16 +133,11 @@ pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Er
 }
 
 async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
-    let runtime = tokio::runtime::Handle::current();
-    let enter = move || {
+    let (inside, link) = on_own_thread(move || {
         rustix::thread::move_into_link_name_space(netns.as_fd(), Some(LinkNameSpaceType::Network))?;
-        let _context = runtime.enter();
-        io::Result::Ok((open()?, index(INTERFACE)?))
-    };
-    // A thread of its own, so that no pooled thread is left in the pod's namespace.
-    let entered =
-        move || std::thread::Builder::new().spawn(enter)?.join().map_err(|_| io::Error::other("the thread failed"))?;
-    let (inside, link) = blocking(entered).await?;
+        Ok((open()?, index(INTERFACE)?))
+    })
+    .await?;
     inside.link().set(LinkUnspec::new_with_index(link).up().build()).execute().await.map_err(errno)?;
     for address in &lease.addresses {
         add_address(&inside, link, *address).await?;
@@ -140,6 +148,11 @@ async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
         inside.route().add(route).execute().await.map_err(errno)?;
     }
     Ok(())
+}
+
+/// Whether this is the name of a pod's link, and not one such as `vcan0`.
+pub fn is_veth_name(name: &[u8]) -> bool {
+    name.len() == 15 && name.starts_with(b"vc")
 }
 
 /// Deletes a link, if it exists.

@@ -1,30 +1,23 @@
 //! Whether the kernel has all that the bridge needs, tried in a network namespace that ends with the trial.
 
-use std::io;
-
 use ipnet::IpNet;
 use rtnetlink::{LinkBridge, LinkVeth};
 use rustix::thread::UnshareFlags;
 
-use super::links::{errno, open};
+use super::links::{errno, on_own_thread, open};
 use super::{BRIDGE, Lease, rules};
-use crate::error::{Doing, blocking};
+use crate::error::Doing;
 use crate::{Error, PortMapping, Protocol};
 
 pub async fn run(subnet: IpNet) -> Result<(), Error> {
-    let runtime = tokio::runtime::Handle::current();
     let port = PortMapping { protocol: Protocol::Tcp, host_port: 80, container_port: 80, host_ip: None };
     let table = rules::table(&[Lease { pod: String::new(), addresses: vec![subnet], ports: vec![port] }], &[]);
     let enter = move || {
         // SAFETY: only the network namespace is unshared, so descriptors stay valid in every thread.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        let _context = runtime.enter();
-        io::Result::Ok((open()?, table.replace()))
+        Ok((open()?, table.replace()))
     };
-    // A thread of its own, so that no pooled thread is left in that namespace.
-    let entered =
-        move || std::thread::Builder::new().spawn(enter)?.join().map_err(|_| io::Error::other("the thread failed"))?;
-    let (inside, written) = blocking(entered).await.doing("make a network namespace")?;
+    let (inside, written) = on_own_thread(enter).await.doing("make a network namespace")?;
     let links = [("bridge", LinkBridge::new(BRIDGE).build()), ("veth", LinkVeth::new("outer", "inner").build())];
     for (kind, link) in links {
         let added = inside.link().add(link).execute().await;

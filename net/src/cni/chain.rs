@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::host_local;
+use crate::pod::INTERFACE;
 use crate::{Error, PodNetwork};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-pub const INTERFACE: &str = "eth0";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chain {

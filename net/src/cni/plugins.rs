@@ -14,8 +14,9 @@ use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 use tracing::warn;
 
-use super::chain::{Chain, INTERFACE};
+use super::chain::Chain;
 use crate::error::Doing;
+use crate::pod::INTERFACE;
 use crate::{Error, PodNetwork};
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(100);

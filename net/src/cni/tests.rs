@@ -45,7 +45,6 @@ impl Host {
         let folder = self.0.path().to_owned();
         let state_dir = folder.join("state");
         Network::open(Options { state_dir, cni_bin_dirs: vec![folder.clone()], cni_conf_dir: folder, ..<_>::default() })
-            .unwrap()
     }
 
     fn text(&self, name: &str) -> String {

@@ -8,6 +8,7 @@ use coracle_proto::cri::{self, ContainerState};
 use tokio::sync::watch;
 
 use super::stdio::Held;
+use super::table::Owned;
 use crate::cgroups::Leaf;
 use crate::locked;
 use crate::process::Handle;
@@ -57,7 +58,7 @@ pub struct Container {
     pub id: String,
     pub sandbox_id: String,
     /// Its label, which the kubelet selects by at every step, to be read without the lock.
-    pub pod_uid: Option<String>,
+    pod_uid: Option<String>,
     record: Mutex<Record>,
     /// Held while it is started, updated or removed. True once it is removed.
     pub(super) gate: tokio::sync::Mutex<bool>,
@@ -70,6 +71,12 @@ pub struct Container {
     pub(super) killed: AtomicBool,
     pub cpu: crate::service::CpuRate,
     pub disk: crate::service::DiskUse,
+}
+
+impl Owned for Container {
+    fn owners(&self) -> impl Iterator<Item = &String> {
+        self.pod_uid.iter().chain([&self.sandbox_id])
+    }
 }
 
 impl Container {

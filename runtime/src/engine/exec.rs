@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Container, Engine};
 use crate::fault::status;
 use crate::folders::Kind;
-use crate::keeper::protocol::{Answer, Job};
+use crate::keeper::protocol::{Answer, Exec, Job};
 use crate::keeper::wire::Channel;
 use crate::sys;
 use crate::terminal::{Input, Output, Resize, Session};
@@ -129,8 +129,7 @@ impl Engine {
             return Err(Status::invalid_argument("there is no command to execute"));
         }
         let (terminal, keep_orphans) = (outlet == Outlet::Terminal, outlet == Outlet::Collected { limited: true });
-        let job =
-            Job::Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
+        let job = Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
         let exited = CancellationToken::new();
         let lingering = |source| match outlet {
             Outlet::Streamed => output(source, std::future::pending().boxed()),
@@ -138,7 +137,7 @@ impl Engine {
         };
         let spawned = async {
             if terminal {
-                let worker = self.reaper.work(&job, &[process.as_fd()]).await?;
+                let worker = self.spares.assign(&self.reaper, job, &[process.as_fd()]).await?;
                 let terminal =
                     worker.answer().await?.1.pop().ok_or_else(|| io::Error::other("no terminal was opened"))?;
                 let (input, stdout) = (terminal.try_clone()?, lingering(terminal.try_clone()?)?);
@@ -153,8 +152,10 @@ impl Engine {
             }
             let ((input_end, input), (out, out_end), (errors, errors_end)) = (pipe_pair()?, pipe_pair()?, pipe_pair()?);
             let ends = [input_end, out_end, errors_end];
-            let worker =
-                self.reaper.work(&job, &[process.as_fd(), ends[0].as_fd(), ends[1].as_fd(), ends[2].as_fd()]).await?;
+            let worker = self
+                .spares
+                .assign(&self.reaper, job, &[process.as_fd(), ends[0].as_fd(), ends[1].as_fd(), ends[2].as_fd()])
+                .await?;
             drop(ends);
             worker.answer().await?;
             io::Result::Ok(Command {
@@ -229,6 +230,7 @@ impl Engine {
             collect(output.unwrap_or_else(|| Box::new(tokio::io::empty()))).await.map_err(status)
         };
         let (exit_code, stdout, stderr) = tokio::try_join!(exit, read(Some(stdout)), read(stderr))?;
+        self.spares.keep(worker);
         Ok(ExecSyncResponse { stdout, stderr, exit_code })
     }
 }

@@ -15,11 +15,11 @@ use super::stdio::{self, Held};
 use super::{Container, Engine, Sandbox};
 use crate::cgroups::{Limits, devices};
 use crate::fault::{Context, blocking, status, unless_missing};
-use crate::folders::{Kind, file};
+use crate::folders::{Kind, file, shared};
 use crate::keeper::protocol::{Answer, Job, Order};
 use crate::launch::Launch;
 use crate::process::{Exit, Handle};
-use crate::{locked, sys};
+use crate::{blank, locked, sys};
 
 /// For a start, a hook after an exit, and the effect of SIGKILL.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -86,7 +86,10 @@ impl Engine {
         *locked(&container.streams) = held.map(Arc::new);
         self.watch_output(container).await?;
 
-        let fds: Vec<_> = ends.iter().map(AsFd::as_fd).chain(neighbour.as_deref().map(AsFd::as_fd)).collect();
+        let scratch = self.folders.run.join(shared::STAGE);
+        let blank = self.blank.get_or_try_init(|| blocking(move || blank::make(&scratch))).await?;
+        let fds = [blank].into_iter().chain(&ends).map(AsFd::as_fd);
+        let fds: Vec<_> = fds.chain(neighbour.as_deref().map(AsFd::as_fd)).collect();
         let worker = self.reaper.work(&Job::Start { folder: folder.clone() }, &fds).await?;
         drop(ends);
         let (Answer::NeedsGroup { pid }, _) = worker.answer().await? else {

@@ -14,13 +14,14 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use coracle_images::Store;
 use coracle_net::Network;
 use coracle_proto::Status;
 use coracle_proto::cri::LogGrowth;
-use tokio::sync::{Semaphore, broadcast, mpsc};
+use tokio::sync::{OnceCell, Semaphore, broadcast, mpsc};
 
 pub use self::container::Container;
 pub use self::sandbox::Sandbox;
@@ -28,7 +29,7 @@ use self::table::Table;
 use crate::cgroups::Driver;
 use crate::fault::refusal;
 use crate::folders::Folders;
-use crate::keeper::{Link, Report, Role};
+use crate::keeper::{Link, Report, Role, Spares};
 use crate::launch::{Handler, accounts};
 
 /// The handler names that mean the built-in runtime.
@@ -45,6 +46,7 @@ pub struct Engine {
     pub growth: broadcast::Sender<LogGrowth>,
     pub reaper: Link,
     pub writer: Link,
+    pub spares: Spares,
     /// Frees what an earlier daemon left, in the background, since a network plugin may hang.
     pub sweep: tokio_util::task::TaskTracker,
     images: Store,
@@ -52,6 +54,8 @@ pub struct Engine {
     archive: Arc<archive::Archive>,
     /// Starts are bound by the processor, so more at once would only delay them all.
     starts: Semaphore,
+    /// The mount namespace from which containers' own are copied.
+    blank: OnceCell<OwnedFd>,
 }
 
 fn new_id() -> io::Result<String> {
@@ -88,6 +92,8 @@ impl Engine {
             images,
             accounts: Default::default(),
             sweep: Default::default(),
+            spares: Spares::default(),
+            blank: OnceCell::new(),
             starts: Semaphore::new(cores * 2),
         });
         engine.recover().await?;
@@ -124,7 +130,10 @@ impl Engine {
     }
 
     pub fn containers_of(&self, sandbox_id: &str) -> Vec<Arc<Container>> {
-        self.containers.select(|container| container.sandbox_id == sandbox_id)
+        let mut found = self.containers.of(sandbox_id);
+        // A label could name a sandbox.
+        found.retain(|container| container.sandbox_id == sandbox_id);
+        found
     }
 
     /// Waits until every record has reached the disk and everything removed has left it.

@@ -11,6 +11,7 @@ use futures::future::join_all;
 use tokio::sync::RwLock;
 
 use super::sandbox_files::{self, Files, id_map, own_ids};
+use super::table::Owned;
 use super::{Engine, new_id};
 use crate::cgroups::{Group, Leaf, Limits, devices};
 use crate::fault::{Context, blocking, refusal, status};
@@ -59,13 +60,19 @@ impl Record {
 pub struct Sandbox {
     pub id: String,
     /// Its label, which the kubelet selects by at every step, to be read without the lock.
-    pub pod_uid: Option<String>,
+    pod_uid: Option<String>,
     record: Mutex<Record>,
     pub(super) files: Files,
     /// Shared while a container is created or started, exclusive while the sandbox stops. True once all is released.
     pub(super) gate: RwLock<bool>,
     pub(super) init: Mutex<Option<Arc<Handle>>>,
     pub cpu: crate::service::CpuRate,
+}
+
+impl Owned for Sandbox {
+    fn owners(&self) -> impl Iterator<Item = &String> {
+        self.pod_uid.iter()
+    }
 }
 
 impl Sandbox {

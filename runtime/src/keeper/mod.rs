@@ -1,12 +1,13 @@
 //! The keeper: two small single-threaded processes that outlive the daemon.
 //!
 //! The reaper forks a worker for each job and records exits. The log writer copies containers' output to their
-//! logs and to attached clients. Neither knows Kubernetes. `link` and `spawn` are the daemon's side.
+//! logs and to attached clients. Neither knows Kubernetes. `link`, `spawn` and `spares` are the daemon's side.
 
 mod link;
 mod port;
 pub mod protocol;
 mod reaper;
+mod spares;
 mod spawn;
 pub mod wire;
 mod writer;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub use link::{Link, Report};
+pub use spares::Spares;
 pub use writer::log::open as open_log;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

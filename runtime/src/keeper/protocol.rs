@@ -58,15 +58,25 @@ pub enum Job {
     Sandbox(SandboxPlan),
     /// Writes sysctls in the pinned namespaces.
     Tune { pins: Pins, sysctls: Vec<(String, String)> },
-    /// Carries the three standard streams, then the process whose PID namespace to join, if any.
+    /// Carries an empty mount namespace, the three standard streams, then the process whose PID namespace to join, if any.
     Start { folder: PathBuf },
     /// Carries the container's process, then the three standard streams unless there is a terminal. Whatever the
-    /// daemon sends next, or its hanging up, kills the command with its descendants.
-    Exec { folder: PathBuf, command: Vec<String>, terminal: bool, keep_orphans: bool },
+    /// daemon sends next, or its hanging up, kills the command with its descendants. After [`Answer::Exited`], the
+    /// worker takes another such job.
+    Exec(Exec),
     /// Runs an exited container's last hooks.
     Release { folder: PathBuf },
     /// The reply to [`Answer::NeedsGroup`].
     Proceed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    pub folder: PathBuf,
+    pub command: Vec<String>,
+    pub terminal: bool,
+    /// Makes the command adopt its orphans, so that a kill finds them all.
+    pub keep_orphans: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

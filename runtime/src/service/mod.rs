@@ -50,22 +50,21 @@ impl Service {
     }
 
     fn sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Sandbox>> {
-        let pod = labels.get(label::POD_UID);
-        self.engine.sandboxes.select(|it| {
-            (pod.is_none() || pod == it.pod_uid.as_ref())
-                && it.id.starts_with(id)
-                && has_labels(&it.record().status.labels, labels)
-        })
+        let table = &self.engine.sandboxes;
+        let mut found = labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(pod));
+        found.retain(|it| it.id.starts_with(id) && has_labels(&it.record().status.labels, labels));
+        found
     }
 
     fn containers(&self, id: &str, sandbox_id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Container>> {
-        let pod = labels.get(label::POD_UID);
-        self.engine.containers.select(|it| {
-            (pod.is_none() || pod == it.pod_uid.as_ref())
-                && it.id.starts_with(id)
+        let table = &self.engine.containers;
+        let mut found = labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(pod));
+        found.retain(|it| {
+            it.id.starts_with(id)
                 && it.sandbox_id.starts_with(sandbox_id)
                 && has_labels(&it.record().status.labels, labels)
-        })
+        });
+        found
     }
 
     /// Runs `read`, which looks at many small files, off the async threads.

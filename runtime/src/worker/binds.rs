@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use crate::fault::Context;
 use crate::launch::{Access, Bind, Propagation, Source};
-use crate::overlay::{self, Stage, open_beneath};
+use crate::overlay::{self, Layers, Stage, open_beneath};
 use crate::sys::MountChange;
 
 /// The files of /proc that tools such as LXCFS replace.
@@ -32,7 +32,7 @@ pub fn from_host(bind: &Bind, ids: Option<BorrowedFd>) -> io::Result<Option<Owne
 
 pub fn from_image(bind: &Bind, stage: &mut Stage, ids: Option<BorrowedFd>) -> io::Result<OwnedFd> {
     let Source::Image { layers, sub_path } = &bind.source else { return Err(io::Error::other("not an image volume")) };
-    let image = overlay::handle(stage.overlay(layers, None, ids)?)?;
+    let image = overlay::handle(stage.overlay(Layers::take(layers, None, ids)?)?)?;
     let part = open_beneath(image, &Path::new("/").join(sub_path), OFlags::PATH);
     let part = part.context(|| format!("find the sub-path {sub_path:?} in the image for {}", bind.target.display()))?;
     restrict(bind, overlay::clone_tree(part, Path::new(""))?)
@@ -47,7 +47,7 @@ fn restrict(bind: &Bind, tree: OwnedFd) -> io::Result<OwnedFd> {
         Propagation::FromHost => libc::MS_SLAVE,
         Propagation::BothWays => return Ok(tree),
     };
-    MountChange { propagation: propagation as _, ..MountChange::default() }.apply(&tree, true)?;
+    MountChange::propagation(propagation).apply(&tree, true)?;
     Ok(tree)
 }
 

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -11,6 +11,7 @@ use std::path::Path;
 use rustix::fs::{Gid, OFlags, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use super::write_own;
 use crate::fault::Context;
 use crate::launch::{Process, seccomp};
 use crate::{overlay, sys};
@@ -59,11 +60,10 @@ impl Confinement {
         Ok(Self { filter: process.seccomp.as_deref().map(seccomp::compiled).transpose()?, process })
     }
 
-    /// Chooses the AppArmor profile for the next exec. Call it while /proc is one that the runtime mounted.
-    pub fn choose_profile(&self) -> io::Result<()> {
+    /// Chooses the AppArmor profile for the next exec. `processes` must be a /proc that no container has mounted.
+    pub fn choose_profile(&self, processes: BorrowedFd) -> io::Result<()> {
         let Some(profile) = &self.process.apparmor else { return Ok(()) };
-        let file = fs::OpenOptions::new().write(true).open("/proc/thread-self/attr/apparmor/exec");
-        file.and_then(|mut file| file.write_all(format!("exec {profile}").as_bytes()))
+        write_own(processes, "attr/apparmor/exec", &format!("exec {profile}"))
             .context(|| format!("apply the AppArmor profile {profile}"))
     }
 

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -13,25 +12,32 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::OpenptFlags;
 
 use super::confine::Confinement;
+use super::host::Host;
 use super::membership::Membership;
 use super::start::Running;
 use super::{await_exec, enter, give_pipes, give_up, missing_descriptor, outside, set_oom_score, take_streams, wait};
 use crate::fault::Context;
 use crate::folders::file;
-use crate::keeper::protocol::Answer;
+use crate::keeper::protocol::{Answer, Exec, Job};
 use crate::keeper::wire;
 use crate::launch::{Launch, Process};
 use crate::overlay;
 use crate::process::{self, Started};
 
-pub struct Request {
-    pub command: Vec<String>,
-    pub terminal: bool,
-    /// Makes the command adopt its orphans, so that a kill finds them all.
-    pub keep_orphans: bool,
+/// Runs one command after another, for as long as the daemon sends them.
+pub fn serve(daemon: &OwnedFd, first: Exec, fds: Vec<OwnedFd>) -> io::Result<()> {
+    rustix::thread::set_name(c"coracle-exec")?;
+    let host = Host::open()?;
+    exec(daemon, &host, first, fds)?;
+    // This also takes an order to kill: a socket that is closed with a message unread would lose our answer.
+    while let Ok((Job::Exec(next), fds)) = wire::receive(daemon) {
+        exec(daemon, &host, next, fds)?;
+    }
+    Ok(())
 }
 
-pub fn exec(daemon: &OwnedFd, folder: &Path, request: Request, fds: Vec<OwnedFd>) -> io::Result<()> {
+fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>) -> io::Result<()> {
+    let folder = &request.folder;
     let mut fds = fds.into_iter();
     let container = fds.next().ok_or(()).map_err(missing_descriptor)?;
     let streams = (!request.terminal).then(|| <[OwnedFd; 3]>::try_from(Vec::from_iter(fds)));
@@ -42,15 +48,16 @@ pub fn exec(daemon: &OwnedFd, folder: &Path, request: Request, fds: Vec<OwnedFd>
         process.env.push("TERM=xterm".into());
     }
     streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;
-    set_oom_score(process.oom_score_adj);
-    let host_processes = File::open("/proc")?;
 
     let (child, terminal) = match &launch.handler {
-        Some(handler) => outside::exec(handler, &launch, folder, &process, streams)?,
+        Some(handler) => {
+            set_oom_score(host.processes(), process.oom_score_adj);
+            outside::exec(handler, &launch, folder, &process, streams)?
+        }
         None => {
             let main: Started = process::load(&folder.join(file::STARTED))?;
             let membership = Membership::beside(&launch.cgroup, main.pid)?;
-            spawn(&launch, Confinement::prepare(process)?, membership, &container, streams, request.keep_orphans)?
+            spawn(host, &launch, Confinement::prepare(process)?, membership, &container, streams, request.keep_orphans)?
         }
     };
     // If the daemon is gone, the poll below says so.
@@ -59,15 +66,18 @@ pub fn exec(daemon: &OwnedFd, folder: &Path, request: Request, fds: Vec<OwnedFd>
     let mut ends = [PollFd::new(&child.handle, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
     rustix::io::retry_on_intr(|| poll(&mut ends, None))?;
     if ends[0].revents().is_empty() {
-        kill_family(&host_processes, child.pid);
+        kill_family(host.processes(), child.pid);
     }
     let code = wait(&child.handle)?;
-    // A socket that is closed with a message unread would lose our answer.
-    let _ = rustix::net::recv(daemon, &mut [0; 64], rustix::net::RecvFlags::DONTWAIT);
+    if launch.handler.is_some() {
+        // With the container's score and the command's orphans, this worker is not fit for another job.
+        rustix::net::shutdown(daemon, rustix::net::Shutdown::Read)?;
+    }
     wire::send(daemon, &Answer::Exited(code), &[])
 }
 
 fn spawn(
+    host: &Host,
     launch: &Launch,
     confinement: Confinement,
     membership: Membership,
@@ -75,13 +85,13 @@ fn spawn(
     streams: Option<[OwnedFd; 3]>,
     keep_orphans: bool,
 ) -> io::Result<Running> {
-    confinement.choose_profile()?;
     let (report, reporter) = wire::pair()?;
     // The child must not show in the container's PID namespace while it has the host's root.
-    let outer = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-    enter(container, outer).context(|| "enter the container")?;
+    host.leave_for(container)?;
     let Some(child) = membership.fork(0)? else {
         let run = || -> io::Result<Infallible> {
+            set_oom_score(host.processes(), launch.process.oom_score_adj);
+            confinement.choose_profile(host.processes())?;
             membership.join()?;
             let user = if launch.pins.user.is_some() { libc::CLONE_NEWUSER } else { 0 };
             enter(container, libc::CLONE_NEWCGROUP | user).context(|| "enter the container")?;
@@ -102,7 +112,7 @@ fn spawn(
         give_up(&reporter, &cause)
     };
     drop((reporter, streams));
-    match await_exec(&report) {
+    match await_exec(&report).and_then(|terminal| host.come_back().map(|()| terminal)) {
         Ok(terminal) => Ok((child, terminal)),
         Err(error) => wait(&child.handle).and(Err(error)),
     }
@@ -121,7 +131,7 @@ fn open_terminal(report: &OwnedFd) -> io::Result<()> {
 }
 
 /// Each process with its parent and its session.
-fn lineage(processes: &File) -> Vec<[i32; 3]> {
+fn lineage(processes: BorrowedFd) -> Vec<[i32; 3]> {
     let read = |pid: i32| {
         let stat = rustix::fs::openat(processes, format!("{pid}/stat"), OFlags::RDONLY, Mode::empty()).ok()?;
         let mut text = [0; 256];
@@ -135,7 +145,7 @@ fn lineage(processes: &File) -> Vec<[i32; 3]> {
 }
 
 /// Kills our child `head`, its descendants and its session. Each is stopped first, so that none forks or reaps.
-fn kill_family(processes: &File, head: i32) {
+fn kill_family(processes: BorrowedFd, head: i32) {
     let send = |pid, signal| Pid::from_raw(pid).map(|pid| rustix::process::kill_process(pid, signal));
     let (mut family, mut found) = (BTreeSet::new(), vec![head]);
     while !found.is_empty() {

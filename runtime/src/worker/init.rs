@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::error::Error;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -88,7 +89,8 @@ impl Executor for LastSteps {
 
     fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
         let confinement = &self.0.confinement;
-        let Err(cause) = confinement.choose_profile().and_then(|()| confinement.execute(self.0.report.as_fd()));
+        let chosen = overlay::handle("/proc").and_then(|processes| confinement.choose_profile(processes.as_fd()));
+        let Err(cause) = chosen.and_then(|()| confinement.execute(self.0.report.as_fd()));
         give_up(&self.0.report, &cause)
     }
 }
@@ -122,7 +124,7 @@ fn spec(launch: &Launch) -> Spec {
         namespace.set_typ(kind).set_path(path.map(PathBuf::from));
         namespace
     };
-    // The worker's mount namespace will do, unless a user namespace has to own it.
+    // The staged mount namespace will do, unless a user namespace has to own it.
     let existing = launch.pins.user.is_none().then_some("/proc/self/ns/mnt");
     let mut namespaces = vec![namespace(LinuxNamespaceType::Mount, existing)];
     namespaces.extend(launch.own_cgroup_namespace().then(|| namespace(LinuxNamespaceType::Cgroup, None)));
@@ -182,8 +184,14 @@ fn start_signal(folder: &Path) -> io::Result<NotifyListener> {
     Ok(listener)
 }
 
-pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: std::fs::File) -> io::Result<Running> {
+pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: File) -> io::Result<Running> {
     let Prepared { launch, folder, root, trees, streams, neighbour, .. } = prepared;
+    // The child takes the staged mount namespace over. In a user namespace, it makes a copy of its own instead.
+    let staged = launch.pins.user.is_none().then(|| File::open("/proc/self/ns/mnt")).transpose()?;
+    if staged.is_some() {
+        enter(&host_mounts, libc::CLONE_NEWNS)?;
+    }
+    drop(host_mounts);
     let hooked = !launch.hooks.is_empty();
     if hooked {
         // Hooks find the root through the bundle.
@@ -235,8 +243,9 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: st
         let init = || -> io::Result<Infallible> {
             membership.join()?;
             take_streams(streams.each_ref().map(AsFd::as_fd))?;
-            if launch.pins.user.is_some() {
-                become_namespace_root()?;
+            match &staged {
+                Some(staged) => enter(staged, libc::CLONE_NEWNS)?,
+                None => become_namespace_root()?,
             }
             let ended =
                 libcontainer::process::init::container_init_process(&arguments, &mut to_worker, &mut from_worker);
@@ -247,10 +256,6 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: st
     };
 
     drop((reporter, console_end, streams));
-    if launch.pins.user.is_none() {
-        // The child takes this mount namespace over, and changes the root of all who are in it.
-        enter(host_mounts, libc::CLONE_NEWNS)?;
-    }
     to_worker.close().map_err(flatten)?;
     if hooked && from_init.wait_for_hook_request().is_ok() {
         for moment in ["prestart", "createRuntime"] {

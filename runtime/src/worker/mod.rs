@@ -1,10 +1,11 @@
-//! A worker: a fork of the reaper that does one job for the daemon and exits.
+//! A worker: a fork of the reaper that does one job for the daemon, or one exec after another, and exits.
 //!
 //! It has a single thread, so it may fork again, change namespaces and call libcontainer.
 
 mod binds;
 mod confine;
 mod exec;
+mod host;
 mod init;
 mod masks;
 mod membership;
@@ -13,12 +14,12 @@ mod outside;
 mod sandbox;
 mod start;
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{FileType, Mode, Uid};
+use rustix::fs::{FileType, Mode, OFlags, Uid};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions};
 
 pub use self::sandbox::sysctl_path;
@@ -48,9 +49,7 @@ fn work(daemon: &OwnedFd, run_root: &Path) -> io::Result<()> {
             wire::send(daemon, &Answer::Done, &[])
         }
         (Job::Start { folder }, fds) => start::start(daemon, run_root, &folder, fds),
-        (Job::Exec { folder, command, terminal, keep_orphans }, fds) => {
-            exec::exec(daemon, &folder, exec::Request { command, terminal, keep_orphans }, fds)
-        }
+        (Job::Exec(first), fds) => exec::serve(daemon, first, fds),
         (Job::Release { folder }, _) => {
             start::release(&folder)?;
             wire::send(daemon, &Answer::Done, &[])
@@ -69,9 +68,16 @@ fn claim(daemon: &OwnedFd, folder: &Path) -> io::Result<File> {
     Ok(lock)
 }
 
+/// Writes to a file of the calling thread in the /proc that `processes` is.
+fn write_own(processes: BorrowedFd, file: &str, text: &str) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let file = rustix::fs::openat(processes, format!("thread-self/{file}"), flags, Mode::empty())?;
+    File::from(file).write_all(text.as_bytes())
+}
+
 /// Tells whether it was allowed: lowering the score needs CAP_SYS_RESOURCE.
-fn set_oom_score(score: i64) -> bool {
-    fs::write("/proc/self/oom_score_adj", score.clamp(-1000, 1000).to_string()).is_ok()
+fn set_oom_score(processes: impl AsFd, score: i64) -> bool {
+    write_own(processes.as_fd(), "oom_score_adj", &score.clamp(-1000, 1000).to_string()).is_ok()
 }
 
 fn enter(namespace: impl AsFd, kinds: libc::c_int) -> io::Result<()> {

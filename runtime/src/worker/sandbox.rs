@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use nix::sys::signal::{SigHandler, Signal};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::mount::MountFlags;
 use rustix::process::DumpableBehavior;
 
 use super::membership::Membership;
@@ -17,7 +17,7 @@ use crate::folders::shared;
 use crate::keeper::protocol::{Answer, Job, Pins, SandboxPlan};
 use crate::keeper::wire;
 use crate::process::Started;
-use crate::sys;
+use crate::{blank, sys};
 
 const NOBODY: u32 = 65535;
 
@@ -26,7 +26,7 @@ pub fn create(daemon: &OwnedFd, run_root: &Path, plan: &SandboxPlan) -> io::Resu
     let _lock = claim(daemon, &plan.folder)?;
     let mut membership = plan.init_group.as_deref().map(Membership::open).transpose()?;
     let namespaces = plan.pins.each().fold(0, |all, (.., kind)| all | kind);
-    let oom_score_refused = membership.is_some() && !set_oom_score(-998);
+    let oom_score_refused = membership.is_some() && !set_oom_score(fs::File::open("/proc")?, -998);
     let (ours, theirs) = wire::pair()?;
     let forked = match &membership {
         Some(membership) => membership.fork(namespaces | libc::CLONE_NEWPID | libc::CLONE_NEWNS),
@@ -105,12 +105,7 @@ fn retitle(title: &[u8]) {
 
 /// Leaves the process an empty root and no privilege, since the pod's containers can see it.
 fn shed_the_host(stage: &Path) -> io::Result<()> {
-    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    rustix::mount::mount("empty", stage, "tmpfs", MountFlags::RDONLY, c"mode=555")?;
-    rustix::process::chdir(stage)?;
-    rustix::process::pivot_root(".", ".")?;
-    rustix::mount::unmount(".", UnmountFlags::DETACH)?;
-    rustix::process::chdir("/")?;
+    blank::replace_root(stage, MountFlags::RDONLY, || Ok(()))?;
     rustix::process::setsid()?;
     rustix::thread::set_name(c"pause")?;
     // A small user namespace may not map this id. Its root has no rights on the host either.

@@ -2,18 +2,19 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
-use super::{binds, claim, give_pipes, init, missing_descriptor, outside, set_oom_score};
+use super::{binds, claim, enter, give_pipes, init, missing_descriptor, outside, set_oom_score};
+use crate::blank;
 use crate::cgroups::{Group, layout};
 use crate::fault::{Context, unless_missing};
 use crate::folders::shared;
 use crate::keeper::protocol::Answer;
 use crate::keeper::wire;
-use crate::launch::{Access, Bind, Launch};
-use crate::overlay::{OwnMounts, Stage};
+use crate::launch::{Access, Bind, Launch, Source};
+use crate::overlay::{self, Layers, OwnMounts, Stage};
 use crate::process::Started;
 use crate::sys::{self, Child};
 
@@ -33,27 +34,48 @@ pub struct Prepared<'a> {
 /// A command that runs, with its terminal.
 pub type Running = (Child, Option<OwnedFd>);
 
+/// What a container takes along from the host's mounts.
+struct Luggage<'a> {
+    cgroups: Vec<(PathBuf, OwnedFd)>,
+    /// One for each bind, unless that is of an image.
+    binds: Vec<Option<OwnedFd>>,
+    layers: Layers<'a>,
+}
+
+impl<'a> Luggage<'a> {
+    fn take(launch: &'a Launch, ids: Option<BorrowedFd>) -> io::Result<Self> {
+        Ok(Self {
+            cgroups: if launch.handler.is_none() { cgroup_trees(launch)? } else { Vec::new() },
+            binds: launch.binds.iter().map(|bind| binds::from_host(bind, ids)).collect::<io::Result<_>>()?,
+            layers: Layers::take(&launch.layers, Some(&launch.data), ids)?,
+        })
+    }
+}
+
 pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<OwnedFd>) -> io::Result<()> {
-    let neighbour = (fds.len() > 3).then(|| fds.remove(3));
-    let streams: [OwnedFd; 3] = fds.try_into().map_err(missing_descriptor)?;
+    let neighbour = (fds.len() > 4).then(|| fds.remove(4));
+    let [blank, streams @ ..]: [OwnedFd; 4] = fds.try_into().map_err(missing_descriptor)?;
     let launch = Launch::load(folder)?;
     let _lock = claim(daemon, folder)?;
-    let oom_score_refused = !set_oom_score(launch.process.oom_score_adj);
+    let oom_score_refused = !set_oom_score(overlay::handle("/proc")?, launch.process.oom_score_adj);
     give_pipes(&streams, launch.process.host_uid)?;
 
     let ids = launch.pins.user.as_ref().map(File::open).transpose().context(|| "open the pod's user namespace")?;
     let ids = ids.as_ref().map(AsFd::as_fd);
     let host_mounts = File::open("/proc/self/ns/mnt")?;
-    // The copy lacks the mount namespaces that the host has pinned, as snapd does. A volume that held one could not be attached.
-    let own_mounts = OwnMounts::enter()?;
-    let cgroups = if launch.handler.is_none() { cgroup_trees(&launch)? } else { Vec::new() };
-    let hosts = launch.binds.iter().map(|bind| binds::from_host(bind, ids)).collect::<io::Result<Vec<_>>>()?;
-    let mut stage = Stage::mount(own_mounts, &run_root.join(shared::STAGE))?;
-    let trees = launch.binds.iter().zip(hosts);
+    make_upper(&launch).context(|| format!("prepare {}", launch.data.display()))?;
+    let (mut stage, Luggage { cgroups, binds, layers }) = match stage_on_blank(&launch, blank, &host_mounts)? {
+        Some(staged) => staged,
+        None => {
+            let own_mounts = OwnMounts::enter()?;
+            let luggage = Luggage::take(&launch, ids)?;
+            (Stage::mount(own_mounts, &run_root.join(shared::STAGE))?, luggage)
+        }
+    };
+    let trees = launch.binds.iter().zip(binds);
     let trees = trees.map(|(bind, host)| host.map_or_else(|| binds::from_image(bind, &mut stage, ids), Ok));
     let trees = trees.collect::<io::Result<_>>()?;
-    make_upper(&launch).context(|| format!("prepare {}", launch.data.display()))?;
-    let root = stage.overlay(&launch.layers, Some(&launch.data), ids)?;
+    let root = stage.overlay(layers)?;
 
     let at = sys::now();
     let prepared = Prepared { launch: &launch, folder, stage, root, trees, streams, neighbour };
@@ -64,6 +86,27 @@ pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<Owne
     let process = Started::announce(child.pid, at, run_root, folder)?;
     let fds: Vec<_> = [&child.handle].into_iter().chain(&terminal).map(AsFd::as_fd).collect();
     wire::send(daemon, &Answer::Started { process, oom_score_refused }, &fds)
+}
+
+/// Moves into a copy of the `blank` mount namespace, unless the container needs a copy of the host's.
+fn stage_on_blank<'a>(launch: &'a Launch, blank: OwnedFd, host: &File) -> io::Result<Option<(Stage, Luggage<'a>)>> {
+    let sources = launch.binds.iter().map(|bind| match &bind.source {
+        Source::Host(path) => Some(path),
+        Source::Image { .. } => None,
+    });
+    // Hooks, device mounts and outside runtimes name the host's files. A user namespace may mount /sys only where it sees one.
+    let plain = launch.hooks.is_empty() && launch.device_mounts.is_empty();
+    let plain = plain && launch.handler.is_none() && launch.pins.user.is_none();
+    let Some(sources) = sources.collect::<Option<Vec<_>>>().filter(|_| plain) else { return Ok(None) };
+    let luggage = Luggage::take(launch, None)?;
+    let trials = sources.into_iter().map(|path| overlay::private_tree(path)).collect::<io::Result<Vec<_>>>()?;
+    enter(blank, libc::CLONE_NEWNS).context(|| "enter the empty mount namespace")?;
+    let mut stage = Stage::mount(OwnMounts::enter()?, Path::new(blank::STAGE))?;
+    match trials.iter().try_for_each(|tree| stage.hold(tree).map(drop)) {
+        // A volume that holds a pinned mount namespace, such as snapd's, cannot be attached. A copy of the host's has no such pins.
+        Err(error) if error.raw_os_error() == Some(libc::ELOOP) => enter(host, libc::CLONE_NEWNS).map(|()| None),
+        held => held.map(|()| Some((stage, luggage))),
+    }
 }
 
 /// The root folder shows the upper folder's owner and mode.

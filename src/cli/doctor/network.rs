@@ -64,8 +64,8 @@ fn open_door(config: &Config) -> Option<Finding> {
 
 async fn pod_network(config: &Config, settings: &Settings) -> Finding {
     const CHECK: &str = "pod network";
-    let trial = async { Network::open(settings.network.options(config.kubeconfig.is_none()))?.try_out().await };
-    let cause = match trial.await {
+    let network = Network::open(settings.network.options(config.kubeconfig.is_none()));
+    let cause = match network.try_out().await {
         Ok(network) => return Finding::ok(CHECK, network),
         Err(cause) => cause,
     };

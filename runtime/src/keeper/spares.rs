@@ -1,0 +1,68 @@
+//! Workers that have finished an exec and wait for the next, which spares each probe a fork.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Link;
+use super::protocol::{Exec, Job};
+use super::wire::Channel;
+use crate::locked;
+
+const MOST: usize = 4;
+/// A worker that has waited this long is let go within as long again. It is above a probe's default period.
+const WAIT: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub struct Spares(Arc<Mutex<Waiting>>);
+
+#[derive(Default)]
+struct Waiting {
+    /// The newest last, each with the time since which it waits.
+    workers: Vec<(Channel, Instant)>,
+    watched: bool,
+}
+
+impl Spares {
+    /// Hands `exec` to a worker that waits, or else to a new one.
+    pub async fn assign(&self, reaper: &Link, exec: Exec, fds: &[BorrowedFd<'_>]) -> io::Result<Channel> {
+        let job = Job::Exec(exec);
+        let newest = || locked(&self.0).workers.pop();
+        while let Some((worker, _)) = newest() {
+            if worker.send(&job, fds).await.is_ok() {
+                return Ok(worker);
+            }
+        }
+        reaper.work(&job, fds).await
+    }
+
+    /// Takes a worker whose command has exited by itself.
+    pub fn keep(&self, worker: Channel) {
+        let mut waiting = locked(&self.0);
+        if waiting.workers.len() < MOST {
+            waiting.workers.push((worker, Instant::now()));
+        }
+        if !std::mem::replace(&mut waiting.watched, true) {
+            tokio::spawn(let_go_in_time(self.0.clone()));
+        }
+    }
+
+    pub fn dismiss(&self) {
+        locked(&self.0).workers.clear();
+    }
+}
+
+async fn let_go_in_time(waiting: Arc<Mutex<Waiting>>) {
+    loop {
+        sleep(WAIT).await;
+        let mut waiting = locked(&waiting);
+        waiting.workers.retain(|(_, since)| since.elapsed() < WAIT);
+        waiting.watched = !waiting.workers.is_empty();
+        if !waiting.watched {
+            return;
+        }
+    }
+}
