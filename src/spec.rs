@@ -103,6 +103,7 @@ impl PodExt for Pod {
 
 pub trait StatusExt {
     fn is_terminal(&self) -> bool;
+    fn was_evicted(&self) -> bool;
     /// The statuses of init, main and ephemeral containers.
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus>;
 }
@@ -110,6 +111,10 @@ pub trait StatusExt {
 impl StatusExt for PodStatus {
     fn is_terminal(&self) -> bool {
         matches!(self.phase.as_deref(), Some("Succeeded" | "Failed"))
+    }
+
+    fn was_evicted(&self) -> bool {
+        self.is_terminal() && self.reason.as_deref() == Some("Evicted")
     }
 
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {

@@ -2,6 +2,7 @@
 
 mod hold;
 mod journal;
+mod line;
 mod mirror;
 mod patch;
 
@@ -10,10 +11,12 @@ use std::sync::Arc;
 pub use hold::Crowd;
 pub use journal::Journal;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
+pub use line::Line;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::hold::Hold;
+use self::line::Place;
 use super::wish::{Gate, Wish};
 use crate::api;
 use crate::node::Node;
@@ -53,7 +56,19 @@ impl<'a> Reporter<'a> {
 
     /// Runs until it is dropped.
     pub async fn run(
+        self,
+        crowd: Crowd,
+        line: Line,
+        wishes: watch::Receiver<Wish>,
+        standings: watch::Receiver<Standing>,
+    ) {
+        let place = Place::default();
+        tokio::join!(place.stand(line, standings.clone()), self.follow(&place, crowd, wishes, standings));
+    }
+
+    async fn follow(
         mut self,
+        place: &Place,
         crowd: Crowd,
         mut wishes: watch::Receiver<Wish>,
         mut standings: watch::Receiver<Standing>,
@@ -63,7 +78,10 @@ impl<'a> Reporter<'a> {
         loop {
             let (wish, standing) = (wishes.borrow_and_update().clone(), standings.borrow_and_update().clone());
             let held = hold.until(hold::is_passing(&wish.pod, &standing), Instant::now());
-            let outcome = Box::pin(self.report(&wish, &standing, held.is_some())).await;
+            let outcome = Box::pin(self.report(&wish, &standing, held.is_some(), place)).await;
+            if standing.status.was_evicted() {
+                place.leave();
+            }
             let retry = outcome.is_err();
             if let Err(error) = outcome {
                 let (pod, cause) = (wish.pod.title(), api::describe(&error));
@@ -87,7 +105,7 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    async fn report(&mut self, wish: &Wish, standing: &Standing, held: bool) -> kube::Result<()> {
+    async fn report(&mut self, wish: &Wish, standing: &Standing, held: bool, place: &Place) -> kube::Result<()> {
         if wish.removed || self.deleted {
             return Ok(());
         }
@@ -103,6 +121,9 @@ impl<'a> Reporter<'a> {
             self.journal.write(wish, standing).await;
         }
         if self.is_behind(object, &standing.status) {
+            if standing.status.was_evicted() {
+                place.turn().await;
+            }
             self.send(object, &standing.status).await?;
         }
         if standing.released && object.metadata.deletion_timestamp.is_some() {

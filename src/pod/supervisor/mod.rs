@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use self::leftovers::Leftovers;
 pub use self::leftovers::{OWNER, own_name};
 use self::mirrors::Mirrors;
-use super::report::{Crowd, Journal, Reporter, Standing};
+use super::report::{Crowd, Journal, Line, Reporter, Standing};
 use super::steps::Equipment;
 use super::wish::{Gate, Mirror, Wish};
 use super::{Endings, Entry, Pods, worker};
@@ -41,6 +41,7 @@ pub struct Supervisor {
     unheard: HashSet<Source>,
     mirrors: Mirrors,
     crowd: Crowd,
+    evictions: Line,
     leftovers: Leftovers,
     workers: JoinSet<String>,
     /// What the Burstable class was last weighted for.
@@ -83,6 +84,7 @@ impl Supervisor {
             unheard: sources.iter().copied().collect(),
             slots: BTreeMap::new(),
             crowd: Crowd::default(),
+            evictions: Line::default(),
             leftovers: Leftovers::default(),
             workers: JoinSet::new(),
             burstable_cpu: None,
@@ -99,27 +101,39 @@ impl Supervisor {
         let (mut facts, mut table) = (self.with.node.facts(), self.pods.changes());
         let mut host_ips = facts.borrow().ips.clone();
         loop {
+            // A round looks at every pod, so it takes in all that has come meanwhile.
+            for _ in 0..updates.len() {
+                updates.try_recv().into_iter().for_each(|update| self.apply(update));
+            }
+            table.mark_unchanged();
             let wake = self.admit().await;
             self.resize();
             self.revive();
             self.weigh().await;
-            tokio::select! {
-                Some(update) = updates.recv() => self.apply(update),
-                Some((uid, ending)) = endings.0.recv() => {
-                    self.edit(&uid, |wish| wish.ending = Some(ending));
-                }
-                Some(uid) = news.recv() => self.nudge(uid.as_deref()),
-                Some(ended) = self.workers.join_next() => match ended {
-                    Ok(uid) => self.retire(&uid),
-                    Err(error) => std::panic::resume_unwind(error.into_panic()),
-                },
-                Ok(()) = table.changed() => {}
-                Ok(()) = facts.changed() => {
-                    if std::mem::replace(&mut host_ips, facts.borrow().ips.clone()) != host_ips {
-                        self.nudge(None);
+            // News of a container concerns its worker alone.
+            loop {
+                tokio::select! {
+                    Some(uid) = news.recv() => {
+                        self.nudge(uid.as_deref());
+                        continue;
                     }
+                    Some(update) = updates.recv() => self.apply(update),
+                    Some((uid, ending)) = endings.0.recv() => {
+                        self.edit(&uid, |wish| wish.ending = Some(ending));
+                    }
+                    Some(ended) = self.workers.join_next() => match ended {
+                        Ok(uid) => self.retire(&uid),
+                        Err(error) => std::panic::resume_unwind(error.into_panic()),
+                    },
+                    Ok(()) = table.changed() => {}
+                    Ok(()) = facts.changed() => {
+                        if std::mem::replace(&mut host_ips, facts.borrow().ips.clone()) != host_ips {
+                            self.nudge(None);
+                        }
+                    }
+                    () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
                 }
-                () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
+                break;
             }
         }
     }
@@ -221,11 +235,11 @@ impl Supervisor {
         self.slots.insert(uid.clone(), slot);
 
         let (with, pods, client) = (self.with.clone(), self.pods.clone(), self.client.clone());
-        let crowd = self.crowd.clone();
+        let (crowd, evictions) = (self.crowd.clone(), self.evictions.clone());
         self.workers.spawn(async move {
             let reporter = client.map(|client| Reporter::new(client, with.node.clone(), &journal));
             let reporting = futures::future::OptionFuture::from(
-                reporter.map(|reporter| reporter.run(crowd, wishes.clone(), standings.clone())),
+                reporter.map(|reporter| reporter.run(crowd, evictions, wishes.clone(), standings.clone())),
             );
             let beside = async {
                 tokio::join!(reporting, journal.follow(wishes.clone(), standings.clone()));

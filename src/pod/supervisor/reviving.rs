@@ -4,18 +4,17 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::{Slot, Supervisor};
 use crate::node::Pressure;
-use crate::pod::Entry;
 use crate::sources::Source;
 use crate::spec::{PodExt, StatusExt};
 
 impl Supervisor {
     /// It waits until no shortage is left, which `evictionPressureTransitionPeriod` puts off.
     pub(super) fn revive(&mut self) {
-        let was_evicted =
-            |entry: &Entry| entry.status.is_terminal() && entry.status.reason.as_deref() == Some("Evicted");
         let is_to_run = |slot: &Slot| !slot.removed() && slot.wanted.spec().restart_policy.as_deref() != Some("Never");
         let ended = self.slots.iter().filter(|(_, slot)| slot.source != Source::Api && slot.claim.is_none());
-        let due = ended.filter(|(uid, slot)| is_to_run(slot) && self.pods.get(uid).as_ref().is_some_and(was_evicted));
+        let due = ended.filter(|(uid, slot)| {
+            is_to_run(slot) && self.pods.get(uid).is_some_and(|entry| entry.status.was_evicted())
+        });
         let due: Vec<_> = due.map(|(uid, slot)| (uid.clone(), slot.source, Pod::clone(&slot.wanted))).collect();
         if due.is_empty() || self.with.facts().pressure != Pressure::default() {
             return;
