@@ -1,10 +1,12 @@
 //! `coracle check`: reads files as the node would.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::config::{self, Config, Flags, Settings};
 use crate::sources::Source;
@@ -13,7 +15,7 @@ use crate::yaml;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Manifests, a KubeletConfiguration, registries.yaml or coracle's config.yaml
+    /// Manifests, a KubeletConfiguration, registries.yaml or coracle's config.yaml; - is standard input
     #[arg(required = true)]
     files: Vec<PathBuf>,
     /// Read manifests as a node with an API server does, whose static pods may not use ConfigMaps and Secrets
@@ -27,12 +29,16 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for path in &arguments.files {
         let mut warnings = Vec::new();
-        let outcome = check(path, &reader, &mut warnings);
+        let copy = (path == Path::new("-") || !path.is_file()).then(|| copy_of(path)).transpose();
+        let read_as = copy.iter().flatten().next().map_or_else(|| path.clone(), |copy| copy.path().into());
+        let outcome = copy.and_then(|_copy| check(&read_as, &reader, &mut warnings));
         let named = |text: &str| {
-            if text.contains(&*path.to_string_lossy()) {
-                text.to_owned()
+            let (name, text) =
+                (path.to_string_lossy(), text.replace(&*read_as.to_string_lossy(), &path.to_string_lossy()));
+            if name != "-" && text.contains(&*name) {
+                text
             } else {
-                format!("{}: {text}", path.display())
+                format!("{name}: {}", text.trim_start_matches("-: "))
             }
         };
         warnings.iter().for_each(|warning| eprintln!("warning: {}", named(warning)));
@@ -45,6 +51,14 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
     }
     Ok(code)
+}
+
+/// A pipe can be read only once, and a file is read first to learn its kind.
+fn copy_of(path: &Path) -> Result<NamedTempFile> {
+    let bytes = yaml::read(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
+    let mut copy = NamedTempFile::new()?;
+    copy.write_all(&bytes)?;
+    Ok(copy)
 }
 
 fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec<Value>> {

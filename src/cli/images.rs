@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::local::{Format, Table};
 use super::print;
-use crate::config::{Config, Settings};
+use crate::config::{Config, Flags, Settings};
 use crate::credentials;
 
 #[derive(clap::Subcommand)]
@@ -110,7 +110,8 @@ fn find(store: &Store, name: &str) -> Result<Arc<Image>> {
 }
 
 fn logins(image: &Reference) -> Result<Vec<Login>> {
-    let known = credentials::node_logins(&Config::default().root_dir, image);
+    let root_dir = Flags::recall_root_dir().unwrap_or_else(|| Config::default().root_dir);
+    let known = credentials::node_logins(&root_dir, image);
     let login = |auth: coracle_proto::cri::AuthConfig| match auth.registry_token.is_empty() {
         true => Ok(Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token)?),
         false => Ok(Login::RegistryToken(auth.registry_token)),

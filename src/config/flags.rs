@@ -54,8 +54,8 @@ impl clap::Args for Flags {
     fn augment_args(command: Command) -> Command {
         command.args(FIELDS.iter().filter(|field| !field.flag.is_empty()).map(|field| {
             let help = match (field.path, field.default()) {
-                ("", serde_json::Value::Null) => String::new(),
-                ("", default) => format!("Default {default}"),
+                ("", serde_json::Value::Null) => field.about.trim().to_owned(),
+                ("", default) => format!("{} Default {default}", field.about.trim()),
                 (path, _) => format!("Sets {path}"),
             };
             let mut arg = Arg::new(field.flag).long(field.flag).value_name("VALUE").action(ArgAction::Append);
@@ -73,5 +73,17 @@ impl clap::Args for Flags {
 
     fn augment_args_for_update(command: Command) -> Command {
         Self::augment_args(command)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_that_names_no_field_says_what_it_is_for() {
+        let bare =
+            FIELDS.iter().filter(|field| field.path.is_empty() && field.ignored.is_empty() && field.about.is_empty());
+        assert_eq!(bare.map(|field| field.flag).collect::<Vec<_>>(), [""; 0]);
     }
 }

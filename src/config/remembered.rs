@@ -1,4 +1,4 @@
-//! The flags of the node's last start, from which `coracle doctor` and `coracle reset` learn how it is set up.
+//! The flags of the node's last start, from which `coracle doctor`, `reset` and `images` learn how it is set up.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -27,6 +27,12 @@ impl Flags {
         if let Err(cause) = state_file::save(Path::new(FILE), VERSION, &start) {
             tracing::warn!("`coracle doctor` and `coracle reset` will have to be given this node's flags: {cause}");
         }
+    }
+
+    /// The `--root-dir` of the last start, if it had one.
+    pub fn recall_root_dir() -> Option<PathBuf> {
+        let start = state_file::load::<Start>(Path::new(FILE), VERSION)?;
+        Some(start.folder.join(start.flags.get("root-dir")?.last()?))
     }
 
     /// The flags of the last start, if there was one. This process moves to the working folder of that start.

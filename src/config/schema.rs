@@ -8,6 +8,8 @@ pub struct Field {
     pub path: &'static str,
     /// The flag without its dashes; empty for a field that has no flag.
     pub flag: &'static str,
+    /// Its comment in the table, which is the help of a flag that has no field.
+    pub about: &'static str,
     /// As JSON; a negative number is in parentheses.
     pub default: &'static str,
     pub switch: bool,
@@ -33,10 +35,11 @@ impl Field {
 }
 
 macro_rules! field {
-    ($type:ty, $path:literal, $flag:literal, $default:tt, $ignored:literal) => {
+    ($type:ty, $path:literal, $flag:literal, $default:tt, $about:expr, $ignored:literal) => {
         Field {
             path: $path,
             flag: $flag,
+            about: $about,
             default: stringify!($default),
             switch: <$type>::SWITCH,
             from_flag: <$type>::from_flag,
@@ -49,20 +52,23 @@ macro_rules! field {
 /// Each line gives a type, then the path, the flag and the default.
 macro_rules! settings {
     (
-        honoured { $($(#[$doc:meta])* $name:ident: $type:ty = $path:literal, $flag:literal, $default:tt;)* }
+        honoured {
+            $($(#[doc = $doc:literal])* $(#[allow $lint:tt])?
+            $name:ident: $type:ty = $path:literal, $flag:literal, $default:tt;)*
+        }
         ignored { $($why:literal { $($other:ty = $other_path:literal, $other_flag:literal, $other_default:tt;)* })* }
     ) => {
         /// The node's configuration, with defaults, drop-ins and flags applied.
         #[derive(Clone, Debug)]
         pub struct Config {
-            $($(#[$doc])* pub $name: $type,)*
+            $($(#[doc = $doc])* $(#[allow $lint])? pub $name: $type,)*
             /// The value of each of `FIELDS`.
             pub(super) values: Vec<Value>,
         }
 
         pub static FIELDS: &[Field] = &[
-            $(field!($type, $path, $flag, $default, ""),)*
-            $($(field!($other, $other_path, $other_flag, $other_default, $why),)*)*
+            $(field!($type, $path, $flag, $default, concat!($($doc),*), ""),)*
+            $($(field!($other, $other_path, $other_flag, $other_default, "", $why),)*)*
         ];
 
         impl Config {

@@ -17,15 +17,20 @@ type Map<T> = BTreeMap<String, T>;
 settings! {
     honoured {
         // Files and identity.
+        /// A KubeletConfiguration file. Flags override it.
         #[allow(dead_code, reason = "it is read from the flags, before there is a Config")]
         config_file: Option<PathBuf> = "", "config", null;
+        /// A folder of *.conf drop-ins, which override that file in the order of their names.
         #[allow(dead_code, reason = "it is read from the flags, before there is a Config")]
         config_dir: Option<PathBuf> = "", "config-dir", null;
+        /// The folder of the pods' volumes and the plugins' sockets.
         root_dir: PathBuf = "", "root-dir", "/var/lib/kubelet";
+        /// The folder of the node's certificates and keys.
         cert_dir: PathBuf = "", "cert-dir", "/var/lib/kubelet/pki";
         pod_logs_dir: PathBuf = "podLogsDir", "", "/var/log/pods";
-        /// None on a standalone node.
+        /// How to reach the API server. Without it, the node is standalone.
         kubeconfig: Option<PathBuf> = "", "kubeconfig", null;
+        /// The credentials with which to ask for a client certificate, while the node has none.
         bootstrap_kubeconfig: Option<PathBuf> = "", "bootstrap-kubeconfig", null;
         rotate_certificates: bool = "rotateCertificates", "rotate-certificates", false;
         server_tls_bootstrap: bool = "serverTLSBootstrap", "rotate-server-certificates", false;
@@ -36,10 +41,13 @@ settings! {
         feature_gates: Map<bool> = "featureGates", "feature-gates", null;
 
         // The Node object.
-        /// The host's name unless the flag is given, in lower case.
+        /// The node's name, taken in lower case. Without it, the host's name.
         node_name: String = "", "hostname-override", null;
+        /// The node's address, or one of each family.
         node_ips: Vec<IpAddr> = "", "node-ip", null;
+        /// Labels for the Node object, as key=value,...
         node_labels: Map<String> = "", "node-labels", null;
+        /// "external" leaves the addresses to a cloud controller.
         cloud_provider: Option<String> = "", "cloud-provider", null;
         provider_id: Option<String> = "providerID", "provider-id", null;
         register_node: bool = "registerNode", "register-node", true;
@@ -52,7 +60,9 @@ settings! {
         max_pods: u32 = "maxPods", "max-pods", 110;
         pods_per_core: u32 = "podsPerCore", "pods-per-core", 0;
         pod_cidr: Option<String> = "podCIDR", "pod-cidr", null;
+        /// Files to try for the id of this boot.
         boot_id_file: Vec<PathBuf> = "", "boot-id-file", ["/proc/sys/kernel/random/boot_id"];
+        /// Files to try for the machine's id.
         machine_id_file: Vec<PathBuf> = "", "machine-id-file", ["/etc/machine-id", "/var/lib/dbus/machine-id"];
 
         // Pods.
@@ -84,7 +94,9 @@ settings! {
         registry_burst: u32 = "registryBurst", "registry-burst", 10;
         serialize_image_pulls: bool = "serializeImagePulls", "serialize-image-pulls", true;
         max_parallel_image_pulls: Option<u32> = "maxParallelImagePulls", "", null;
+        /// A CredentialProviderConfig, for programs that give registry logins.
         image_credential_provider_config: Option<PathBuf> = "", "image-credential-provider-config", null;
+        /// The folder of those credential providers.
         image_credential_provider_bin_dir: Option<PathBuf> = "", "image-credential-provider-bin-dir", null;
         image_minimum_gc_age: Duration = "imageMinimumGCAge", "minimum-image-ttl-duration", "2m0s";
         image_maximum_gc_age: Duration = "imageMaximumGCAge", "", "0s";
@@ -104,6 +116,7 @@ settings! {
         system_reserved_cgroup: Option<String> = "systemReservedCgroup", "system-reserved-cgroup", null;
         reserved_system_cpus: Option<String> = "reservedSystemCPUs", "reserved-cpus", null;
         enforce_node_allocatable: Vec<String> = "enforceNodeAllocatable", "enforce-node-allocatable", ["pods"];
+        /// Do not take the hard eviction thresholds off what is allocatable.
         allocatable_ignores_eviction: bool = "", "experimental-allocatable-ignore-eviction", false;
         cpu_manager_policy: String = "cpuManagerPolicy", "cpu-manager-policy", "none";
         cpu_manager_policy_options: Map<String> = "cpuManagerPolicyOptions", "cpu-manager-policy-options", null;
@@ -149,7 +162,9 @@ settings! {
         // The process and its host.
         verbosity: u32 = "logging.verbosity", "v", 0;
         log_format: LogFormat = "logging.format", "logging-format", "text";
+        /// A file to lock before the node starts.
         lock_file: Option<PathBuf> = "", "lock-file", null;
+        /// Exit when another process opens the lock file.
         exit_on_lock_contention: bool = "", "exit-on-lock-contention", false;
         oom_score_adj: i32 = "oomScoreAdj", "oom-score-adj", (-999);
         max_open_files: u64 = "maxOpenFiles", "max-open-files", 1000000;

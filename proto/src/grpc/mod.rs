@@ -10,8 +10,8 @@ mod server;
 mod service;
 
 pub use client::Client;
-pub(crate) use server::serve_connection;
 pub use server::{Routes, serve};
+pub(crate) use server::{accept, serve_connection};
 
 /// The answers of a streaming call.
 pub type Stream<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;

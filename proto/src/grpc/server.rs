@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status};
 
@@ -35,12 +35,24 @@ impl Routes {
 
 /// Answers on `listener` until the future is dropped, which also ends its connections.
 pub async fn serve(listener: UnixListener, services: Vec<Routes>) {
+    accept(listener, services, usize::MAX, serve_connection).await
+}
+
+/// Gives each connection to `answer`, `limit` of them at a time.
+pub async fn accept<F>(
+    listener: UnixListener,
+    services: Vec<Routes>,
+    limit: usize,
+    answer: fn(UnixStream, Arc<[Routes]>) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
     let services: Arc<[Routes]> = services.into();
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(serve_connection(stream, services.clone()))),
+            accepted = listener.accept(), if connections.len() < limit => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(answer(stream, services.clone()))),
                 Err(error) => {
                     tracing::warn!("cannot accept a gRPC connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;

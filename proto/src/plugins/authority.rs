@@ -7,13 +7,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::task::JoinSet;
 
-use crate::grpc::{Routes, serve_connection};
+use crate::grpc::{Routes, accept, serve_connection};
 
 const PREFACE_LENGTH: usize = 24;
 /// HTTP/2's initial limit on a frame, which the server does not raise. It also bounds a request's headers.
@@ -36,20 +34,7 @@ const REPLACEMENT: &[u8] = b"\x01n";
 
 /// Like [`grpc::serve`](crate::grpc::serve), whatever a request names as its authority.
 pub async fn serve_any_authority(listener: UnixListener, services: Vec<Routes>) {
-    let services: Arc<[Routes]> = services.into();
-    let mut connections = JoinSet::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if connections.len() < CONNECTION_LIMIT => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(answer(stream, services.clone()))),
-                Err(error) => {
-                    tracing::warn!("cannot accept a plugin's connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            },
-            Some(_) = connections.join_next() => {}
-        }
-    }
+    accept(listener, services, CONNECTION_LIMIT, answer).await
 }
 
 async fn answer(stream: UnixStream, services: Arc<[Routes]>) {

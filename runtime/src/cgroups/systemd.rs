@@ -41,7 +41,7 @@ async fn job(bus: &Connection, method: &str, body: &(impl serde::Serialize + Dyn
     Err(zbus::Error::Failure("the bus closed".into()))
 }
 
-/// Runs `work` on the shared connection, which is dialled anew after a failure.
+/// Runs `work` on the shared connection, which is dialled anew when it fails.
 async fn with_bus<F>(unit: &str, work: impl FnOnce(Connection) -> F) -> io::Result<()>
 where
     F: Future<Output = zbus::Result<()>>,
@@ -57,6 +57,10 @@ where
     };
     let cause = match tokio::time::timeout(PATIENCE, attempt).await {
         Ok(Ok(())) => return Ok(()),
+        // systemd has answered, so the connection is sound.
+        Ok(Err(error @ zbus::Error::MethodError(..))) => {
+            return Err(io::Error::other(format!("systemd unit {unit}: {error}")));
+        }
         Ok(Err(error)) => error.to_string(),
         Err(_) => "no answer".into(),
     };

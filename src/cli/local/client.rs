@@ -101,9 +101,20 @@ impl PodName {
     }
 }
 
+/// Those of all the containers in a pod's `status`.
+pub fn statuses(status: &Value) -> impl Iterator<Item = &Value> {
+    let lists = ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
+    lists.into_iter().flat_map(|list| items(&status[list]))
+}
+
 impl ContainerName {
     /// `namespace/pod/container`.
     pub async fn path(&self) -> Result<String> {
+        self.find().await.map(|(path, _)| path)
+    }
+
+    /// That path, and the container's status.
+    pub async fn find(&self) -> Result<(String, Value)> {
         let pod = self.pod.find().await?;
         let lists = ["containers", "initContainers", "ephemeralContainers"];
         let names: Vec<_> =
@@ -116,6 +127,7 @@ impl ContainerName {
             .or(names.first().copied())
             .unwrap_or_default();
         ensure!(names.contains(&name), "pod {} has no container {name:?}, only {}", title(&pod), names.join(", "));
-        Ok(format!("{}/{name}", title(&pod)))
+        let status = statuses(&pod["status"]).find(|status| status["name"] == name);
+        Ok((format!("{}/{name}", title(&pod)), status.cloned().unwrap_or_default()))
     }
 }

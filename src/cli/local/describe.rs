@@ -64,8 +64,7 @@ fn overview(pod: &Value, history: &Value) -> Table {
 
 fn containers(status: &Value) -> Table {
     let mut table = Table::indented();
-    let lists = ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
-    for own in lists.iter().flat_map(|list| items(&status[list])) {
+    for own in client::statuses(status) {
         let readiness = if own["ready"] == true { "ready" } else { "not ready" };
         table.row(&[text(&own["name"]), "image", text(&own["image"])]);
         table.row(&["", "state", &format!("{}; {readiness}; {} restarts", state(&own["state"]), own["restartCount"])]);
@@ -76,7 +75,7 @@ fn containers(status: &Value) -> Table {
     table
 }
 
-fn state(state: &Value) -> String {
+pub fn state(state: &Value) -> String {
     let why = |detail: &Value| {
         [text(&detail["reason"]), text(&detail["message"]).trim()].join(": ").trim_end_matches(": ").to_owned()
     };

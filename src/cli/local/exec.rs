@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, stream};
 use http::header;
@@ -19,6 +19,7 @@ use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::io::ReaderStream;
 
 use super::client::{self, ContainerName, text};
+use super::describe;
 
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
@@ -47,12 +48,8 @@ pub async fn run(Arguments { container, stdin, tty, command }: Arguments) -> Res
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(command.iter().map(|word| ("command", word)))
         .finish();
-    let path = format!(
-        "/exec/{}?{query}&input={}&output=1&error=1&tty={}",
-        container.path().await?,
-        u8::from(stdin),
-        u8::from(tty)
-    );
+    let (target, status) = container.find().await?;
+    let path = format!("/exec/{target}?{query}&input={}&output=1&error=1&tty={}", u8::from(stdin), u8::from(tty));
     let request = http::Request::get(path)
         .header(header::CONNECTION, "Upgrade")
         .header(header::UPGRADE, "websocket")
@@ -60,7 +57,11 @@ pub async fn run(Arguments { container, stdin, tty, command }: Arguments) -> Res
         .header(header::SEC_WEBSOCKET_KEY, generate_key())
         // Version 4, which is all that containerd has, cannot end the input.
         .header(header::SEC_WEBSOCKET_PROTOCOL, "v5.channel.k8s.io, v4.channel.k8s.io");
-    let upgraded = TokioIo::new(hyper::upgrade::on(client::send(request).await?).await?);
+    let answer = client::send(request).await.map_err(|refusal| match &status["state"] {
+        state if state["running"].is_object() => refusal,
+        state => anyhow!("container {target} is not running: {}", describe::state(state)),
+    })?;
+    let upgraded = TokioIo::new(hyper::upgrade::on(answer).await?);
     let (sender, received) = WebSocketStream::from_raw_socket(upgraded, Role::Client, None).await.split();
 
     let mut terminate = signal(SignalKind::terminate())?;

@@ -77,4 +77,5 @@ for file in kubelet.yaml /etc/coracle/registries.yaml pods/all.yaml; do
   "$LAB_NODE" check broken.yaml >/dev/null 2>fault
   echo "${file##*/}, broken: exit $?, $(grep -oE 'line [0-9]+' fault | head -1)"
 done
+echo "from a pipe: $(tee <kubelet.yaml | "$LAB_NODE" check - 2>&1 >/dev/null | grep -c '^warning: -: .*maxPod')"
 cat node.log >&2
