@@ -9,6 +9,7 @@ mod mounts;
 mod plan;
 pub mod seccomp;
 mod seccomp_default;
+mod seccomp_shrink;
 pub mod signals;
 
 use std::io;
