@@ -5,6 +5,7 @@ mod host_local;
 mod plugins;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 pub use chain::Chain;
 pub use plugins::Plugins;

@@ -4,17 +4,16 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
-use tokio::sync::Semaphore;
 use tracing::warn;
 
 use super::chain::Chain;
+use super::turns::{self, Weight};
 use crate::error::Doing;
 use crate::pod::INTERFACE;
 use crate::{Error, PodNetwork};
@@ -24,12 +23,6 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 const QUOTED_BYTES: u64 = 1024;
 const NSFS_MAGIC: u32 = 0x6e73_6673;
-/// A plugin that takes longer than this is waiting for something, and gives up its turn.
-const TURN: Duration = Duration::from_millis(500);
-
-/// A full node's plugins all at once would take the memory and the CPUs of a small box.
-static TURNS: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(4 * std::thread::available_parallelism().map_or(1, usize::from)));
 
 pub struct Plugins<'a> {
     pub folders: &'a [PathBuf],
@@ -39,6 +32,10 @@ pub struct Plugins<'a> {
 
 impl Plugins<'_> {
     pub async fn add(&self, chain: &Chain, pod: &PodNetwork) -> Result<Value, Error> {
+        turns::take(Weight::Add, self.add_now(chain, pod)).await
+    }
+
+    async fn add_now(&self, chain: &Chain, pod: &PodNetwork) -> Result<Value, Error> {
         let log = Log::open(self.log.clone()).await?;
         let mut result = None;
         for plugin in &chain.plugins {
@@ -55,6 +52,10 @@ impl Plugins<'_> {
 
     /// Calls every plugin, in reverse, so that one that fails costs no address. Returns the first failure.
     pub async fn delete(&self, chain: &Chain, pod: &PodNetwork, result: Option<Value>) -> Result<(), Error> {
+        turns::take(Weight::Delete, self.delete_now(chain, pod, result)).await
+    }
+
+    async fn delete_now(&self, chain: &Chain, pod: &PodNetwork, result: Option<Value>) -> Result<(), Error> {
         let log = Log::open(self.log.clone()).await?;
         let mut pod = pod.clone();
         if !rustix::fs::statfs(&pod.netns).is_ok_and(|mount| mount.f_type as u32 == NSFS_MAGIC) {
@@ -94,12 +95,7 @@ impl Plugins<'_> {
             program.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.file.try_clone()?).process_group(0);
             Running(program.spawn()?).finish(input.to_string().as_bytes()).await
         };
-        // A deletion mostly waits for the kernel.
-        let turn = TURNS.acquire_many(if command == "DEL" { 1 } else { 2 }).await;
-        let mut run = std::pin::pin!(tokio::time::timeout(PLUGIN_TIMEOUT, run));
-        let prompt = tokio::time::timeout(TURN, &mut run).await;
-        drop(turn);
-        let cause = match if let Ok(outcome) = prompt { outcome } else { run.await } {
+        let cause = match tokio::time::timeout(PLUGIN_TIMEOUT, run).await {
             Ok(Ok((status, output))) if status.success() => return Ok(output),
             Ok(Ok((status, output))) => {
                 complaint(&output).unwrap_or_else(|| format!("{status}: {} {}", quote(&output), log.tail()))
