@@ -18,7 +18,7 @@ from isolation import CGROUPS, NODE_IP, NODE_NAME
 
 PODS = "/api/v1/namespaces/default/pods"
 BUSYBOX = f"{images.REGISTRY}/busybox:1"
-FULL_NODE = 110
+FULL_NODE, CROWDED_NODE = 110, 1000
 TLS = ssl.create_default_context(cafile=cluster.PKI / "ca.crt")
 TLS.load_cert_chain(cluster.PKI / "admin.crt", cluster.PKI / "admin.key")
 ready_at: dict[str, float] = {}
