@@ -75,7 +75,9 @@ bench: build tools-test
 
 # What 1,000 pods and a pull of 2 GB cost.
 bench-scale: build tools-test
-	$(AS_ROOT) tests/lab/lab run --no-start --config '{"maxPods": 1100}' $(BINARY) -- scale
+	for part in pull host cni; do \
+		$(AS_ROOT) tests/lab/lab run --no-start --config '{"maxPods": 1100}' $(BINARY) -- scale $$part || exit; \
+	done
 
 # What the API server and the CNI plugins take with no node.
 bench-floor: build tools-test

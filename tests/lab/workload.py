@@ -48,10 +48,10 @@ def watch_pods() -> None:
                 ready_at.setdefault(name, time.time())
 
 
-def create(name: str, image: str = BUSYBOX, **container: Any) -> None:
+def create(name: str, image: str = BUSYBOX, host_network: bool = False, **container: Any) -> None:
     command = ["sh", "-c", "trap 'exit 0' TERM; echo up; sleep 86400 & wait"]
     call("POST", PODS, {"metadata": {"name": name}, "spec": {
-        "nodeName": NODE_NAME, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "nodeName": NODE_NAME, "hostNetwork": host_network, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [{"name": "main", "image": image, "command": command, **container}]}})
 
 
