@@ -47,10 +47,11 @@ try "client certificate" mutual.test:8443/copy/app:1 \
   <<<"configs: {'*': {tls: {ca_file: $PWD/ca.crt, cert_file: $PWD/peer.crt, key_file: $PWD/peer.key}}}"
 
 python3 - >proxy.log <<'PY' &
-import select, socket, socketserver
+import os, select, socket, socketserver
 class Tunnel(socketserver.BaseRequestHandler):
     def handle(self):
-        print(self.request.recv(4096).split(b"\r\n")[0].decode(), flush=True)
+        # One write, since layers are fetched at once.
+        os.write(1, self.request.recv(4096).split(b"\r\n")[0] + b"\n")
         ends = [self.request, socket.create_connection(("127.0.0.1", 443))]
         self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
         while data := (ready := select.select(ends, [], [])[0][0]).recv(65536):
