@@ -8,6 +8,8 @@ use crate::config::Config;
 use crate::spec::PodExt;
 
 pub const LOG_LINKS: &str = "/var/log/containers";
+/// What a file's name has room for beside `.log`.
+const LINK_NAME_LIMIT: usize = 251;
 
 pub fn all_pods(config: &Config) -> PathBuf {
     config.root_dir.join("pods")
@@ -23,7 +25,21 @@ pub fn logs(config: &Config, pod: &Pod) -> PathBuf {
 
 pub fn log_link(pod: &Pod, container: &str, id: &str) -> PathBuf {
     let name = format!("{}_{}_{container}-{id}", pod.name(), pod.namespace());
-    Path::new(LOG_LINKS).join(format!("{}.log", &name[..name.floor_char_boundary(251)]))
+    Path::new(LOG_LINKS).join(format!("{}.log", &name[..name.floor_char_boundary(LINK_NAME_LIMIT)]))
+}
+
+/// Removes the links whose log is gone, of one pod or of all. A link's name holds its container's id, which is no longer
+/// known if the container went while the node was stopped.
+pub fn remove_dead_log_links(config: &Config, of: Option<&Pod>) {
+    let name = of.map(|pod| format!("{}_", pod.name())).unwrap_or_default();
+    let prefix = &name.as_bytes()[..name.len().min(LINK_NAME_LIMIT)];
+    let folder = of.map_or_else(|| config.pod_logs_dir.clone(), |pod| logs(config, pod));
+    let entries = std::fs::read_dir(LOG_LINKS).into_iter().flatten().flatten();
+    for link in entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix)).map(|it| it.path()) {
+        if std::fs::read_link(&link).is_ok_and(|log| log.starts_with(&folder) && !log.exists()) {
+            let _ = std::fs::remove_file(link);
+        }
+    }
 }
 
 pub fn termination_message(config: &Config, uid: &str, container: &str, attempt: u32) -> PathBuf {

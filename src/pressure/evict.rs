@@ -100,8 +100,12 @@ impl Guard {
             for container in self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await?.containers {
                 self.cri.runtime.remove_container(cri::RemoveContainerRequest { container_id: container.id }).await?;
             }
-            let logs = folders::logs(&self.config, pod);
-            tokio::task::spawn_blocking(move || volumes::remove_tree(&logs)).await?
+            let (config, pod) = (self.config.clone(), pod.clone());
+            let remove_logs = move || {
+                volumes::remove_tree(&folders::logs(&config, &pod))
+                    .inspect(|()| folders::remove_dead_log_links(&config, Some(&pod)))
+            };
+            tokio::task::spawn_blocking(remove_logs).await?
         };
         if let Ok(Err(error)) = tokio::time::timeout(self.config.runtime_request_timeout, remove).await {
             tracing::warn!("cannot remove what is left of pod {}: {error:#}", pod.title());

@@ -30,14 +30,19 @@ impl Job {
         let (config, prefix) = (self.with.config(), format!("{}.log", run.attempt));
         let logs = folders::logs(&config, &self.pod).join(&run.name);
         let message = folders::termination_message(&config, self.pod.uid(), &run.name, run.attempt);
-        let link = folders::log_link(&self.pod, &run.name, &run.id);
+        let (pod, link) = (self.pod.clone(), folders::log_link(&self.pod, &run.name, &run.id));
+        let lost = run.lost;
         blocking(move || {
             let files = std::fs::read_dir(logs).into_iter().flatten().flatten();
             let own =
                 files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)).map(|file| file.path());
             own.chain([message, link]).try_for_each(|file| {
                 unless_absent(std::fs::remove_file(&file)).with_context(|| format!("cannot remove {}", file.display()))
-            })
+            })?;
+            if lost {
+                folders::remove_dead_log_links(&config, Some(&pod));
+            }
+            Ok(())
         })
         .await
     }
@@ -72,9 +77,12 @@ impl Job {
         for sandbox in &self.sandboxes {
             self.remove_sandbox(sandbox.id.clone()).await?;
         }
-        let config = self.with.config();
-        let folders = [folders::logs(&config, &self.pod), folders::pod(&config, self.pod.uid())];
-        let removed = blocking(move || folders.iter().try_for_each(|folder| volumes::remove_tree(folder)));
+        let (config, pod) = (self.with.config(), self.pod.clone());
+        let removed = blocking(move || {
+            volumes::remove_tree(&folders::logs(&config, &pod))?;
+            folders::remove_dead_log_links(&config, Some(&pod));
+            volumes::remove_tree(&folders::pod(&config, pod.uid()))
+        });
         removed.await.map(|()| Done::Nothing).map_err(because(FAILED))
     }
 }

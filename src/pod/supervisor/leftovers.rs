@@ -177,10 +177,6 @@ impl Supervisor {
             self.slots.keys().chain(self.leftovers.pods.keys()).chain(&self.leftovers.foreign).cloned().collect();
         self.with.cpus.retain(|uid| kept.contains(uid));
         self.with.devices.retain(&kept);
-        for link in std::fs::read_dir(folders::LOG_LINKS).into_iter().flatten().flatten().map(|entry| entry.path()) {
-            if std::fs::read_link(&link).is_ok_and(|log| log.starts_with(&config.pod_logs_dir) && !log.exists()) {
-                let _ = std::fs::remove_file(link);
-            }
-        }
+        folders::remove_dead_log_links(&config, None);
     }
 }
