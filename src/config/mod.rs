@@ -83,10 +83,10 @@ impl Config {
         document
     }
 
-    /// The paths of the fields in which two configurations differ.
-    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+    /// The fields in which two configurations differ.
+    pub fn differences(&self, other: &Self) -> impl Iterator<Item = &'static schema::Field> {
         let pairs = table::FIELDS.iter().zip(self.values.iter().zip(&other.values));
-        pairs.filter(|(_, (ours, theirs))| ours != theirs).map(|(field, _)| field.path).collect()
+        pairs.filter(|(_, (ours, theirs))| ours != theirs).map(|(field, _)| field)
     }
 }
 

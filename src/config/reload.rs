@@ -43,7 +43,8 @@ pub async fn watch(flags: Flags) -> Result<Live> {
             match blocking(&flags, load).await {
                 Ok(config) if config.values == sender.borrow().values => {}
                 Ok(config) => {
-                    info!("configuration reloaded: {}", config.differences(&sender.borrow()).join(", "));
+                    let changed: Vec<_> = config.differences(&sender.borrow()).map(|field| field.path).collect();
+                    info!("configuration reloaded: {}", changed.join(", "));
                     sender.send_replace(Arc::new(config));
                 }
                 Err(cause) => error!("the new configuration is refused, and the last good one stays: {cause:#}"),
@@ -53,14 +54,16 @@ pub async fn watch(flags: Flags) -> Result<Live> {
     Ok(live)
 }
 
-/// Returns once the settings file is valid and says something new.
-pub async fn settings_changed() -> Result<()> {
+/// Returns once the settings file is valid and says something else than `in_force`, which it may do already.
+pub async fn settings_changed(in_force: &Settings) -> Result<()> {
     let mut changes = Changes::new(Some(SETTINGS_FILE.into()), None)?;
-    let before = Settings::current().ok().map(|(settings, _)| settings);
+    if Settings::current().is_ok_and(|(settings, _)| settings != *in_force) {
+        return Ok(());
+    }
     loop {
         changes.next().await;
         match Settings::current() {
-            Ok((settings, _)) if Some(&settings) != before.as_ref() => return Ok(()),
+            Ok((settings, _)) if settings != *in_force => return Ok(()),
             Ok((_, warnings)) => warnings.iter().for_each(|warning| warn!("{warning}")),
             Err(cause) => error!("the new settings are refused, and the last good ones stay: {cause:#}"),
         }

@@ -8,25 +8,32 @@ mod restart;
 pub mod shutdown;
 mod systemd;
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use futures::FutureExt;
 
 pub use kernel::{check, undo};
 pub use logging::{configure_logging, init_logging, set_verbosity};
 pub use systemd::notify_ready;
 
-use crate::config;
+use crate::config::{self, Config, Settings};
 
 /// What a long-running node does to its host before any pod starts. It fails on a host that the configuration rules out.
-pub async fn prepare(live: &config::Live) -> Result<()> {
-    let config = live.borrow().clone();
+pub async fn prepare(live: &config::Live, config: &Arc<Config>, settings: &Settings) -> Result<()> {
     if let Some(path) = &config.lock_file {
         lock::hold(path, config.exit_on_lock_contention).await?;
     }
-    check(&config)?;
-    kernel::tune(&config)?;
+    check(config)?;
+    kernel::tune(config)?;
     if config.make_iptables_util_chains {
         tokio::task::spawn_blocking(kernel::make_hint_chains);
     }
-    tokio::spawn(restart::on_change(live.clone(), std::env::current_exe()?));
+    let mut restart =
+        restart::on_change(live.clone(), config.clone(), settings.clone(), std::env::current_exe()?).boxed();
+    // A change made during a wait for the configuration file or the lock applies before any pod starts.
+    if (&mut restart).now_or_never().is_none() {
+        tokio::spawn(restart);
+    }
     Ok(())
 }

@@ -2,11 +2,12 @@
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tracing::{error, info};
 
-use crate::config;
+use crate::config::{self, Config, Settings};
 
 /// The fields whose readers follow changes.
 const APPLIED_IN_PLACE: [&str; 8] = [
@@ -20,14 +21,14 @@ const APPLIED_IN_PLACE: [&str; 8] = [
     "nodeStatusUpdateFrequency",
 ];
 
-pub async fn on_change(mut live: config::Live, program: PathBuf) {
-    let started_with = live.borrow_and_update().clone();
-    let needs_restart = |now: &std::sync::Arc<config::Config>| {
-        now.differences(&started_with).iter().any(|field| !APPLIED_IN_PLACE.contains(field))
+/// Restarts once the files say something else than `config` and `settings`, on which the daemon runs.
+pub async fn on_change(mut live: config::Live, config: Arc<Config>, settings: Settings, program: PathBuf) {
+    let needs_restart = |now: &Arc<Config>| {
+        now.differences(&config).any(|field| field.ignored.is_empty() && !APPLIED_IN_PLACE.contains(&field.path))
     };
     tokio::select! {
         Ok(_) = live.wait_for(needs_restart) => {}
-        Ok(()) = config::settings_changed() => {}
+        Ok(()) = config::settings_changed(&settings) => {}
         else => return,
     }
     info!("restarting in place to apply the new configuration; containers go on");

@@ -50,7 +50,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         !config.run_once || config.kubeconfig.is_none(),
         "--runonce runs manifests, and cannot go with --kubeconfig"
     );
-    host::prepare(&live).await?;
+    host::prepare(&live, &config, &settings).await?;
     let cri = open_cri(&config, &settings, runtime).await?;
     if !waited {
         host::notify_ready();

@@ -11,14 +11,18 @@ while True:
     print(manager.recv(99).decode())' >notified &
 eventually 10 test -S /run/notify
 logged() { grep -q "$1" /var/log/lab/node.log; }
+lines() { grep -c "$1" /var/log/lab/node.log; }
+started() { (($(lines 'the node has started') == $1)); }
 setting() { get configz | jq ".kubeletconfig | $1" | grep -v false; }
 NOTIFY_SOCKET=/run/notify WATCHDOG_USEC=900000 launch
 eventually 30 logged 'waiting for the configuration file'
 eventually 30 grep -q WATCHDOG=1 notified
 echo "while it waits for its file, systemd hears: $(sort -u notified | xargs)"
 
+echo 'network: {subnets: [10.4.0.0/24]}' >/etc/coracle/config.yaml
 configure 'maxPods: 5\nmaxPod: 6\nhairpinMode: none'
 pod steady "$IDLE"
+echo "settings saved during the wait: $(status steady .podIP)"
 before=$(status steady '.containerStatuses[0].containerID')
 logged 'unknown field "maxPod"' && logged 'hairpinMode.* has no effect' && echo "a misspelt and an ignored field are named"
 echo "hint chain: $(iptables -t mangle -S KUBE-IPTABLES-HINT)"
@@ -26,6 +30,7 @@ echo "hint chain: $(iptables -t mangle -S KUBE-IPTABLES-HINT)"
 configure 'maxPods: 7\nlogging: {format: json}'
 eventually 30 setting '.maxPods == 7'
 echo "in place: $(grep '^{.*reloaded' /var/log/lab/node.log | jq -r .msg | grep -o maxPods)"
+echo "restarts, one for the settings and none for the ignored field: $(lines 'restarting in place')"
 
 configure 'maxPods: 7\nhealthzPort: 10300\nclusterDNS: [10.96.0.10]'
 # shellcheck disable=SC2154
@@ -34,9 +39,9 @@ eventually 30 curl -fs http://127.0.0.1:10300/healthz
 echo "a new port: $(curl -s http://127.0.0.1:10300/healthz), the old one: $(curl -s http://127.0.0.1:10248/healthz || echo closed)"
 kill -0 "$daemon" && echo "the process is the same"
 
+eventually 30 started 2
 echo 'network: {subnets: [10.6.0.0/24]}' >/etc/coracle/config.yaml
-restarted_twice() { (($(grep -c 'restarting in place' /var/log/lab/node.log) == 2)); }
-eventually 30 restarted_twice
+eventually 30 started 3
 pod fresh "$IDLE"
 echo "new settings: $(status fresh .podIP)"
 
