@@ -1,22 +1,20 @@
 //! Events about pods and the node. Recording one never waits; a task sends them to the API server.
 
 mod correlate;
+mod outbox;
 mod send;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::broadcast;
 
-use self::send::Mail;
+use self::outbox::Outbox;
 use crate::spec::{PodExt, Role};
 
-/// Events that wait for the API server. Later ones are dropped.
-const QUEUE: usize = 1000;
 /// Events that `coracle describe` can still show.
 const RECENT: usize = 256;
 
@@ -48,7 +46,7 @@ pub struct Event {
 #[derive(Clone)]
 pub struct Recorder {
     node: Arc<str>,
-    queue: Option<mpsc::Sender<Mail>>,
+    outbox: Option<Arc<Outbox>>,
     recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
     live: broadcast::Sender<Arc<Event>>,
 }
@@ -57,12 +55,12 @@ impl Recorder {
     /// With no client, events go only to the log and to [`Recorder::recent`]. A `per_second` of 0 is no limit.
     pub fn new(client: Option<kube::Client>, node: &str, per_second: u32, burst: u32) -> Self {
         let node: Arc<str> = node.into();
-        let queue = client.map(|client| {
-            let (queue, waiting) = mpsc::channel(QUEUE);
-            tokio::spawn(send::run(client, node.clone(), waiting, per_second, burst));
-            queue
+        let outbox = client.map(|client| {
+            let outbox = Arc::<Outbox>::default();
+            tokio::spawn(send::run(client, node.clone(), outbox.clone(), per_second, burst));
+            outbox
         });
-        Self { node, queue, recent: Arc::default(), live: broadcast::Sender::new(64) }
+        Self { node, outbox, recent: Arc::default(), live: broadcast::Sender::new(64) }
     }
 
     /// The events from now on.
@@ -99,7 +97,7 @@ impl Recorder {
     /// Drops what is remembered of a pod that is gone. Strewn over the heap, it would keep far more than its size in use.
     pub fn forget(&self, uid: &str) {
         self.recent.lock().unwrap_or_else(PoisonError::into_inner).retain(|event| event.subject.uid != uid);
-        self.queue.iter().for_each(|queue| drop(queue.try_send(Mail::Gone(uid.to_owned()))));
+        self.outbox.iter().for_each(|outbox| outbox.forget(uid));
     }
 
     fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
@@ -115,10 +113,7 @@ impl Recorder {
             tracing::debug!(object, reason, detail = message.as_str(), "event");
         }
         let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
-        if self.queue.as_ref().is_some_and(|queue| queue.try_send(Mail::Event(Instant::now(), event.clone())).is_err())
-        {
-            tracing::debug!(object, reason, "an event is dropped: {QUEUE} others wait for the API server");
-        }
+        self.outbox.iter().for_each(|outbox| outbox.put(&event));
         let _ = self.live.send(event.clone());
         if recent.len() == RECENT {
             recent.pop_front();

@@ -1,14 +1,14 @@
 //! Writes events to the API server, one at a time.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
-use tokio::sync::mpsc;
 
 use super::Event;
-use super::correlate::{Correlator, Series};
+use super::correlate::Series;
+use super::outbox::{Letter, Outbox};
 use crate::allowance::Allowance;
 use crate::api;
 
@@ -20,26 +20,11 @@ const BURST: usize = 100;
 const TRIES: u32 = 12;
 const RETRY: Duration = Duration::from_secs(10);
 
-pub enum Mail {
-    /// With the time of its recording.
-    Event(Instant, Arc<Event>),
-    /// The UID of a pod that will have no more events.
-    Gone(String),
-}
-
-pub async fn run(client: kube::Client, node: Arc<str>, mut waiting: mpsc::Receiver<Mail>, per_second: u32, burst: u32) {
-    let mut correlator = Correlator::default();
+pub async fn run(client: kube::Client, node: Arc<str>, outbox: Arc<Outbox>, per_second: u32, burst: u32) {
     let allowance = Allowance::per_second(per_second, burst);
-    while let Some(mail) = waiting.recv().await {
-        let (recorded, event) = match mail {
-            Mail::Event(recorded, event) => (recorded, event),
-            Mail::Gone(uid) => {
-                correlator.forget(&uid);
-                continue;
-            }
-        };
-        let Some(series) = correlator.admit(&event, recorded) else { continue };
-        let head_start = HEAD_START + FOR_EACH_OTHER * waiting.len().min(BURST) as u32;
+    loop {
+        let Letter { event, series, recorded, behind } = outbox.next().await;
+        let head_start = HEAD_START + FOR_EACH_OTHER * behind.min(BURST) as u32;
         tokio::time::sleep_until((recorded + head_start).into()).await;
         allowance.wait().await;
         for attempt in 1..=TRIES {
