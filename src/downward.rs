@@ -6,9 +6,9 @@ use std::fmt::Write;
 use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceFieldSelector};
 
-use crate::quantity::Amount;
 use crate::resources;
 use crate::spec::{PodExt, lookup};
+use coracle_base::quantity::Amount;
 
 /// The value of a `fieldRef` into the pod's metadata or spec.
 pub fn field(pod: &Pod, path: &str) -> anyhow::Result<String> {

@@ -1,7 +1,6 @@
 //! The kubelet and the command line. `wiring` joins the parts; `pod` is where a pod's life happens.
 
 mod admission;
-mod allowance;
 mod api;
 mod cli;
 mod config;
@@ -19,15 +18,12 @@ mod plugins;
 mod pod;
 mod pressure;
 mod probes;
-mod quantity;
 mod resources;
 mod server;
 mod sources;
 mod spec;
-mod state_file;
 mod volumes;
 mod wiring;
-mod yaml;
 
 use std::process::ExitCode;
 

@@ -220,5 +220,5 @@ fn ephemeral(from: &EphemeralContainer) -> Member<'_> {
 #[cfg(test)]
 pub fn pod(spec: &str) -> Pod {
     let text = format!("{{metadata: {{name: web, namespace: shop, uid: u1}}, spec: {{{spec}}}}}");
-    serde_json::from_value(crate::yaml::documents(text.as_bytes()).unwrap().remove(0)).unwrap()
+    serde_json::from_value(coracle_base::yaml::documents(text.as_bytes()).unwrap().remove(0)).unwrap()
 }

@@ -30,7 +30,7 @@ mod manifest;
 mod pattern;
 #[path = "../../images/src/platform.rs"]
 mod platform;
-#[path = "../../src/quantity.rs"]
+#[path = "../../base/src/quantity.rs"]
 mod quantity;
 #[path = "../../images/src/reference.rs"]
 mod reference;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::node::Facts;
-use crate::quantity::Amount;
 use crate::resources::{self, Qos};
 use crate::spec::{PodExt, Role};
 

@@ -5,13 +5,13 @@ mod placement;
 mod preemption;
 mod safety;
 
-pub use fit::{Claim, PendingResize, resize};
 use k8s_openapi::api::core::v1::Pod;
-pub use placement::matches as term_matches;
 
 use crate::config::Config;
 use crate::node::Facts;
 use crate::resources::{self, Qos};
+pub use fit::{Claim, PendingResize, resize};
+pub use placement::matches as term_matches;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
@@ -64,8 +64,9 @@ fn bears_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
 
 #[cfg(test)]
 mod tests {
+    use coracle_base::quantity::Amount;
+
     use super::*;
-    use crate::quantity::Amount;
     use crate::spec::pod;
 
     fn node() -> Facts {

@@ -1,7 +1,8 @@
 //! Which pods make room for a critical one.
 
+use coracle_base::quantity::Amount;
+
 use super::fit::{Claim, Shortage};
-use crate::quantity::Amount;
 use crate::resources::Qos;
 
 /// A class is touched only for what the lower classes together cannot give. None if there is no way.

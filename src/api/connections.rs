@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use coracle_base::rate_limit::RateLimit;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -13,7 +14,6 @@ use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
 use super::dial::{Link, Login, Sender};
-use crate::allowance::Allowance;
 use crate::metrics::series;
 
 /// The server allows 100 streams on a connection, and makes further requests wait for one to end.
@@ -30,7 +30,7 @@ const TURN: Duration = Duration::from_millis(100);
 
 pub struct Connections {
     login: watch::Sender<Option<Login>>,
-    allowance: Allowance,
+    allowance: RateLimit,
     turns: Semaphore,
     state: Mutex<State>,
 }
@@ -47,7 +47,7 @@ impl Connections {
     pub fn new(per_second: u32, burst: u32) -> Arc<Self> {
         Arc::new(Self {
             login: <_>::default(),
-            allowance: Allowance::per_second(per_second, burst),
+            allowance: RateLimit::per_second(per_second, burst),
             turns: Semaphore::new(AT_ONCE),
             state: <_>::default(),
         })

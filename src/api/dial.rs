@@ -58,7 +58,8 @@ impl Login {
     pub async fn get_once(&self, path: &str) -> Result<Response<bytes::Bytes>> {
         let answer = self.dial().await?.sender.oneshot(Request::get(path).body(Body::empty())?).await;
         let (head, body) = answer.map_err(anyhow::Error::from_boxed)?.into_parts();
-        let body = Limited::new(body, crate::yaml::SIZE_LIMIT).collect().await.map_err(anyhow::Error::from_boxed)?;
+        let body =
+            Limited::new(body, coracle_base::yaml::SIZE_LIMIT).collect().await.map_err(anyhow::Error::from_boxed)?;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 

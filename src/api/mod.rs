@@ -12,6 +12,7 @@ use std::fmt::Debug;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use http::Method;
+pub use kube::Client;
 use kube::runtime::watcher;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,7 +21,6 @@ use tracing::{debug, info, warn};
 pub use backoff::Backoff;
 pub use connections::Connections;
 pub use dial::Login;
-pub use kube::Client;
 
 pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 

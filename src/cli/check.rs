@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use coracle_base::yaml;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::config::{self, Config, Flags, Settings};
 use crate::sources::Source;
 use crate::sources::manifest::Reader;
-use crate::yaml;
 
 #[derive(clap::Args)]
 pub struct Arguments {

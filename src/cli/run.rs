@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use coracle_base::yaml;
 use coracle_proto::cri::Cri;
 use coracle_runtime::cgroups::Driver;
 use coracle_runtime::{Options, Runtime};
@@ -21,7 +22,7 @@ use crate::sources::Source;
 use crate::sources::manifest::{self, Contents, Reader, Reading};
 use crate::spec::{PodExt, StatusExt};
 use crate::wiring::kubelet::{self, Kubelet};
-use crate::{logs, volumes, wiring, yaml};
+use crate::{logs, volumes, wiring};
 
 #[derive(clap::Args)]
 pub struct Arguments {

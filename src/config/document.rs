@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::yaml;
 use serde_json::{Value, json};
 
 use super::flags::Flags;
 use super::table::{FIELDS, RELATIVE_TO_FILE};
-use crate::yaml;
 
 pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 pub const KIND: &str = "KubeletConfiguration";

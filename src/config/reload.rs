@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::state_file;
 use futures::{FutureExt, StreamExt};
 use inotify::{EventStream, Inotify, WatchMask};
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
 use super::{Config, Flags, Live, SETTINGS_FILE, Settings, document, resolve, validate};
-use crate::state_file;
 
 const LAST_GOOD: &str = "/var/lib/coracle/last-good-config.json";
 const LAST_GOOD_VERSION: u32 = 1;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coracle_base::state_file;
 use serde::{Deserialize, Serialize};
 
 use super::Flags;
 use super::table::FIELDS;
-use crate::state_file;
 
 const FILE: &str = "/var/lib/coracle/last-flags.json";
 const VERSION: u32 = 1;

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
 
-use crate::{state_file, yaml};
+use coracle_base::{state_file, yaml};
 
 pub const SETTINGS_FILE: &str = "/etc/coracle/config.yaml";
 const LAST_GOOD: &str = "/var/lib/coracle/last-good-settings.json";

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::schema::{Field, field, settings};
 use super::value::*;
-use crate::quantity::Amount;
+use coracle_base::quantity::Amount;
 
 type Map<T> = BTreeMap<String, T>;
 

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Map, Value, json};
 
 use super::duration;
-use crate::quantity::Amount;
+use coracle_base::quantity::Amount;
 
 pub trait Setting: Sized {
     /// Whether the flag may stand without a value.

@@ -72,7 +72,8 @@ fn of_node(root_dir: &Path) -> Logins {
     let legacy = [root_dir.into(), PathBuf::new(), home, "/".into()].map(|at| at.join(".dockercfg"));
     let read = |path: &PathBuf| {
         let parse = if path.ends_with("config.json") { Logins::parse } else { Logins::parse_legacy };
-        let logins = crate::yaml::read(path).and_then(|text| parse(&text).with_context(|| path.display().to_string()));
+        let logins =
+            coracle_base::yaml::read(path).and_then(|text| parse(&text).with_context(|| path.display().to_string()));
         logins.inspect_err(|error| warn!("ignoring registry logins: {error:#}")).ok()
     };
     current.iter().chain(&legacy).filter(|path| path.is_file()).find_map(read).unwrap_or_default()

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tracing::warn;
 
 use crate::config::{Config, duration};
-use crate::yaml;
+use coracle_base::yaml;
 
 const VERSIONS: [&str; 3] = ["v1", "v1beta1", "v1alpha1"];
 

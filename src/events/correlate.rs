@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::{Event, Kind};
-use crate::allowance::Allowance;
+use coracle_base::rate_limit::RateLimit;
 
 /// An object may have this many events of a kind at once, and then one for each `REFILL`.
 const BURST: u32 = 25;
@@ -32,7 +32,7 @@ pub struct Series {
 }
 
 struct History {
-    allowance: Allowance,
+    allowance: RateLimit,
     series: Vec<Series>,
 }
 
@@ -54,7 +54,7 @@ impl Correlator {
                 .map(|(key, _)| *key);
             self.objects.remove(&oldest?);
         }
-        let fresh = || History { allowance: Allowance::new(REFILL, BURST, now), series: Vec::new() };
+        let fresh = || History { allowance: RateLimit::new(REFILL, BURST, now), series: Vec::new() };
         let history = self.objects.entry(object).or_insert_with(fresh);
 
         let reason = self.hasher.hash_one(&event.reason);

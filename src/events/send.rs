@@ -9,8 +9,8 @@ use serde_json::json;
 use super::Event;
 use super::correlate::Series;
 use super::outbox::{Letter, Outbox};
-use crate::allowance::Allowance;
 use crate::api;
+use coracle_base::rate_limit::RateLimit;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -21,7 +21,7 @@ const TRIES: u32 = 12;
 const RETRY: Duration = Duration::from_secs(10);
 
 pub async fn run(client: kube::Client, node: Arc<str>, outbox: Arc<Outbox>, per_second: u32, burst: u32) {
-    let allowance = Allowance::per_second(per_second, burst);
+    let allowance = RateLimit::per_second(per_second, burst);
     loop {
         let Letter { event, series, recorded, behind } = outbox.next().await;
         let head_start = HEAD_START + FOR_EACH_OTHER * behind.min(BURST) as u32;

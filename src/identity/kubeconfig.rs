@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::pair::Pair;
 use super::store;
-use crate::yaml;
+use coracle_base::yaml;
 
 /// The `cluster` or the `user` of the current context.
 pub fn current(path: &Path, part: &str) -> Result<Value> {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::pair::Pair;
-use crate::state_file;
+use coracle_base::state_file;
 
 #[derive(Clone)]
 pub struct Store {

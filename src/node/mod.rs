@@ -21,8 +21,8 @@ use tokio::sync::watch;
 
 pub use self::capacity::reserved;
 use crate::events::Recorder;
-use crate::quantity::Amount;
 use crate::{api, config};
+use coracle_base::quantity::Amount;
 
 pub type Resources = BTreeMap<String, Amount>;
 

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::machine::{self, Machine};
 use super::{Facts, Reported, addresses, capacity, status};
 use crate::config::{self, Config};
-use crate::quantity::Amount;
+use coracle_base::quantity::Amount;
 
 /// CRI has no event for a network that comes up, so a node that waits for one asks this often.
 const WHILE_UNREADY: Duration = Duration::from_secs(1);

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::state_file;
+use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 /// How long the server gets to answer when the copy could answer in its place.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::state_file;
+use coracle_base::state_file;
 
 pub struct Ledger<T>(Arc<Book<T>>);
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::state_file;
+use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 const FILE: &str = "id-range.json";

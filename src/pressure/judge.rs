@@ -131,7 +131,7 @@ impl Judge {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::quantity::Amount;
+    use coracle_base::quantity::Amount;
 
     fn thresholds(signal: Signal, level: i64) -> BTreeMap<String, Threshold> {
         [(signal.name().to_owned(), Threshold::Amount(Amount::from_whole(level)))].into()

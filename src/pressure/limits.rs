@@ -15,9 +15,9 @@ use super::footprint::DiskUse;
 use super::judge::SLOW_TICK;
 use super::signals::Signal;
 use crate::pod::Ending;
-use crate::quantity::Amount;
 use crate::resources;
 use crate::spec::PodExt;
+use coracle_base::quantity::Amount;
 
 const STORAGE: &str = "ephemeral-storage";
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use coracle_runtime::cgroups::{Name, Tree};
 
 use crate::node::machine;
-use crate::quantity::Amount;
 use crate::volumes::Figures;
+use coracle_base::quantity::Amount;
 
 /// In the order in which they are answered: memory cannot wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,8 +13,8 @@ use super::demand::Qos;
 use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
 use crate::config::Config;
 use crate::node::reserved;
-use crate::quantity::Amount;
 use crate::spec::PodExt;
+use coracle_base::quantity::Amount;
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
 

@@ -9,9 +9,9 @@ use tokio::sync::watch;
 
 use super::demand::{Qos, request};
 use crate::config::{Config, cpu_list};
-use crate::quantity::Amount;
 use crate::spec::{PodExt, is_sidecar};
-use crate::state_file;
+use coracle_base::quantity::Amount;
+use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 const TOPOLOGY: &str = "/sys/devices/system/cpu";

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use crate::quantity::Amount;
 use crate::spec::{PodExt, is_sidecar};
+use coracle_base::quantity::Amount;
 
 type Totals = BTreeMap<String, Amount>;
 type List = Option<BTreeMap<String, Quantity>>;

@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::offline::{FORMAT, OfflinePods};
+use crate::api;
 use crate::spec::PodExt;
-use crate::{api, state_file};
+use coracle_base::state_file;
 
 /// How long a container waits for the first list of Services.
 const PATIENCE: Duration = Duration::from_secs(3);

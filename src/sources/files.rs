@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::manifest::{self, Contents, Reader};
 use super::{MANIFEST, Outlet, Source};
 use crate::spec::PodExt;
-use crate::yaml;
+use coracle_base::yaml;
 
 /// The events of one save come within this time.
 const SETTLE: Duration = Duration::from_millis(20);

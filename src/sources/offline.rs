@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::state_file;
+use coracle_base::state_file;
 
 pub const FORMAT: u32 = 1;
 

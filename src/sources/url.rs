@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use super::manifest::{self, Contents, Reader, Reading};
 use super::{Outlet, Source};
 use crate::config::Config;
-use crate::yaml;
+use coracle_base::yaml;
 
 /// For a connection, and for each silence of the server.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -16,7 +16,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::tree;
+use coracle_base::tree;
 
 const CURRENT: &str = "..data";
 const NEXT: &str = "..data_tmp";

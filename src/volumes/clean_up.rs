@@ -8,7 +8,8 @@ use futures::future::join_all;
 
 use super::csi::{self, Placement};
 use super::layout::{self, PodFolder};
-use super::{Shared, blocking, flex, mount, tree};
+use super::{Shared, blocking, flex, mount};
+use coracle_base::tree;
 
 /// The kinds whose contents belong to the pod, and end with it.
 const DISPOSABLE: [&str; 5] = [

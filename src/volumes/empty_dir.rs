@@ -10,9 +10,9 @@ use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Pod};
 
 use super::ownership::FsGroup;
 use super::{layout, mount};
-use crate::quantity::Amount;
 use crate::resources;
 use crate::spec::PodExt;
+use coracle_base::quantity::Amount;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Medium {

@@ -24,7 +24,6 @@ mod projected;
 mod render;
 mod source;
 mod sub_path;
-mod tree;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -44,7 +43,6 @@ pub use self::locks::Locks;
 pub use self::pod::PodVolumes;
 use self::pod::{Attached, Site};
 pub use self::projected::dismantle;
-pub use self::tree::{Footprint, measure, remove_tree};
 pub use self::usage::{Figures, VolumeUsage};
 use crate::config::{self, Config};
 use crate::events::Recorder;
@@ -54,6 +52,7 @@ use crate::objects::{PodObjects, Server};
 use crate::plugins::Drivers;
 use crate::pod::Entry;
 use crate::spec::{PodExt, StatusExt};
+pub use coracle_base::tree::{Footprint, measure, remove_tree};
 
 #[derive(Clone)]
 pub struct Volumes(Arc<Shared>);

@@ -2,48 +2,16 @@
 
 use std::ffi::{CString, OsStr};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+pub(super) use coracle_base::mount::{is_mount_point, path_of, unmount};
+use rustix::mount::MountFlags;
 
 /// How long a mount helper or a driver may take.
 pub(super) const HELPER_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// A path that leads to exactly the file that is open.
-pub(super) fn path_of(file: BorrowedFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
-}
-
-/// Whether something is mounted at `path`. It asks nothing of that file system, which may be dead.
-pub(super) fn is_mount_point(path: &Path) -> io::Result<bool> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    let opened = fs::open(parent, flags, Mode::empty())
-        .and_then(|parent| fs::openat2(parent, name, flags | OFlags::NOFOLLOW, Mode::empty(), ResolveFlags::NO_XDEV));
-    match opened {
-        Err(Errno::XDEV) => Ok(true),
-        Ok(_) | Err(Errno::NOENT) => Ok(false),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// Takes away the topmost mount at `path`.
-pub(super) fn unmount(path: &Path) -> io::Result<()> {
-    match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-        Err(Errno::BUSY) => {
-            // Mounts inside a bind mount have peers at its source, and those must not go with it.
-            rustix::mount::mount_change(path, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-            Ok(rustix::mount::unmount(path, UnmountFlags::NOFOLLOW | UnmountFlags::DETACH)?)
-        }
-        result => Ok(result?),
-    }
-}
 
 pub(super) fn memory(kind: &str, target: &Path, options: &str) -> io::Result<()> {
     Ok(rustix::mount::mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())?)

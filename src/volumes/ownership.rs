@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Stat};
 
 use super::mount;
-use super::tree::{self, Mounts};
+use coracle_base::tree::{self, Mounts};
 
 const FILE_BITS: u32 = 0o660;
 const FOLDER_BITS: u32 = 0o2770;

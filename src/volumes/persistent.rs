@@ -16,7 +16,7 @@ use super::pod::{Place, Ready, Site};
 use super::source::{Backing, Source};
 use super::usage::Meter;
 use super::{blocking, csi, flex, host_path, layout, local, mount};
-use crate::state_file;
+use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 

@@ -18,12 +18,13 @@ use tokio::time::Instant;
 
 use super::atomic::{self, Files};
 use super::layout::{self, PodFolder};
+use super::mount;
 use super::ownership::FsGroup;
 use super::pod::{Ready, Site};
 use super::render::{Inputs, Projection};
 use super::usage::Meter;
-use super::{mount, tree};
 use crate::events::Kind;
+use coracle_base::tree;
 
 const RETRY: Duration = Duration::from_secs(20);
 

@@ -14,8 +14,8 @@ use super::atomic::{Content, Files};
 use super::layout;
 use crate::downward;
 use crate::objects::PodObjects;
-use crate::quantity::Amount;
 use crate::spec::PodExt;
+use coracle_base::quantity::Amount;
 
 pub(super) struct Projection {
     /// The folder that upstream keeps this kind of volume in.

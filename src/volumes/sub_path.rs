@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags, fstat};
 use rustix::io::Errno;
 
-use super::{mount, tree};
+use super::mount;
+use coracle_base::tree;
 
 pub(super) fn validate(sub_path: &str) -> Result<()> {
     let path = Path::new(sub_path);

@@ -10,7 +10,8 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::pod::{Place, Ready};
-use super::{blocking, csi, tree};
+use super::{blocking, csi};
+use coracle_base::tree;
 
 /// How long a caller waits for a measurement, which goes on behind it.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -14,11 +14,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-pub use compression::{decompress, is_compressed};
-
 use crate::digest::{Digest, Hashing};
 use crate::error::{Error, Result};
 use crate::manifest::Descriptor;
+pub use compression::{decompress, is_compressed};
 
 /// Marks a folder as hiding the same folder of the layers below.
 const OPAQUE_XATTR: &str = "trusted.overlay.opaque";

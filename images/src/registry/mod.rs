@@ -17,12 +17,11 @@ use oci_client::client::BlobResponse;
 use oci_client::secrets::RegistryAuth;
 use tokio::sync::Mutex;
 
-pub use login::Login;
-pub use settings::{Endpoint, Settings, check_registries};
-
 use crate::error::{Error, Result, blocking};
 use crate::manifest::{Descriptor, OCI_INDEX, OCI_MANIFEST};
 use crate::transfer::{Backoff, Body, Source};
+pub use login::Login;
+pub use settings::{Endpoint, Settings, check_registries};
 
 const DOCKER_TYPES: &str =
     "application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";

@@ -14,13 +14,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-pub use index::Image;
-pub(crate) use index::{Archive, Content};
-pub(crate) use layers::{Claim, Workbench};
-
 use crate::digest::{Digest, is_hex};
 use crate::error::{At, Error, Result};
 use crate::reference::Reference;
+pub use index::Image;
+pub(crate) use index::{Archive, Content};
+pub(crate) use layers::{Claim, Workbench};
 
 /// Unpacked layers. The name is short because a mount lists each of them.
 const FOLDERS: &str = "l";

@@ -20,11 +20,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 
-pub(crate) use download::Backoff;
-pub use export::Exported;
-
 use crate::error::Result;
 use crate::manifest::Descriptor;
+pub(crate) use download::Backoff;
+pub use export::Exported;
 
 /// How far the layers of one image have come, in packed bytes. Layers that the store has already are not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

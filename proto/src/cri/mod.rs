@@ -13,6 +13,7 @@ mod stream;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::grpc;
 pub use container::*;
 pub use extras::*;
 pub use image::*;
@@ -22,8 +23,6 @@ pub use security::*;
 pub use services::*;
 pub use stats::*;
 pub use stream::*;
-
-use crate::grpc;
 
 /// Labels that tie a sandbox or a container to its pod.
 pub mod label {

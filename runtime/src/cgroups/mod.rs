@@ -15,13 +15,12 @@ mod systemd;
 use std::io;
 use std::path::Path;
 
+use crate::fault::blocking;
 pub(crate) use group::Group;
 pub(crate) use leaf::Leaf;
 pub use limits::Limits;
 pub use pressure::MemoryWatch;
 pub use stats::{BlockIo, Stats};
-
-use crate::fault::blocking;
 
 /// Who makes the groups.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

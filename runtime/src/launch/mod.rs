@@ -15,12 +15,12 @@ pub mod signals;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use plan::{Inputs, plan};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::devices::Rule;
 use crate::folders::file;
 use crate::keeper::protocol::Pins;
+pub use plan::{Inputs, plan};
 
 const VERSION: u32 = 1;
 

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{DevicePlugins, Provider, TIMEOUT, host, is_healthy};
 use crate::plugins::socket::call;
-use crate::quantity::Amount;
 use crate::spec::{PodExt, Role};
+use coracle_base::quantity::Amount;
 
 /// A pod's devices: by container, then by resource.
 pub type Holdings = BTreeMap<String, BTreeMap<String, Assignment>>;

@@ -12,7 +12,7 @@ use crate::pod::folders;
 use crate::pod::wish::{Gate, Wish};
 use crate::sources::offline::{self, OfflinePods};
 use crate::spec::{PodExt, StatusExt};
-use crate::state_file;
+use coracle_base::state_file;
 
 /// Changes are gathered this long, which keeps the write off a pod's start path.
 const GATHER: Duration = Duration::from_millis(250);

@@ -8,12 +8,12 @@ use coracle_proto::cri::{self, PullProgress};
 use tokio::sync::{Semaphore, watch};
 
 use super::{Failure, Job, Outcome};
-use crate::allowance::Allowance;
 use crate::config::Config;
 use crate::credentials::Keyring;
 use crate::events::Kind;
 use crate::metrics::series::{RUNTIME_DURATION, RUNTIME_ERRORS, RUNTIME_OPERATIONS};
 use crate::spec::PodExt;
+use coracle_base::rate_limit::RateLimit;
 
 /// A pull's first report of progress comes after this long, and each later one after twice the last wait.
 const FIRST_REPORT: Duration = Duration::from_secs(5);
@@ -23,14 +23,14 @@ const RAREST_REPORT: Duration = Duration::from_secs(600);
 pub struct Puller {
     keyring: Keyring,
     turns: Semaphore,
-    pace: Allowance,
+    pace: RateLimit,
 }
 
 impl Puller {
     pub fn new(config: &Config, keyring: Keyring) -> Self {
         let unlimited = if config.serialize_image_pulls { 1 } else { Semaphore::MAX_PERMITS };
         let at_once = config.max_parallel_image_pulls.filter(|most| *most > 0).map_or(unlimited, |most| most as usize);
-        let pace = Allowance::per_second(config.registry_pull_qps, config.registry_burst);
+        let pace = RateLimit::per_second(config.registry_pull_qps, config.registry_burst);
         Self { keyring, turns: Semaphore::new(at_once), pace }
     }
 }

@@ -25,10 +25,10 @@ use super::{Endings, Entry, Pods, worker};
 use crate::admission::Claim;
 use crate::api;
 use crate::metrics::series;
-use crate::quantity::Amount;
 use crate::sources::offline::OfflinePods;
 use crate::sources::{Listing, Source, Update};
 use crate::spec::{MIRROR, PodExt, SEEN};
+use coracle_base::quantity::Amount;
 
 pub struct Supervisor {
     with: Arc<Equipment>,

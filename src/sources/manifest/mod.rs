@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use super::Source;
 use crate::spec::{HASH, MIRROR, PodExt, SOURCE};
-use crate::yaml;
+use coracle_base::yaml;
 
 #[derive(Clone)]
 pub struct Reader {

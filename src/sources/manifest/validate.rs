@@ -9,9 +9,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 use super::validate_container;
-use crate::quantity::Amount;
 use crate::resources;
 use crate::spec::PodExt;
+use coracle_base::quantity::Amount;
 
 /// Fields, with what there is to say of each.
 pub type Remarks = Vec<(String, String)>;

@@ -26,9 +26,10 @@ use super::ownership::FsGroup;
 use super::pod::{Place, Ready, Site};
 use super::source::{Csi, Source};
 use super::usage::Meter;
-use super::{Shared, blocking, layout, mount, tree};
+use super::{Shared, blocking, layout, mount};
 use crate::objects::path;
-use crate::state_file;
+use coracle_base::state_file;
+use coracle_base::tree;
 
 const ATTACH_PATIENCE: Duration = Duration::from_secs(30);
 const TERMS_FORMAT: u32 = 1;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::state_file;
 use crate::volumes::layout::{self, CSI, PodFolder};
+use coracle_base::state_file;
 
 const NOTE: &str = "vol_data.json";
 

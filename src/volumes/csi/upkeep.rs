@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use super::driver::{Driver, call, text};
 use super::{Published, terms};
 use crate::events::Kind;
-use crate::quantity::Amount;
 use crate::spec::PodExt;
 use crate::volumes::source::{claim_path, volume_path};
 use crate::volumes::usage::Figures;
+use coracle_base::quantity::Amount;
 
 const RESIZE_CONDITIONS: [&str; 4] =
     ["Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError"];

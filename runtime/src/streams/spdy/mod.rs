@@ -16,10 +16,9 @@ use tokio::sync::mpsc;
 use tokio_util::codec::{FramedRead, FramedWrite};
 use tokio_util::sync::CancellationToken;
 
-pub use headers::Headers;
-
 use super::channel::{self, CHUNK, Channel, Connection, Outgoing, QUEUE};
 use frame::Frame;
+pub use headers::Headers;
 
 /// Open streams on one connection. A forwarded connection takes two.
 const STREAM_LIMIT: usize = 1024;

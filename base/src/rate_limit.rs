@@ -3,13 +3,13 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-pub struct Allowance {
+pub struct RateLimit {
     refill: Duration,
     burst: u32,
     full_at: Mutex<Instant>,
 }
 
-impl Allowance {
+impl RateLimit {
     /// Starts full, and gains a token for each `refill`.
     pub fn new(refill: Duration, burst: u32, at: Instant) -> Self {
         Self { refill, burst: burst.max(1), full_at: Mutex::new(at) }
@@ -51,7 +51,7 @@ mod tests {
     #[test]
     fn a_burst_passes_and_the_rest_is_spaced() {
         let now = Instant::now();
-        let allowance = Allowance::new(Duration::from_millis(100), 2, now);
+        let allowance = RateLimit::new(Duration::from_millis(100), 2, now);
         assert_eq!([(); 4].map(|()| allowance.book(now, Duration::MAX).unwrap().as_millis()), [0, 0, 100, 200]);
         assert!(!allowance.take(now + Duration::from_millis(299)));
         assert!(allowance.take(now + Duration::from_millis(300)));
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn a_rate_of_zero_is_no_limit() {
-        let allowance = Allowance::per_second(0, 0);
+        let allowance = RateLimit::per_second(0, 0);
         let now = Instant::now();
         assert!((0..100).all(|_| allowance.take(now)));
     }

@@ -11,12 +11,12 @@ use anyhow::{Context, Result};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use super::mount;
+use crate::mount;
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// A file, or a folder whose contents have been visited.
-pub(super) struct Entry<'a> {
+pub struct Entry<'a> {
     pub parent: BorrowedFd<'a>,
     pub name: &'a CStr,
     pub file: BorrowedFd<'a>,
@@ -24,17 +24,17 @@ pub(super) struct Entry<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Mounts {
+pub enum Mounts {
     Skip,
     Refuse,
     Unmount,
 }
 
-pub(super) fn is_folder(stat: &Stat) -> bool {
+pub fn is_folder(stat: &Stat) -> bool {
     FileType::from_raw_mode(stat.st_mode).is_dir()
 }
 
-pub(super) fn open_folder(path: &Path) -> io::Result<OwnedFd> {
+pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
     Ok(fs::open(path, FOLDER, Mode::empty())?)
 }
 
@@ -79,7 +79,7 @@ fn visit_files(folder: BorrowedFd, mounts: Mounts, visit: Visitor) -> io::Result
 /// Visits all that is beneath `top`, each folder after its contents.
 ///
 /// It holds one folder open and climbs back through `..`, so no depth exhausts the stack or the descriptors.
-pub(super) fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
+pub fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
     struct Above {
         stat: Stat,
         entered: CString,
@@ -115,7 +115,7 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 }
 
 /// Like [`remove_tree`], but each mount on the way is unmounted, with its contents untouched.
-pub(super) fn unmount_and_remove(path: &Path) -> Result<()> {
+pub fn unmount_and_remove(path: &Path) -> Result<()> {
     remove(path, Mounts::Unmount).with_context(|| format!("remove {}", path.display()))
 }
 

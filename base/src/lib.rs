@@ -1,0 +1,9 @@
+//! What all of coracle shares and no crate offers. It knows nothing of pods, images or containers but their ids.
+
+pub mod id;
+pub mod mount;
+pub mod quantity;
+pub mod rate_limit;
+pub mod state_file;
+pub mod tree;
+pub mod yaml;
