@@ -12,7 +12,8 @@ use coracle_base::quantity::Amount;
 
 /// The value of a `fieldRef` into the pod's metadata or spec.
 pub fn field(pod: &Pod, path: &str) -> anyhow::Result<String> {
-    let (labels, annotations) = (&pod.metadata.labels, &pod.metadata.annotations);
+    let labels = &pod.metadata.labels;
+    let annotations = &pod.metadata.annotations;
     Ok(match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
         Some(("metadata.labels", key)) => lookup(labels, key).unwrap_or_default().to_owned(),
         Some(("metadata.annotations", key)) => lookup(annotations, key).unwrap_or_default().to_owned(),

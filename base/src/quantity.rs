@@ -40,7 +40,8 @@ impl Amount {
             (0, 9 + i64::from(suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?))
         };
         let tens = tens - fraction.len() as i64;
-        let (scaled, power) = (digits.saturating_mul(1 << twos), 10_i128.saturating_pow(tens.abs().min(99) as u32));
+        let scaled = digits.saturating_mul(1 << twos);
+        let power = 10_i128.saturating_pow(tens.abs().min(99) as u32);
         let nanos = if tens >= 0 { scaled.saturating_mul(power) } else { divide_up(scaled, power) }.min(LARGEST);
         Some(if text.starts_with('-') { -nanos } else { nanos })
     }

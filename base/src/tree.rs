@@ -172,7 +172,8 @@ mod tests {
     #[test]
     fn removal_does_not_follow_links() {
         let root = tempfile::tempdir().unwrap();
-        let (kept, doomed) = (root.path().join("kept"), root.path().join("doomed"));
+        let kept = root.path().join("kept");
+        let doomed = root.path().join("doomed");
         std::fs::create_dir_all(kept.join("inner")).unwrap();
         std::fs::create_dir_all(doomed.join("a/b")).unwrap();
         symlink(&kept, doomed.join("a/link")).unwrap();

@@ -30,7 +30,9 @@ pub fn named(name: &str) -> fn(&[u8]) {
 
 /// The frames, with the parts of each data frame joined, and whether the stream was refused.
 fn frames(wire: &[u8], piece: usize) -> (Vec<Frame>, bool) {
-    let (mut reader, mut input, mut frames) = (Reader::new(), BytesMut::new(), Vec::new());
+    let mut reader = Reader::new();
+    let mut input = BytesMut::new();
+    let mut frames = Vec::new();
     for piece in wire.chunks(piece) {
         input.extend_from_slice(piece);
         while let Some(frame) = reader.decode(&mut input).transpose() {
@@ -63,7 +65,9 @@ fn logs(data: &[u8]) {
     let output: Vec<u8> =
         output.iter().take(12).flat_map(|byte| vec![*byte; if *byte == b'~' { 8191 } else { 1 }]).collect();
     let read_back = |piece: usize| {
-        let (prefix, mut log, mut pending) = ("2024-01-01T00:00:00Z stdout ", Vec::new(), Vec::new());
+        let prefix = "2024-01-01T00:00:00Z stdout ";
+        let mut log = Vec::new();
+        let mut pending = Vec::new();
         output.chunks(piece).for_each(|read| log_format::lines(&mut log, prefix, &mut pending, read));
         log_format::rest(&mut log, prefix, &mut pending);
         let lines = log.split_inclusive(|byte| *byte == b'\n').map(|raw| Line::parse(raw).unwrap().text);

@@ -80,7 +80,8 @@ impl Records {
     }
 
     pub async fn begin(&self, id: &str, attachment: &Attachment) -> Result<(), Error> {
-        let (folder, path) = (self.0.clone(), self.path(id, "json"));
+        let folder = self.0.clone();
+        let path = self.path(id, "json");
         let line = serde_json::to_string(&Intent { version: VERSION, attachment });
         let write = move || {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -90,7 +91,8 @@ impl Records {
     }
 
     pub async fn add_result(&self, id: &str, result: &Value) -> Result<(), Error> {
-        let (path, line) = (self.path(id, "json"), format!("{result}\n"));
+        let path = self.path(id, "json");
+        let line = format!("{result}\n");
         let append = move || File::options().append(true).open(path)?.write_all(line.as_bytes());
         blocking(append).await.doing(format!("write {}", self.path(id, "json").display()))
     }

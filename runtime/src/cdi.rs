@@ -178,7 +178,8 @@ pub fn edits(names: &[String]) -> Result<Edits, Error> {
 }
 
 fn edits_from(folders: &[&Path], names: &[String]) -> Result<Edits, Error> {
-    let (mut specs, mut unreadable) = (BTreeMap::new(), Vec::new());
+    let mut specs = BTreeMap::new();
+    let mut unreadable = Vec::new();
     for (rank, folder) in folders.iter().enumerate() {
         let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         for file in
@@ -190,7 +191,9 @@ fn edits_from(folders: &[&Path], names: &[String]) -> Result<Edits, Error> {
             }
         }
     }
-    let (mut edits, mut used, mut seen) = (Edits::default(), BTreeSet::new(), BTreeSet::new());
+    let mut edits = Edits::default();
+    let mut used = BTreeSet::new();
+    let mut seen = BTreeSet::new();
     for name in names.iter().filter(|name| seen.insert(*name)) {
         let (kind, short) =
             name.split_once('=').filter(|(kind, _)| kind.contains('/')).ok_or_else(|| Error::Name(name.clone()))?;
@@ -228,7 +231,8 @@ devices:
 
     fn resolve(files: &[(&str, &str)], names: &[&str]) -> Result<Edits, String> {
         let root = tempfile::tempdir().unwrap();
-        let (etc, run) = (root.path().join("etc"), root.path().join("run"));
+        let etc = root.path().join("etc");
+        let run = root.path().join("run");
         [&etc, &run].into_iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
         files.iter().for_each(|(name, text)| std::fs::write(root.path().join(name), text).unwrap());
         let names: Vec<_> = names.iter().map(|name| format!("lab.test/card={name}")).collect();

@@ -21,7 +21,8 @@ pub struct Images {
 impl Images {
     /// Also starts following the import folder.
     pub fn new(store: Store) -> Self {
-        let ((sender, imported), own) = (watch::channel(false), store.clone());
+        let (sender, imported) = watch::channel(false);
+        let own = store.clone();
         let importer = tokio::spawn(async move { own.watch_import_folder(|| _ = sender.send_replace(true)).await });
         Self { store, imported, _importer: Arc::new(AbortOnDropHandle::new(importer)) }
     }

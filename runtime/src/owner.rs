@@ -21,7 +21,9 @@ const GLANCE: Duration = Duration::from_secs(2);
 
 /// Takes the lock, which is held for as long as the file is open.
 pub async fn claim(run_root: &Path, take_over: bool) -> Result<File, Error> {
-    let (path, mut deadline, mut asked) = (run_root.join("lock"), Instant::now() + GLANCE, false);
+    let path = run_root.join("lock");
+    let mut deadline = Instant::now() + GLANCE;
+    let mut asked = false;
     loop {
         fs::create_dir_all(run_root).context(|| format!("create {}", run_root.display()))?;
         let file = File::options().append(true).create(true).mode(0o600).open(&path);
@@ -68,7 +70,8 @@ fn inherited(path: &Path) -> Option<BlockingListener> {
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     let bind = || {
         // The socket takes no connection before it has its mode, and gets its name only when it listens.
-        let (draft, family) = (path.with_extension("new"), rustix::net::AddressFamily::UNIX);
+        let draft = path.with_extension("new");
+        let family = rustix::net::AddressFamily::UNIX;
         unless_missing(fs::remove_file(&draft))?;
         let socket =
             rustix::net::socket_with(family, rustix::net::SocketType::STREAM, rustix::net::SocketFlags::CLOEXEC, None)?;

@@ -80,7 +80,8 @@ impl Runtime {
         layout::get().check()?;
         sys::raise_file_limit();
         let lock = owner::claim(&options.run_root, options.take_over).await?;
-        let (store, network) = (Store::open(options.images)?, Network::open(options.network));
+        let store = Store::open(options.images)?;
+        let network = Network::open(options.network);
         let folders = Folders { data: options.data_root, run: options.run_root };
         let socket = folders.run.join("cri.sock");
         let engine =

@@ -75,7 +75,8 @@ impl Connections {
         if counts_against_rate(request.uri()) {
             self.allowance.wait().await;
         }
-        let (method, started) = (request.method().clone(), Instant::now());
+        let method = request.method().clone();
+        let started = Instant::now();
         let answer = async {
             let link = self.link().await?;
             let turn = if counts_against_rate(request.uri()) { self.turns.acquire().await.ok() } else { None };

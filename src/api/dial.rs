@@ -45,7 +45,8 @@ impl Login {
         let read = async {
             let mut file = Kubeconfig::read_from(&self.kubeconfig)?;
             if let Some(pem) = self.certificate.as_ref().map(|path| path.to_string_lossy().into_owned()) {
-                let (client_certificate, client_key) = (Some(pem.clone()), Some(pem));
+                let client_certificate = Some(pem.clone());
+                let client_key = Some(pem);
                 let user = kube::config::AuthInfo { client_certificate, client_key, ..Default::default() };
                 file.auth_infos.iter_mut().for_each(|named| named.auth_info = Some(user.clone()));
             }
@@ -78,7 +79,8 @@ async fn connect(config: kube::Config) -> Result<Link> {
     // Either may run a credential plugin.
     let (config, tls, auth) = tokio::task::spawn_blocking(move || {
         let secure = config.cluster_url.scheme_str() == Some("https");
-        let (tls, auth) = (secure.then(|| config.rustls_client_config()).transpose()?, config.auth_layer()?);
+        let tls = secure.then(|| config.rustls_client_config()).transpose()?;
+        let auth = config.auth_layer()?;
         anyhow::Ok((config, tls, auth))
     })
     .await??;

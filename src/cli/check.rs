@@ -33,8 +33,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         let read_as = copy.iter().flatten().next().map_or_else(|| path.clone(), |copy| copy.path().into());
         let outcome = copy.and_then(|_copy| check(&read_as, &reader, &mut warnings));
         let named = |text: &str| {
-            let (name, text) =
-                (path.to_string_lossy(), text.replace(&*read_as.to_string_lossy(), &path.to_string_lossy()));
+            let name = path.to_string_lossy();
+            let text = text.replace(&*read_as.to_string_lossy(), &path.to_string_lossy());
             if name != "-" && text.contains(&*name) {
                 text
             } else {

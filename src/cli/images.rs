@@ -72,7 +72,8 @@ pub enum Command {
 }
 
 pub async fn run(command: Command) -> Result<()> {
-    let (images, defaults) = (Settings::load()?.images, Options::default());
+    let images = Settings::load()?.images;
+    let defaults = Options::default();
     let options = Options { registries_file: images.registries_file.unwrap_or(defaults.registries_file), ..defaults };
     let store = Store::open(options).context("cannot open the image store, which takes root")?;
     match command {
@@ -202,7 +203,8 @@ fn listing(mut images: Vec<Arc<Image>>, format: Format) -> String {
     let mut table = Table::with_heading(&["NAME", "ID", "SIZE", "PINNED"]);
     for image in &images {
         let id: String = image.id.trim_start_matches("sha256:").chars().take(12).collect();
-        let (size, pinned) = (HumanBytes(image.size).to_string(), if image.pinned { "yes" } else { "no" });
+        let size = HumanBytes(image.size).to_string();
+        let pinned = if image.pinned { "yes" } else { "no" };
         title(image).split(", ").for_each(|name| table.row(&[name, &id, &size, pinned]));
     }
     table.to_string()

@@ -27,7 +27,8 @@ pub struct Pages {
 
 pub fn completions(Completions { shell }: &Completions, mut line: clap::Command) -> Result<()> {
     // The generators panic at a closed pipe.
-    let (mut script, name) = (Vec::new(), line.get_name().to_owned());
+    let mut script = Vec::new();
+    let name = line.get_name().to_owned();
     match shell {
         Shell::Bash => clap_complete::generate(Bash, &mut line, name, &mut script),
         Shell::Fish => clap_complete::generate(Fish, &mut line, name, &mut script),

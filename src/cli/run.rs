@@ -33,7 +33,8 @@ pub struct Arguments {
 
 /// The code is 0 if every pod succeeded, and otherwise that of the first container that failed, or 1.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (config, settings) = (Config::load(&Flags::default())?.0, Settings::load()?);
+    let config = Config::load(&Flags::default())?.0;
+    let settings = Settings::load()?;
     let (contents, faulty) = read(&arguments.files, &Reader { node: config.node_name.clone(), standalone: true });
     if contents.pods.is_empty() {
         bail!("there is no pod to run");
@@ -85,7 +86,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
 
 /// The good objects of all files, and whether any file has a fault.
 fn read(files: &[PathBuf], reader: &Reader) -> (Contents, bool) {
-    let (mut all, mut faulty) = (Contents::default(), false);
+    let mut all = Contents::default();
+    let mut faulty = false;
     for file in files {
         let bytes = yaml::read(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { file });
         let reading = bytes.map_or_else(|error| Reading::failed(&error), |bytes| reader.read(&bytes, Source::Run));
@@ -119,7 +121,8 @@ struct Foreground<'a> {
 impl Foreground<'_> {
     async fn run(mut self) -> Result<u8> {
         let Kubelet { pods, events, outlet, .. } = self.kubelet;
-        let (mut changes, mut events) = (pods.changes(), events.follow());
+        let mut changes = pods.changes();
+        let mut events = events.follow();
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
         let mut signals = futures::stream::SelectAll::new();
         for kind in kinds {
@@ -128,7 +131,9 @@ impl Foreground<'_> {
                 arrivals.poll_recv(context).map(|_| Some(kind.as_raw_value()))
             }));
         }
-        let (mut interrupted, mut told, mut given_up) = (false, HashSet::new(), HashSet::new());
+        let mut interrupted = false;
+        let mut told = HashSet::new();
+        let mut given_up = HashSet::new();
         outlet.list(Source::Run, self.contents.clone(), Vec::new()).await;
         pods.synced().await;
         while !pods.list().is_empty() {
@@ -165,7 +170,8 @@ impl Foreground<'_> {
     }
 
     fn stop(&self, uid: &str, grace: Option<Duration>) {
-        let (pods, uid) = (self.kubelet.pods.clone(), uid.to_owned());
+        let pods = self.kubelet.pods.clone();
+        let uid = uid.to_owned();
         let ending =
             Ending { reason: "Stopped".into(), message: "coracle run is ending".into(), grace, disruption: false };
         tokio::spawn(async move { pods.end(&uid, ending).await });

@@ -20,7 +20,8 @@ pub struct Arguments {
 
 /// Serves until a signal, or until a node starts and asks for the runtime. Containers go on in both cases.
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let cgroup_driver = match arguments.cgroup_driver.as_deref() {
         Some("systemd") => Driver::Systemd,
         Some(_) => Driver::Cgroupfs,

@@ -112,7 +112,8 @@ fn read_one(path: &Path, warnings: &mut Vec<String>) -> Result<Value> {
 fn unknown_fields(value: &Value, prefix: &str) -> Result<Vec<String>> {
     let mut unknown = Vec::new();
     for (key, value) in value.as_object().into_iter().flatten() {
-        let (path, section) = (format!("{prefix}{key}"), format!("{prefix}{key}."));
+        let path = format!("{prefix}{key}");
+        let section = format!("{prefix}{key}.");
         if key.contains('.') || key.is_empty() {
             unknown.push(path);
         } else if FIELDS.iter().any(|field| field.path.starts_with(&section)) {

@@ -30,7 +30,8 @@ pub fn parse(text: &str) -> Option<Duration> {
 }
 
 pub fn format(duration: Duration) -> String {
-    let (hours, minutes) = (duration.as_secs() / 3600, duration.as_secs() / 60 % 60);
+    let hours = duration.as_secs() / 3600;
+    let minutes = duration.as_secs() / 60 % 60;
     let seconds = (duration.as_nanos() % 60_000_000_000) as f64 / 1e9;
     match duration.as_secs() {
         0 if !duration.is_zero() => format!("{}ms", duration.as_nanos() as f64 / 1e6),

@@ -93,7 +93,8 @@ fn first(flags: &Flags) -> Result<Config> {
 }
 
 fn load(flags: &Flags) -> Result<Config> {
-    let (file, folder) = (flags.path("config"), flags.path("config-dir"));
+    let file = flags.path("config");
+    let folder = flags.path("config-dir");
     let mut warnings = Vec::new();
     let document = document::read(flags, &mut warnings)?;
     let config = resolve::resolve(&document, flags, &mut warnings).with_context(|| match &file {

@@ -21,7 +21,8 @@ const SIGNALS: [&str; 9] = [
 pub fn validate(config: &Config) -> Result<()> {
     node(config)?;
     resources(config)?;
-    let (high, low) = (config.image_gc_high_threshold_percent, config.image_gc_low_threshold_percent);
+    let high = config.image_gc_high_threshold_percent;
+    let low = config.image_gc_low_threshold_percent;
     ensure!(high <= 100, "imageGCHighThresholdPercent: {high} is over 100");
     ensure!(low < high, "imageGCLowThresholdPercent: {low} is not below imageGCHighThresholdPercent, {high}");
     ensure!(config.container_log_max_files > 1, "containerLogMaxFiles: it must be at least 2");

@@ -168,7 +168,8 @@ impl<T: Setting> Setting for BTreeMap<String, T> {
 
 impl Setting for Taint {
     fn read(value: &Value) -> Result<Self, String> {
-        let (key, effect) = (String::read(&value["key"])?, String::read(&value["effect"])?);
+        let key = String::read(&value["key"])?;
+        let effect = String::read(&value["effect"])?;
         if key.is_empty() || !["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect.as_str()) {
             return Err(expected("a key, and the effect NoSchedule, PreferNoSchedule or NoExecute", value));
         }

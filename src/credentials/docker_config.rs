@@ -59,8 +59,8 @@ impl Logins {
                 }
                 None => (entry.username.unwrap_or_default(), entry.password.unwrap_or_default()),
             };
-            let (identity_token, registry_token) =
-                (entry.identitytoken.unwrap_or_default(), entry.registrytoken.unwrap_or_default());
+            let identity_token = entry.identitytoken.unwrap_or_default();
+            let registry_token = entry.registrytoken.unwrap_or_default();
             let login = AuthConfig { username, password, identity_token, registry_token, ..AuthConfig::default() };
             // Docker writes empty entries for logins that a credential helper keeps.
             if login != AuthConfig::default() {

@@ -20,7 +20,8 @@ impl Pattern {
     }
 
     pub fn matches(&self, image: &Reference) -> bool {
-        let ((host, port), (image_host, image_port)) = (split_port(&self.host), split_port(&image.registry));
+        let (host, port) = split_port(&self.host);
+        let (image_host, image_port) = split_port(&image.registry);
         port == image_port
             && host.split('.').count() == image_host.split('.').count()
             && host.split('.').zip(image_host.split('.')).all(|(pattern, label)| glob(pattern, label))

@@ -122,7 +122,8 @@ impl Providers {
         let object = api::get(client, &path)
             .await
             .map_err(|error| anyhow!("service account {name}: {}", api::describe(&error)))?;
-        let (metadata, required) = (&object["metadata"], &wanted.required_service_account_annotation_keys);
+        let metadata = &object["metadata"];
+        let required = &wanted.required_service_account_annotation_keys;
         let keys = required.iter().chain(&wanted.optional_service_account_annotation_keys);
         let annotations: BTreeMap<_, _> =
             keys.filter_map(|key| Some((key.clone(), metadata["annotations"][key].as_str()?.to_owned()))).collect();
@@ -154,7 +155,9 @@ async fn run(provider: &Provider, request: &Value) -> Result<Vec<u8>> {
         .kill_on_drop(true)
         .spawn()
         .with_context(|| format!("cannot run {}", provider.program.display()))?;
-    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let stdin = child.stdin.take();
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
     let send = async {
         if let Some(mut stdin) = stdin {
             // A provider need not read its request.

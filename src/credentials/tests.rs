@@ -24,7 +24,8 @@ fn a_pattern_matches_by_label_port_and_path() {
 
 #[tokio::test]
 async fn the_pods_logins_come_before_the_nodes_and_the_specific_before_the_general() {
-    let (root, user) = (tempfile::tempdir().unwrap(), |name: &str| json!({"username": name, "password": "x"}));
+    let root = tempfile::tempdir().unwrap();
+    let user = |name: &str| json!({"username": name, "password": "x"});
     // "node:p:w"
     std::fs::write(root.path().join("config.json"), json!({"auths": {"r.test": {"auth": "bm9kZTpwOnc="}}}).to_string())
         .unwrap();

@@ -97,7 +97,8 @@ mod tests {
 
     #[test]
     fn a_flood_is_counted_but_sent_once_in_five_minutes() {
-        let (mut correlator, now) = (Correlator::default(), Instant::now());
+        let mut correlator = Correlator::default();
+        let now = Instant::now();
         let sent: Vec<_> = (0..40).filter_map(|_| correlator.admit(&event(Kind::Warning, "down"), now)).collect();
         assert_eq!(sent.iter().map(|series| series.count).collect::<Vec<_>>(), (1..=25).collect::<Vec<_>>());
         assert_eq!(correlator.admit(&event(Kind::Normal, "down"), now).unwrap().count, 1);
@@ -108,7 +109,8 @@ mod tests {
 
     #[test]
     fn the_tenth_wording_of_a_reason_starts_a_combined_event() {
-        let (mut correlator, now) = (Correlator::default(), Instant::now());
+        let mut correlator = Correlator::default();
+        let now = Instant::now();
         let sent = (0..12).map(|n| correlator.admit(&event(Kind::Warning, &n.to_string()), now).unwrap());
         let last: Vec<_> = sent.map(|series| (series.combined, series.count)).skip(8).collect();
         assert_eq!(last, [(false, 1), (true, 1), (true, 2), (true, 3)]);

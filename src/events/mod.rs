@@ -83,7 +83,8 @@ impl Recorder {
 
     pub fn node(&self, kind: Kind, reason: &str, message: impl Into<String>) {
         // kubectl finds a node's events by its name in place of its UID.
-        let (name, uid) = (self.node.to_string(), self.node.to_string());
+        let name = self.node.to_string();
+        let uid = self.node.to_string();
         let subject = Subject { kind: "Node".into(), namespace: String::new(), name, uid, field_path: String::new() };
         self.record(subject, kind, reason, message.into());
     }
@@ -123,7 +124,9 @@ impl Recorder {
 }
 
 fn subject(pod: &Pod, field_path: String) -> Subject {
-    let (namespace, name, uid) = (pod.namespace().to_owned(), pod.name().to_owned(), pod.uid().to_owned());
+    let namespace = pod.namespace().to_owned();
+    let name = pod.name().to_owned();
+    let uid = pod.uid().to_owned();
     Subject { kind: "Pod".into(), namespace, name, uid, field_path }
 }
 
@@ -133,7 +136,8 @@ mod tests {
 
     #[test]
     fn only_the_events_of_a_pod_that_is_gone_are_forgotten() {
-        let (events, pod) = (Recorder::new(None, "edge", 0, 0), crate::spec::pod("containers: []"));
+        let events = Recorder::new(None, "edge", 0, 0);
+        let pod = crate::spec::pod("containers: []");
         events.pod(&pod, Kind::Normal, "Started", "it runs");
         events.node(Kind::Normal, "Starting", "it runs");
         assert_eq!(events.recent(pod.uid()).len(), 1);

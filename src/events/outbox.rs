@@ -42,9 +42,11 @@ impl Outbox {
     }
 
     pub fn put(&self, event: &Event) {
-        let (mut contents, now) = (self.lock(), Instant::now());
+        let mut contents = self.lock();
+        let now = Instant::now();
         if contents.heads.len() == CAPACITY {
-            let (object, reason) = (event.subject.name.as_str(), event.reason.as_str());
+            let object = event.subject.name.as_str();
+            let reason = event.reason.as_str();
             tracing::debug!(object, reason, "an event is dropped: {CAPACITY} others wait for the API server");
         } else if let (Some(series), Ok(line)) = (contents.correlator.admit(event, now), serde_json::to_vec(event)) {
             contents.heads.push_back((now, series));
@@ -98,14 +100,17 @@ mod tests {
 
     #[test]
     fn events_come_out_whole_and_in_order() {
-        let (outbox, mut draw, mut waiting) = (Outbox::default(), fastrand::Rng::with_seed(8), VecDeque::new());
+        let outbox = Outbox::default();
+        let mut draw = fastrand::Rng::with_seed(8);
+        let mut waiting = VecDeque::new();
         for uid in 0..3000 {
             let signs = ['\n', '\r', '"', '\\', '\0', 'é', '🦆', 'a'];
             let event = event(uid, &(0..draw.usize(..99)).map(|_| signs[draw.usize(..8)]).collect::<String>());
             outbox.put(&event);
             waiting.push_back(event);
             for _ in 0..draw.usize(..3).min(waiting.len()) {
-                let (letter, event) = (outbox.take().unwrap(), waiting.pop_front().unwrap());
+                let letter = outbox.take().unwrap();
+                let event = waiting.pop_front().unwrap();
                 assert_eq!((format!("{:?}", letter.event), letter.behind), (format!("{event:?}"), waiting.len()));
             }
         }

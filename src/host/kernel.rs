@@ -55,7 +55,8 @@ pub fn tune(config: &Config) -> Result<()> {
     if let Err(cause) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         warn!("cannot set oomScoreAdj to {}: {cause}", config.oom_score_adj);
     }
-    let (wanted, hard) = (Some(config.max_open_files), getrlimit(Resource::Nofile).maximum);
+    let wanted = Some(config.max_open_files);
+    let hard = getrlimit(Resource::Nofile).maximum;
     if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum: wanted.max(hard) }) {
         warn!("cannot raise maxOpenFiles to {}, so it is {}: {cause}", config.max_open_files, hard.unwrap_or(0));
         let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
@@ -90,7 +91,8 @@ fn unshare(folder: &Path) -> std::io::Result<()> {
     let Some((parent, name)) = folder.parent().zip(folder.file_name()) else { return Ok(()) };
     // A copy of the parent's mount alone has nothing mounted over the folder.
     let bare = open_tree(CWD, parent, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-    let (covered, shown) = (statat(&bare, name, AtFlags::empty())?, statat(CWD, &folder, AtFlags::empty())?);
+    let covered = statat(&bare, name, AtFlags::empty())?;
+    let shown = statat(CWD, &folder, AtFlags::empty())?;
     if (covered.st_dev, covered.st_ino) != (shown.st_dev, shown.st_ino) {
         return Ok(());
     }

@@ -56,7 +56,8 @@ impl tracing::Subscriber for Log {
     fn event(&self, event: &Event<'_>) {
         let mut line = Line::default();
         event.record(&mut line);
-        let (level, source) = (*event.metadata().level(), event.metadata().target().trim_start_matches("coracle::"));
+        let level = *event.metadata().level();
+        let source = event.metadata().target().trim_start_matches("coracle::");
         let text = match (JSON.load(Relaxed), QUIET.load(Relaxed)) {
             (true, _) => line.json(level, source),
             (false, true) => format!("coracle: {}", line.text()),

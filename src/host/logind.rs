@@ -42,7 +42,8 @@ impl Logind {
     async fn raise_delay(&self, needed: Duration) -> Result<()> {
         std::fs::create_dir_all(std::path::Path::new(DROP_IN).with_file_name(""))?;
         std::fs::write(DROP_IN, format!("[Login]\nInhibitDelayMaxSec={}\n", needed.as_secs_f64().ceil()))?;
-        let (systemd, manager) = (Some("org.freedesktop.systemd1"), Some("org.freedesktop.systemd1.Manager"));
+        let systemd = Some("org.freedesktop.systemd1");
+        let manager = Some("org.freedesktop.systemd1.Manager");
         let reload = ("systemd-logind.service", "main", libc::SIGHUP);
         self.bus.call_method(systemd, "/org/freedesktop/systemd1", manager, "KillUnit", &reload).await?;
         for _ in 0..10 {

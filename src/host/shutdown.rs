@@ -24,7 +24,8 @@ pub fn watch(config: config::Live, node: Node, pods: Pods) {
     if periods.iter().all(|period| period.grace.is_zero()) || !config.borrow().gate("GracefulNodeShutdown") {
         return;
     }
-    let (shutdown, power) = (Shutdown { periods, node, pods }, signal(SignalKind::from_raw(libc::SIGPWR)));
+    let shutdown = Shutdown { periods, node, pods };
+    let power = signal(SignalKind::from_raw(libc::SIGPWR));
     let on_signal = shutdown.clone();
     tokio::spawn(async move {
         if let Ok(mut power) = power {

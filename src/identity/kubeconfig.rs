@@ -54,7 +54,8 @@ pub fn write(path: &Path, bootstrap: &Path, certificate: &Path) -> Result<()> {
     let cluster: Vec<_> = fields
         .map(|(key, value)| format!("    {}: {value}", key.replace(|c: char| !c.is_alphanumeric(), "-")))
         .collect();
-    let (cluster, certificate) = (cluster.join("\n"), json!(certificate.to_string_lossy()));
+    let cluster = cluster.join("\n");
+    let certificate = json!(certificate.to_string_lossy());
     let text = format!(
         "apiVersion: v1
 kind: Config

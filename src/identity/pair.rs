@@ -49,7 +49,8 @@ impl Pair {
             .flat_map(|names| &names.value.general_names)
             .filter_map(name)
             .collect();
-        let (not_before, not_after) = (leaf.validity().not_before.timestamp(), leaf.validity().not_after.timestamp());
+        let not_before = leaf.validity().not_before.timestamp();
+        let not_after = leaf.validity().not_after.timestamp();
         Ok(Self { pem, key: Arc::new(key), names, not_before, not_after })
     }
 
@@ -59,7 +60,8 @@ impl Pair {
 
     /// Waits until 70% to 90% of the certificate's life has passed. `fresh` says that it was issued a moment ago.
     pub async fn renewal_due(&self, what: &str, fresh: bool) {
-        let (now, life) = (Timestamp::now().as_second(), self.not_after - self.not_before);
+        let now = Timestamp::now().as_second();
+        let life = self.not_after - self.not_before;
         let due = self.not_before + (life as f64 * (0.7 + 0.2 * fastrand::f64())) as i64;
         let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
         if now < self.not_before {

@@ -32,7 +32,8 @@ pub async fn request(client: &Client, node: &str, purpose: Purpose<'_>) -> Resul
         Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth", Vec::new()),
         Purpose::Serving(names) => ("kubernetes.io/kubelet-serving", "server auth", names.iter().cloned().collect()),
     };
-    let (key, mut params) = (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, CertificateParams::new(names)?);
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let mut params = CertificateParams::new(names)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
     params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));

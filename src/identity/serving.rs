@@ -72,7 +72,8 @@ fn read([certificate, key]: &[PathBuf; 2]) -> Result<Pair> {
 
 impl ResolvesServerCert for FromFiles {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (mut loaded, now) = (self.loaded.lock().unwrap_or_else(PoisonError::into_inner), stamps(&self.files));
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = stamps(&self.files);
         if std::mem::replace(&mut loaded.0, now) != now {
             match read(&self.files) {
                 Ok(pair) => loaded.1 = pair.key,
@@ -95,7 +96,8 @@ fn self_signed(folder: &Path, facts: &Facts) -> Result<Pair> {
     params.distinguished_name.push(rcgen::DnType::CommonName, &facts.name);
     params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-    let (certificate, key) = (params.self_signed(&key)?.pem(), key.serialize_pem());
+    let certificate = params.self_signed(&key)?.pem();
+    let key = key.serialize_pem();
     let saved = store::write(&files[1], key.as_bytes(), 0o600)
         .and_then(|()| store::write(&files[0], certificate.as_bytes(), 0o644));
     if let Err(cause) = saved {

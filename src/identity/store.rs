@@ -96,8 +96,8 @@ mod tests {
     #[test]
     fn an_emptied_certificate_gives_way_to_the_one_before() {
         let folder = tempfile::tempdir().unwrap();
-        let (store, old) =
-            (Store::new(folder.path(), "client"), folder.path().join("kubelet-client-2020-01-01-00-00-00.pem"));
+        let store = Store::new(folder.path(), "client");
+        let old = folder.path().join("kubelet-client-2020-01-01-00-00-00.pem");
         assert!(store.load().is_none());
         write(&old, &pair("10.0.0.1").pem, 0o600).unwrap();
         store.link(&old).unwrap();

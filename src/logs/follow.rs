@@ -53,11 +53,13 @@ pub async fn read(
     options: Options,
     follow: Option<Writer>,
 ) -> io::Result<BoxStream<'static, io::Result<Bytes>>> {
-    let (following, mut attempt) = (follow.is_some(), 0);
+    let following = follow.is_some();
+    let mut attempt = 0;
     let changes = following.then(|| watch(path).ok()).flatten();
     let reader = loop {
         attempt += 1;
-        let (path, options) = (path.to_owned(), options.clone());
+        let path = path.to_owned();
+        let options = options.clone();
         match tokio::task::spawn_blocking(move || Reader::open(&path, options, following)).await? {
             Err(error) if error.kind() == io::ErrorKind::NotFound && attempt < OPEN_ATTEMPTS => {
                 tokio::time::sleep(FIRST_PAUSE * attempt).await;

@@ -83,7 +83,8 @@ impl Reader {
 
     /// The output for what has been read, even if its last line has no end.
     pub fn flush(&mut self) -> Vec<u8> {
-        let (mut output, options) = (Vec::new(), &mut self.options);
+        let mut output = Vec::new();
+        let options = &mut self.options;
         for line in std::mem::take(&mut self.pending).split_inclusive(|byte| *byte == b'\n').filter_map(Line::parse) {
             if options.since.is_some_and(|since| line.time < since)
                 || options.stream.is_some_and(|only| only != line.stream)
@@ -160,7 +161,8 @@ impl Reader {
 
 /// Where the last `lines` whole lines begin.
 fn start_of_tail(file: &File, size: u64, mut lines: u64) -> io::Result<u64> {
-    let (mut block, mut end) = (vec![0; CHUNK], size);
+    let mut block = vec![0; CHUNK];
+    let mut end = size;
     while end > 0 {
         let start = end.saturating_sub(CHUNK as u64);
         let block = &mut block[..(end - start) as usize];

@@ -62,7 +62,8 @@ async fn rotate_one(cri: &Cri, id: &str, live: PathBuf, limit: u64, files: usize
     let rotated = match if_present(tokio::fs::metadata(&live).await)? {
         Some(file) if file.len() < limit.max(1) => return Ok(()),
         Some(_) => {
-            let (live, now) = (live.clone(), Timestamp::now().to_zoned(TimeZone::UTC).datetime());
+            let live = live.clone();
+            let now = Timestamp::now().to_zoned(TimeZone::UTC).datetime();
             Some(tokio::task::spawn_blocking(move || set_aside(&live, files, now)).await??)
         }
         // Someone has deleted it, or an earlier rotation was cut short.

@@ -29,7 +29,8 @@ fn read_all(path: &Path, options: Options) -> Vec<u8> {
 
 #[test]
 fn options_select_lines() {
-    let ((_folder, path), all) = (log_with(SAMPLE.as_bytes()), Options::default());
+    let (_folder, path) = log_with(SAMPLE.as_bytes());
+    let all = Options::default();
     for (options, want) in [
         (all.clone(), "one\ntwo\nthree\n\n"),
         (Options { tail_lines: Some(2), ..all.clone() }, "three\n\n"),
@@ -47,7 +48,8 @@ fn options_select_lines() {
 fn damage_costs_only_the_lines_that_it_touches() {
     let sound = b"2024-01-01T00:00:09Z stdout F last\n";
     for seed in 0..1000 {
-        let (mut random, mut damaged) = (fastrand::Rng::with_seed(seed), SAMPLE.as_bytes().to_vec());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut damaged = SAMPLE.as_bytes().to_vec();
         for _ in 0..random.usize(1..12) {
             damaged[random.usize(..SAMPLE.len())] = *random.choice(b"\0\xff\n {}\":-+.9PFZ").unwrap();
         }
@@ -67,10 +69,13 @@ fn damage_costs_only_the_lines_that_it_touches() {
 #[test]
 fn a_follower_misses_nothing_however_far_it_falls_behind() {
     for seed in 0..40 {
-        let ((_folder, path), mut random) = (log_with(b""), fastrand::Rng::with_seed(seed));
+        let (_folder, path) = log_with(b"");
+        let mut random = fastrand::Rng::with_seed(seed);
         let mut file = fs::File::options().append(true).open(&path).unwrap();
         let mut reader = Reader::open(&path, Options::default(), true).unwrap();
-        let (mut written, mut followed, mut renamed) = (String::new(), Vec::new(), false);
+        let mut written = String::new();
+        let mut followed = Vec::new();
+        let mut renamed = false;
         for number in 0..80 {
             writeln!(file, "2024-01-01T00:00:00.{number:09}Z stdout F {number}").unwrap();
             written += &format!("{number}\n");

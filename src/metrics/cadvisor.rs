@@ -94,7 +94,8 @@ pub fn write(snapshot: &Snapshot) -> Text {
     groups.extend(snapshot.system.iter().map(|(_, usage)| plain(usage, [""; 5])));
     let mut networks: Vec<(_, &[Interface])> = vec![(groups[0].labels, &snapshot.network)];
     for pod in &snapshot.pods {
-        let (namespace, name) = (pod.pod.namespace(), pod.pod.name());
+        let namespace = pod.pod.namespace();
+        let name = pod.pod.name();
         groups.push(plain(&pod.usage, ["", "", "", namespace, name]));
         // Upstream counts a pod's traffic on its pause container, and dashboards select it by a non-empty image.
         networks.push((labels(&pod.usage, ["", "sandbox", &pod.uid, namespace, name]), &pod.network));
@@ -106,7 +107,8 @@ pub fn write(snapshot: &Snapshot) -> Text {
         }
     }
 
-    let (mut text, at) = (Text::default(), Some(snapshot.at.as_millisecond()));
+    let mut text = Text::default();
+    let at = Some(snapshot.at.as_millisecond());
     let family = |text: &mut Text, name: &str, help| {
         let name = format!("container_{name}");
         text.family(&name, kind_of(&name), help);

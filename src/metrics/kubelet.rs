@@ -65,7 +65,8 @@ impl Metrics {
     }
 
     async fn write_claims(&self, text: &mut Text) {
-        let (pods, mut claims) = (self.pods.list(), BTreeMap::new());
+        let pods = self.pods.list();
+        let mut claims = BTreeMap::new();
         for pod in pods.iter().map(|entry| &entry.pod) {
             if pod
                 .spec()

@@ -17,7 +17,8 @@ const STARTED: Figure =
     ("start_time_seconds", "When it started, in Unix time.", |usage| usage.started.as_millisecond() as f64 / 1e3);
 
 pub fn write(snapshot: &Snapshot) -> Text {
-    let (mut pods, mut containers) = (Vec::new(), Vec::new());
+    let mut pods = Vec::new();
+    let mut containers = Vec::new();
     for pod in &snapshot.pods {
         let labels = [("namespace", pod.pod.namespace()), ("pod", pod.pod.name())];
         // A pod and its successor of the same name must not give one series twice.

@@ -104,7 +104,8 @@ impl Metrics {
         let state = Some(cri::ContainerStateValue { state: cri::ContainerState::Running.into() });
         let filter = Some(cri::ContainerFilter { state, ..<_>::default() });
         let running = self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await;
-        let (this, running) = (self.clone(), running.context("cannot list containers")?.containers);
+        let this = self.clone();
+        let running = running.context("cannot list containers")?.containers;
         tokio::task::spawn_blocking(move || this.read(&running, with_network)).await?
     }
 
@@ -120,7 +121,9 @@ impl Metrics {
     }
 
     fn read(&self, running: &[cri::Container], with_network: bool) -> Result<Snapshot> {
-        let (tree, boot, config) = (self.cgroups.tree(), boot_time(), self.config.borrow().clone());
+        let tree = self.cgroups.tree();
+        let boot = boot_time();
+        let config = self.config.borrow().clone();
         let machine = Machine::read(&config.root_dir);
         let mut node = self.usage("/".into(), boot).context("cannot read the root cgroup")?;
         node.stats.memory_limit = Some(machine.memory as u64);
@@ -154,7 +157,8 @@ impl Metrics {
     }
 
     fn read_pod(&self, entry: &Entry, running: &[cri::Container], with_network: bool) -> Option<PodUsage> {
-        let (tree, pod) = (self.cgroups.tree(), &entry.pod);
+        let tree = self.cgroups.tree();
+        let pod = &entry.pod;
         let started = entry.status.start_time.as_ref().filter(|_| !entry.status.is_terminal())?.0;
         let usage = self.usage(tree.cgroup_parent(&self.cgroups.pod(pod)), started)?;
         // Each runtime and driver has its own name for a container's group, and all have the ID in it.
@@ -188,7 +192,8 @@ mod tests {
 
     #[test]
     fn the_cpu_rate_covers_the_time_since_the_last_reading() {
-        let (rates, start) = (Rates::default(), Instant::now());
+        let rates = Rates::default();
+        let start = Instant::now();
         let read = |millis, cpu_ns| {
             rates.nano_cores("/a", cpu_ns, Duration::from_secs(10), start + Duration::from_millis(millis))
         };

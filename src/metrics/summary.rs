@@ -107,7 +107,8 @@ impl Metrics {
 }
 
 fn node(name: &str, snapshot: &Snapshot, disks: Option<&Disks>) -> Value {
-    let (at, full) = (snapshot.at, disks.is_some());
+    let at = snapshot.at;
+    let full = disks.is_some();
     let mut node = group(&snapshot.node, at, full);
     node["nodeName"] = json!(name);
     node["systemContainers"] =
@@ -149,7 +150,8 @@ fn pressure(stats: &Option<PsiStats>) -> Option<Value> {
 }
 
 fn group(usage: &Usage, at: Timestamp, full: bool) -> Value {
-    let (stats, now) = (&usage.stats, time(at));
+    let stats = &usage.stats;
+    let now = time(at);
     let swap_left = stats.swap_limit.map(|limit| limit.saturating_sub(stats.swap_usage));
     present(json!({
         "startTime": time(usage.started),

@@ -12,7 +12,8 @@ use crate::api::{self, Backoff, Client};
 use crate::config;
 
 pub async fn keep(client: Client, config: config::Live, mut facts: watch::Receiver<Arc<Facts>>) {
-    let (mut backoff, mut refused) = (Backoff::default(), false);
+    let mut backoff = Backoff::default();
+    let mut refused = false;
     while let Ok(node) = facts.wait_for(|facts| facts.uid.is_some()).await.map(|facts| facts.clone()) {
         let seconds = config.borrow().node_lease_duration_seconds;
         let lease = json!({

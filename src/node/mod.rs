@@ -89,7 +89,8 @@ pub struct Node {
 impl Node {
     /// Returns once the local facts are known. Registration goes on in the background.
     pub async fn start(config: config::Live, client: Option<api::Client>, cri: Cri, events: Recorder) -> Self {
-        let (reported, object) = (watch::Sender::default(), watch::Sender::default());
+        let reported = watch::Sender::default();
+        let object = watch::Sender::default();
         let (facts, wanted) =
             observe::start(config.clone(), cri, reported.subscribe(), object.subscribe(), client.is_some()).await;
         if let Some(client) = client {

@@ -39,7 +39,8 @@ pub async fn start(
     mut object: watch::Receiver<Value>,
     in_cluster: bool,
 ) -> (watch::Receiver<Arc<Facts>>, watch::Receiver<Value>) {
-    let (facts, wanted) = (watch::Sender::<Arc<Facts>>::default(), watch::Sender::<Value>::default());
+    let facts = watch::Sender::<Arc<Facts>>::default();
+    let wanted = watch::Sender::<Value>::default();
     let mut receivers = (facts.subscribe(), wanted.subscribe());
     let mut observer = Observer {
         cri,
@@ -63,7 +64,8 @@ pub async fn start(
                 due = Instant::now() + if ready { period } else { period.min(WHILE_UNREADY) };
             }
             {
-                let (reported, object) = (reported.borrow_and_update(), object.borrow_and_update());
+                let reported = reported.borrow_and_update();
+                let object = object.borrow_and_update();
                 let now = observer.facts(&current, &reported, &object);
                 if in_cluster {
                     let info = status::node_info(&observer.info, &now, observer.machine.swap);
@@ -160,7 +162,8 @@ impl Observer {
     }
 
     fn facts(&self, config: &Config, reported: &Reported, object: &Value) -> Facts {
-        let (spec, status) = (&object["spec"], &object["status"]);
+        let spec = &object["spec"];
+        let status = &object["status"];
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let mut facts = self.local.clone();
         facts.name = config.node_name.clone();

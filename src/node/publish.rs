@@ -38,9 +38,11 @@ pub async fn run(
     let mut seen = object.subscribe();
     let mut publisher =
         Publisher { client, object, events, sent: <_>::default(), report_due: Instant::now(), cordoned: false };
-    let (mut backoff, mut complaint) = (Backoff::default(), String::new());
+    let mut backoff = Backoff::default();
+    let mut complaint = String::new();
     loop {
-        let (current, status) = (config.borrow().clone(), wanted.borrow_and_update().clone());
+        let current = config.borrow().clone();
+        let status = wanted.borrow_and_update().clone();
         seen.mark_unchanged();
         if let Err(error) = publisher.publish(&current, status).await {
             let words = api::describe(&error);
@@ -112,7 +114,8 @@ impl Publisher {
             return self.register(config, &path, wanted, &now).await;
         }
         let object = self.object.borrow().clone();
-        let (current, uid) = (&object["status"], &object["metadata"]["uid"]);
+        let current = &object["status"];
+        let uid = &object["metadata"]["uid"];
         let cordoned = object["spec"]["unschedulable"] == true;
         if std::mem::replace(&mut self.cordoned, cordoned) != cordoned {
             let reason = if cordoned { "NodeNotSchedulable" } else { "NodeSchedulable" };

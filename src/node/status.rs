@@ -92,7 +92,8 @@ pub fn wanted(config: &Config, facts: &Facts, reported: &Reported, info: Value, 
         resources.iter().map(|(name, amount)| (name.as_str(), capacity::quantity(name, *amount).0)).collect()
     };
     let handlers = facts.handlers.iter().map(|(name, features)| {
-        let (mounts, users) = (features.recursive_read_only_mounts, features.user_namespaces);
+        let mounts = features.recursive_read_only_mounts;
+        let users = features.user_namespaces;
         json!({"name": name, "features": {"recursiveReadOnlyMounts": mounts, "userNamespaces": users}})
     });
     let mut status = json!({

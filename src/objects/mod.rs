@@ -52,7 +52,8 @@ struct Held<K>(Mutex<BTreeMap<String, Arc<Shared<K>>>>);
 impl Objects {
     /// Must be called on a tokio runtime.
     pub fn new(client: Option<api::Client>) -> Self {
-        let (server, copy) = (Server(client), OfflineCopy::new());
+        let server = Server(client);
+        let copy = OfflineCopy::new();
         Self(Arc::new(Store {
             config_maps: Shelf::new(server.clone(), copy.clone()),
             secrets: Shelf::new(server.clone(), copy.clone()),
@@ -95,7 +96,8 @@ impl Objects {
         self.0.copy.retain(|| {
             let mut names = BTreeSet::new();
             for pod in pods() {
-                let (namespace, References { config_maps, secrets }) = (pod.namespace(), References::of(&pod));
+                let namespace = pod.namespace();
+                let References { config_maps, secrets } = References::of(&pod);
                 names.extend(config_maps.iter().map(|name| shared::file_name::<ConfigMap>(namespace, name)));
                 names.extend(secrets.iter().map(|name| shared::file_name::<Secret>(namespace, name)));
                 names.extend(pod.metadata.uid.as_deref().map(tokens::file_prefix));
@@ -106,7 +108,9 @@ impl Objects {
 
     /// Starts to fetch all that the pod names. An object that it names later is added when it is first read.
     pub fn for_pod(&self, pod: &Pod) -> PodObjects {
-        let (store, namespace, named) = (&self.0, pod.namespace(), References::of(pod));
+        let store = &self.0;
+        let namespace = pod.namespace();
+        let named = References::of(pod);
         let hold = Arc::new(Hold {
             store: store.clone(),
             namespace: namespace.to_owned(),
@@ -134,7 +138,8 @@ impl<K: Kind> Held<K> {
     fn changes(&self) -> Vec<BoxFuture<'static, ()>> {
         let held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let change = |shared: &Arc<Shared<K>>| {
-            let (shared, mut known) = (shared.clone(), shared.subscribe());
+            let mut known = shared.subscribe();
+            let shared = shared.clone();
             async move {
                 let _ = known.changed().await;
                 drop(shared);

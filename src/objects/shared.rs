@@ -87,7 +87,8 @@ impl<K: Kind> Shelf<K> {
         }
         let known =
             if self.server.exists() { Known::NotYet } else { Known::As(contents.from_manifests.get(&key).cloned()) };
-        let (server, copy) = (self.server.clone(), self.copy.clone());
+        let server = self.server.clone();
+        let copy = self.copy.clone();
         let slot = Arc::new(Slot { key: key.clone(), known: watch::Sender::new(known), server, copy });
         let follow = |client| AbortOnDropHandle::new(tokio::spawn(slot.clone().follow(client)));
         let shared = Arc::new(Shared { _watch: self.server.0.clone().map(follow), slot });

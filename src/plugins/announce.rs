@@ -23,10 +23,13 @@ type CsiDrivers = BTreeMap<String, Arc<Driver>>;
 
 /// Keeps the CSINode, and the Node's topology labels and ID annotation, true to the registered drivers.
 pub(super) async fn csi(drivers: Drivers, server: Server, node: Node) {
-    let (mut changes, mut facts, mut announced) = (drivers.0.subscribe(), node.facts(), None);
+    let mut changes = drivers.0.subscribe();
+    let mut facts = node.facts();
+    let mut announced = None;
     tokio::time::sleep(SETTLING).await;
     loop {
-        let (now, all) = (facts.borrow_and_update().clone(), drivers.all(Protocol::Csi));
+        let now = facts.borrow_and_update().clone();
+        let all = drivers.all(Protocol::Csi);
         let wanted = now.uid.clone().map(|uid| (uid, all));
         if let Some((uid, all)) = wanted.as_ref().filter(|_| wanted != announced) {
             if let Err(error) = Box::pin(announce(&server, &now.name, uid, &now.labels, all)).await {
@@ -79,8 +82,8 @@ async fn announce(
     labels: &BTreeMap<String, String>,
     all: &CsiDrivers,
 ) -> Result<()> {
-    let (own, wanted) =
-        (path(STORAGE, &["csinodes", node]), all.values().map(|driver| entry(driver)).collect::<Vec<_>>());
+    let own = path(STORAGE, &["csinodes", node]);
+    let wanted = all.values().map(|driver| entry(driver)).collect::<Vec<_>>();
     let found = server.get(&own).await.context("get the CSINode")?;
     let present = found.as_ref().and_then(|found| found["spec"]["drivers"].as_array()).cloned().unwrap_or_default();
     if !wanted.is_empty() || !present.is_empty() {
@@ -109,7 +112,8 @@ async fn announce(
 
 /// Deletes this node's ResourceSlices of DRA drivers that are gone, so that no pod is sent to their devices.
 pub(super) async fn withdraw_slices(drivers: Drivers, server: Server, node: String) {
-    let (mut changes, mut cleared_for) = (drivers.0.subscribe(), None);
+    let mut changes = drivers.0.subscribe();
+    let mut cleared_for = None;
     loop {
         while tokio::time::timeout(SLICE_GRACE, changes.changed()).await.is_ok() {}
         let names: Vec<String> = drivers.all(Protocol::Dra).into_keys().collect();

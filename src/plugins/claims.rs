@@ -88,7 +88,8 @@ impl Claims {
             let entry = book.entry(uid.clone()).or_insert(claim);
             entry.pods.entry(pod.uid().to_owned()).or_default().insert(wanted.name.clone());
             self.ledger.entries().insert(uid.clone(), entry.clone());
-            let (claims, entry) = (self.clone(), entry.clone());
+            let claims = self.clone();
+            let entry = entry.clone();
             // The driver's answer is awaited and recorded even if the pod is deleted meanwhile.
             let prepared = tokio::spawn(async move { (claims.prepare_claim(&uid, entry).await, alone).0 });
             prepared.await?.with_context(|| format!("claim {}", wanted.name))?;
@@ -199,7 +200,8 @@ impl Claims {
             .map(|(uid, _)| uid.clone())
             .collect();
         for uid in held {
-            let (claims, pod_uid) = (self.clone(), pod_uid.to_owned());
+            let claims = self.clone();
+            let pod_uid = pod_uid.to_owned();
             tokio::spawn(async move { claims.release_claim(&uid, &pod_uid).await }).await??;
         }
         Ok(())

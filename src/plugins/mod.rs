@@ -55,14 +55,17 @@ impl Grants {
         }
         for mount in answer.mounts {
             if self.mounts.iter().all(|known| known.container_path != mount.container_path) {
-                let (container_path, host_path, readonly) = (mount.container_path, mount.host_path, mount.read_only);
+                let container_path = mount.container_path;
+                let host_path = mount.host_path;
+                let readonly = mount.read_only;
                 self.mounts.push(cri::Mount { container_path, host_path, readonly, ..cri::Mount::default() });
             }
         }
         for device in answer.devices {
             if self.devices.iter().all(|known| known.container_path != device.container_path) {
-                let (container_path, host_path, permissions) =
-                    (device.container_path, device.host_path, device.permissions);
+                let container_path = device.container_path;
+                let host_path = device.host_path;
+                let permissions = device.permissions;
                 self.devices.push(cri::Device { container_path, host_path, permissions });
             }
         }
@@ -94,7 +97,8 @@ impl Devices {
     /// Reads the assignments in `state`, and offers the host devices. It blocks, and needs a tokio runtime.
     pub fn open(state: &Path, host: BTreeMap<String, HostDevices>, node: Node, server: Server) -> Result<Self> {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("read the boot ID")?;
-        let (boot_id, drivers) = (boot_id.trim().to_owned(), Drivers::default());
+        let boot_id = boot_id.trim().to_owned();
+        let drivers = Drivers::default();
         let plugins = DevicePlugins::load(state.join("devices.json"), node, boot_id.clone());
         plugins.offer_host_devices(host)?;
         Ok(Self { plugins, claims: Claims::load(state.join("claims.json"), server, drivers.clone(), boot_id), drivers })

@@ -102,7 +102,8 @@ impl Registrar {
     }
 
     async fn keep(self, socket: PathBuf) {
-        let (mut pause, mut last_fault) = (Duration::from_millis(25), String::new());
+        let mut pause = Duration::from_millis(25);
+        let mut last_fault = String::new();
         let _listing = loop {
             let fault = match self.greet(&socket).await {
                 Ok(listing) => break listing,
@@ -135,7 +136,8 @@ impl Registrar {
     async fn admit(&self, info: &PluginInfo, socket: &Path) -> Result<Option<Listing>> {
         let endpoint = info.endpoint.trim_start_matches("unix://");
         let endpoint = if endpoint.is_empty() { socket } else { Path::new(endpoint) }.to_owned();
-        let (name, versions) = (info.name.clone(), info.supported_versions.clone());
+        let name = info.name.clone();
+        let versions = info.supported_versions.clone();
         let speaks = |wanted: &dyn Fn(&str) -> bool| {
             ensure!(versions.iter().any(|version| wanted(version)), "none of the versions {versions:?} is supported");
             Ok(())

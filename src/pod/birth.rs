@@ -32,7 +32,8 @@ mod tests {
 
     #[test]
     fn a_note_reads_back_unless_it_makes_no_sense() {
-        let (year, mut annotations) = (Duration::from_secs(365 * 86_400), BTreeMap::new());
+        let year = Duration::from_secs(365 * 86_400);
+        let mut annotations = BTreeMap::new();
         assert_eq!(read(&annotations), None);
         note(&mut annotations, Instant::now() - year);
         assert_eq!((read(&annotations).unwrap().elapsed().as_secs() + 1800) / 3600, 365 * 24);

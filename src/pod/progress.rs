@@ -13,7 +13,8 @@ pub fn hash(container: &Container) -> String {
     let mut text = format!("{}\n{}", container.name, container.image.as_deref().unwrap_or_default());
     for policy in container.resize_policy.iter().flatten().filter(|policy| policy.restart_policy == "RestartContainer")
     {
-        let (of, name) = (&container.resources, &policy.resource_name);
+        let of = &container.resources;
+        let name = &policy.resource_name;
         text += &format!("\n{name} {} {}", resources::request(of, name).milli(), resources::limit(of, name).milli());
     }
     hex::encode(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..8])

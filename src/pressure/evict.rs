@@ -38,7 +38,8 @@ impl Guard {
                 self.remove_images_while(|readings| rule.is_unresolved(readings)).await;
             }
         }
-        let (mut candidates, mut by_container) = (Vec::new(), BTreeMap::new());
+        let mut candidates = Vec::new();
+        let mut by_container = BTreeMap::new();
         for pod in self.evictable() {
             let usage = if resource.is_on_disk() {
                 let found = on_disk_of(rule.signal, has_separate_images, self.disk_use(&pod).await);
@@ -100,7 +101,8 @@ impl Guard {
             for container in self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await?.containers {
                 self.cri.runtime.remove_container(cri::RemoveContainerRequest { container_id: container.id }).await?;
             }
-            let (config, pod) = (self.config.clone(), pod.clone());
+            let config = self.config.clone();
+            let pod = pod.clone();
             let remove_logs = move || {
                 volumes::remove_tree(&folders::logs(&config, &pod))
                     .inspect(|()| folders::remove_dead_log_links(&config, Some(&pod)))

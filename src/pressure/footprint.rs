@@ -60,8 +60,8 @@ impl Guard {
                 [layer.used_bytes, layer.inodes_used].map(|count| count.map_or(0, |count| count.value));
             found.layers.insert(name, Footprint { bytes, inodes });
         }
-        let (logs, names) =
-            (folders::logs(&self.config, pod), pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>());
+        let logs = folders::logs(&self.config, pod);
+        let names = pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>();
         let measure = move |name: String| volumes::measure(&logs.join(&name)).ok().map(|footprint| (name, footprint));
         found.logs =
             tokio::task::spawn_blocking(|| names.into_iter().filter_map(measure).collect()).await.unwrap_or_default();

@@ -50,7 +50,8 @@ impl History {
     ) -> Vec<Unused> {
         let before = self.records.take();
         let new = Record { first_seen: now, was_there_at_start: before.is_none(), last_used: None };
-        let (records, mut unused) = (self.records.insert(BTreeMap::new()), Vec::new());
+        let records = self.records.insert(BTreeMap::new());
+        let mut unused = Vec::new();
         for image in images {
             let mut record = before.as_ref().and_then(|before| before.get(&image.id)).copied().unwrap_or(new);
             if image.repo_digests.iter().chain([&image.id]).any(|name| in_use.contains(name)) {
@@ -138,10 +139,12 @@ impl Guard {
     }
 
     pub(super) async fn collect_images(self: Arc<Self>) {
-        let (low, max_age) = (i64::from(self.config.image_gc_low_threshold_percent), self.config.image_maximum_gc_age);
+        let low = i64::from(self.config.image_gc_low_threshold_percent);
+        let max_age = self.config.image_maximum_gc_age;
         let period = if max_age.is_zero() { PERIOD } else { (max_age / 2).clamp(Duration::from_secs(1), PERIOD) };
         let is_above_low = |readings: &Readings| percent_used(readings).is_some_and(|used| used > low);
-        let (mut has_warned, mut pod_changes) = (false, self.pods.changes());
+        let mut has_warned = false;
+        let mut pod_changes = self.pods.changes();
         loop {
             pod_changes.mark_unchanged();
             let was_full = self.is_image_disk_full(&self.read().await);
@@ -175,10 +178,12 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_goes_first_and_used_pinned_or_new_images_never() {
-        let (mut history, start) = (History::default(), Instant::now());
+        let mut history = History::default();
+        let start = Instant::now();
         let mut pass = |second, present: &str, used: &str| {
             let image = |id: char| cri::Image { id: id.into(), pinned: id == 'p', ..Default::default() };
-            let (images, used) = (present.chars().map(image).collect(), used.chars().map(String::from).collect());
+            let images = present.chars().map(image).collect();
+            let used = used.chars().map(String::from).collect();
             let unused = history.update(images, &used, Duration::from_secs(120), start + Duration::from_secs(second));
             unused.into_iter().map(|it| format!("{}{} ", it.id, it.idle_for.as_secs())).collect::<String>()
         };

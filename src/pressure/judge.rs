@@ -149,7 +149,8 @@ mod tests {
         config.eviction_soft_grace_period = [("pid.available".into(), Duration::from_secs(30))].into();
         config.eviction_minimum_reclaim = thresholds(Signal::Pids, 50);
         config.eviction_pressure_transition_period = Duration::from_secs(60);
-        let (mut judge, start) = (Judge::new(&config), Instant::now());
+        let mut judge = Judge::new(&config);
+        let start = Instant::now();
         for (second, available, has_pressure, is_due) in [
             (0, 100, false, false),
             (10, 99, true, false),
@@ -181,7 +182,8 @@ mod tests {
 
     #[test]
     fn looks_come_faster_as_memory_runs_out() {
-        let (mut judge, start) = (Judge::new(&Config::default()), Instant::now());
+        let mut judge = Judge::new(&Config::default());
+        let start = Instant::now();
         let waits = [(0, 8000), (1000, 1124), (2000, 1124), (3000, 150), (4000, 150)].map(|(ms, mebibytes)| {
             judge.patience(&readings(Signal::Memory, mebibytes << 20), start + Duration::from_millis(ms)).as_millis()
         });

@@ -114,18 +114,22 @@ impl Guard {
     }
 
     async fn watch(self: Arc<Self>, node: Node) {
-        let (mut judge, mut alarms, mut pod_changes) =
-            (Judge::new(&self.config), Alarms::default(), self.pods.changes());
-        let (mut answers, mut being_answered) = (JoinSet::new(), BTreeSet::new());
+        let mut judge = Judge::new(&self.config);
+        let mut alarms = Alarms::default();
+        let mut pod_changes = self.pods.changes();
+        let mut answers = JoinSet::new();
+        let mut being_answered = BTreeSet::new();
         loop {
-            let (readings, now) = (self.read().await, Instant::now());
+            let readings = self.read().await;
+            let now = Instant::now();
             let verdict = judge.judge(&readings, now);
             node.report(|reported| reported.pressure = verdict.pressure);
             for rule in verdict.due {
                 // One pod at a time for each resource, but a hard threshold does not wait out a soft one's grace.
                 let resource =
                     if rule.signal.resource().is_on_disk() { Resource::Disk } else { rule.signal.resource() };
-                let (lane, guard) = ((resource, rule.grace.is_some()), self.clone());
+                let lane = (resource, rule.grace.is_some());
+                let guard = self.clone();
                 if !being_answered.contains(&(resource, false)) && being_answered.insert(lane) {
                     answers.spawn(async move {
                         if !guard.relieve(rule).await {

@@ -34,13 +34,17 @@ pub fn first_to_go(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc
 
 /// The evicted pod's status message. `usage` is by container.
 pub fn message(pod: &Pod, resource: Resource, level: i64, available: i64, usage: &BTreeMap<String, i64>) -> String {
-    let (name, level, available) = (resource.name(), resource.show(level), resource.show(available));
+    let name = resource.name();
+    let level = resource.show(level);
+    let available = resource.show(available);
     let mut message =
         format!("The node was low on resource: {name}. Threshold quantity: {level}, available: {available}. ");
     for container in pod.containers().filter(|_| matches!(resource, Resource::Memory | Resource::Disk)) {
         let request = resources::request(&container.resources, name).whole();
         if let Some(&used) = usage.get(&container.name).filter(|used| **used > request) {
-            let (container, used, request) = (&container.name, resource.show(used), resource.show(request));
+            let container = &container.name;
+            let used = resource.show(used);
+            let request = resource.show(request);
             message += &format!(
                 "Container {container} was using {used}, request is {request}, has larger consumption of {name}. "
             );

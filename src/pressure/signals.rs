@@ -127,10 +127,11 @@ impl Sensors {
     }
 
     fn memory(&self, signal: Signal) -> Option<Reading> {
-        let (stats, machine) =
-            (self.tree.stats(&self.group(signal)).ok()?, nix::sys::sysinfo::sysinfo().ok()?.ram_total());
+        let stats = self.tree.stats(&self.group(signal)).ok()?;
+        let machine = nix::sys::sysinfo::sysinfo().ok()?.ram_total();
         let capacity = signed(stats.memory_limit.map_or(machine, |limit| limit.min(machine)));
-        let (used, charged) = (signed(stats.memory_working_set), signed(stats.memory_usage));
+        let used = signed(stats.memory_working_set);
+        let charged = signed(stats.memory_usage);
         Some(Reading { available: (capacity - used).max(0), capacity, reclaimable: charged - used })
     }
 

@@ -78,7 +78,8 @@ async fn http(target: &Target, action: &HTTPGetAction, limit: Duration) -> Resul
 }
 
 async fn tcp(target: &Target, action: &TCPSocketAction, limit: Duration) -> Result<Answer> {
-    let (host, port) = (target.host(&action.host)?, target.port(&action.port)?);
+    let host = target.host(&action.host)?;
+    let port = target.port(&action.port)?;
     Ok(match timeout(limit, tokio::net::TcpStream::connect((host, port))).await {
         Ok(Ok(_)) => Answer::Passed,
         Ok(Err(error)) => Answer::Failed(format!("dial tcp {host}:{port}: {error}")),

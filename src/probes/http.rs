@@ -45,7 +45,8 @@ pub struct Get {
 impl Get {
     pub fn new(target: &Target, action: &HTTPGetAction, agent: &'static str) -> anyhow::Result<Self> {
         let scheme = if action.scheme.as_deref() == Some("HTTPS") { "https" } else { "http" };
-        let (host, port) = (target.host(&action.host)?, target.port(&action.port)?);
+        let host = target.host(&action.host)?;
+        let port = target.port(&action.port)?;
         let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
         let path = action.path.as_deref().unwrap_or_default();
         let url = format!("{scheme}://{host}:{port}/{}", path.strip_prefix('/').unwrap_or(path));
@@ -72,7 +73,8 @@ impl Get {
         let client = CLIENT.as_ref().map_err(|error| anyhow!("{error}"))?;
         let exchange = async {
             let mut answer = client.get(self.url.clone()).headers(self.headers.clone()).send().await?;
-            let (mut body, sized) = (Vec::new(), answer.content_length().is_some());
+            let mut body = Vec::new();
+            let sized = answer.content_length().is_some();
             // Many servers end a body of no stated length by closing the connection with no word to TLS.
             let end = |error| if sized { Err(error) } else { Ok(None) };
             while body.len() < BODY_LIMIT

@@ -91,7 +91,8 @@ impl Prober {
 
     /// Probes until enough answers in a row agree on something other than `known`.
     async fn next_change(&self, kind: &str, tries: &mut Tries<'_>, known: Option<bool>) -> bool {
-        let (mut last, mut in_a_row) = (false, 0_i32);
+        let mut last = false;
+        let mut in_a_row = 0_i32;
         loop {
             tries.clock.tick().await;
             let began = Instant::now();
@@ -117,7 +118,8 @@ impl Prober {
                 (None, Some(("Unhealthy", format!("{kind} probe errored and resulted in unknown state: {error:#}"))))
             }
         };
-        let (pod, name) = (self.pods.get(&self.pod_uid)?.pod, &self.target.container.name);
+        let pod = self.pods.get(&self.pod_uid)?.pod;
+        let name = &self.target.container.name;
         if let Some((reason, message)) = event {
             self.events.container(&pod, name, Kind::Warning, reason, message);
         }

@@ -57,7 +57,8 @@ impl Cpus {
         );
         let mut options = config.cpu_manager_policy_options.clone();
         let mut option = |name| options.remove(name).is_some_and(|value| value == "true");
-        let (strict, whole_cores) = (option("strict-cpu-reservation"), option("full-pcpus-only"));
+        let strict = option("strict-cpu-reservation");
+        let whole_cores = option("full-pcpus-only");
         for name in options.keys() {
             tracing::warn!("cpuManagerPolicyOptions.{name} is not implemented, and has no effect");
         }
@@ -210,7 +211,10 @@ mod tests {
         let asks = |name: &str, cpu: &str| {
             format!("{{name: {name}, resources: {{requests: &{name} {{cpu: {cpu}, memory: 1Gi}}, limits: *{name}}}}}")
         };
-        let (init, a, b, c) = (asks("init", "2"), asks("a", "3"), asks("b", "2"), asks("c", "1500m"));
+        let init = asks("init", "2");
+        let a = asks("a", "3");
+        let b = asks("b", "2");
+        let c = asks("c", "1500m");
         let pod = pod(&format!("initContainers: [{init}], containers: [{a}, {b}, {c}]"));
         let chosen = policy.choose(&pod, &policy.all() - &policy.reserved).unwrap();
         let listed: Vec<_> = chosen.iter().map(|(name, cpus)| format!("{name} {cpus:?}")).collect();

@@ -92,7 +92,8 @@ pub fn limits(pod: &Pod) -> Totals {
 }
 
 fn peak(pod: &Pod, pick: fn(&ResourceRequirements) -> &List) -> Totals {
-    let (mut lasting, mut highest) = (Totals::new(), Totals::new());
+    let mut lasting = Totals::new();
+    let mut highest = Totals::new();
     let mut reach = |totals: Totals| {
         for (name, amount) in totals {
             highest.entry(name).and_modify(|most| *most = amount.max(*most)).or_insert(amount);
@@ -134,7 +135,9 @@ mod tests {
             format!("{{name: {name}, resources: {{requests: {{cpu: {cpu}}}}}, {more}}}")
         };
         let sidecar = "restartPolicy: Always";
-        let (first, setup, second) = (cpu("a", 1, sidecar), cpu("b", 10, ""), cpu("c", 2, sidecar));
+        let first = cpu("a", 1, sidecar);
+        let setup = cpu("b", 10, "");
+        let second = cpu("c", 2, sidecar);
         for (main, want) in [(4, 11_100), (20, 23_100)] {
             let main = cpu("d", main, "");
             let pod = pod(&format!(

@@ -137,7 +137,8 @@ fn oom_score(pod: &Pod, container: &Container, machine: &Machine) -> i64 {
 
 /// A pod has a limit only if it sets one itself, or all of its containers do. A limit of -1 is none.
 pub fn pod_limits(pod: &Pod, config: &Config, machine: &Machine, exclusive: bool) -> cgroups::Limits {
-    let (requests, limits) = (requests(pod), limits(pod));
+    let requests = requests(pod);
+    let limits = limits(pod);
     let ceiling = |name: &str| {
         let declared = limit(&pod.spec().resources, name) > Amount::ZERO
             || pod.containers().all(|container| limit(&container.resources, name) > Amount::ZERO);

@@ -162,7 +162,8 @@ impl Access {
     }
 
     async fn review(&self, resource: &str, spec: Value) -> Result<Value> {
-        let (client, path) = (self.client.as_ref().context("there is no API server")?, format!("/apis/{resource}"));
+        let client = self.client.as_ref().context("there is no API server")?;
+        let path = format!("/apis/{resource}");
         let answer = tokio::time::timeout(REVIEW_TIMEOUT, api::post(client, &path, &json!({"spec": spec}))).await;
         let answer =
             answer.context("the API server does not answer")?.map_err(|error| anyhow!(api::describe(&error)))?;
@@ -185,7 +186,8 @@ impl<T: Clone> Cache<T> {
     }
 
     fn put(&self, key: &str, value: T, lifetime: Duration) {
-        let (mut entries, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
         entries.retain(|_, (until, _)| now < *until);
         if entries.len() < CACHE_LIMIT {
             entries.insert(digest(&SHA256, key.as_bytes()).as_ref().to_vec(), (now + lifetime, value));

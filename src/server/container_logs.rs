@@ -23,7 +23,8 @@ struct Run<'a> {
 }
 
 pub async fn serve(server: &Server, target: Target<'_>, query: &Query) -> Outcome {
-    let (options, entry) = (options(query, Timestamp::now())?, pods::find(&server.pods, target)?);
+    let options = options(query, Timestamp::now())?;
+    let entry = pods::find(&server.pods, target)?;
     let Target { pod, container, .. } = target;
     if !entry.pod.members().iter().any(|member| member.name() == container) {
         return Err(Refusal::missing(format!("container {container:?} not found in pod {pod:?}")));

@@ -81,7 +81,8 @@ impl Server {
 
     async fn answer(&self, port: Port, guard: Option<(&Access, &Peer)>, request: Request) -> Outcome {
         let config = self.config.borrow().clone();
-        let (method, path) = (request.method().clone(), route::decode(request.uri().path()));
+        let method = request.method().clone();
+        let path = route::decode(request.uri().path());
         let route = Route::of(&path);
         if let Some((access, peer)) = guard {
             access.check(peer, &method, request.headers(), route::subresources(&path, &config)).await?;

@@ -53,8 +53,8 @@ pub async fn running(cri: &Cri) -> Outcome {
     }
     for container in running_containers(cri, BTreeMap::new()).await? {
         if let Some((_, containers)) = pods.get_mut(&container.pod_sandbox_id) {
-            let (name, image) =
-                (container.metadata.unwrap_or_default().name, container.image.unwrap_or_default().image);
+            let name = container.metadata.unwrap_or_default().name;
+            let image = container.image.unwrap_or_default().image;
             containers.push(json!({"name": name, "image": image, "resources": {}}));
         }
     }

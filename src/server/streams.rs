@@ -44,12 +44,14 @@ async fn container_id(server: &Server, target: Target<'_>) -> Result<String, Ref
 
 /// Runs a command to its end, and answers with its output.
 pub async fn run(server: &Server, target: Target<'_>, query: Query, request: Request) -> Outcome {
-    let (container_id, form) = (container_id(server, target).await?, Query::parse(&reply::body_of(request).await?));
+    let container_id = container_id(server, target).await?;
+    let form = Query::parse(&reply::body_of(request).await?);
     let command = form.get("cmd").or(query.get("cmd")).ok_or_else(|| Refusal::bad("cmd is missing"))?;
     let cmd = command.split(' ').map(str::to_owned).collect();
     let done = server.cri.runtime.exec_sync(cri::ExecSyncRequest { container_id, cmd, timeout: 0 }).await?;
     if done.exit_code != 0 {
-        let (code, complaint) = (done.exit_code, String::from_utf8_lossy(&done.stderr));
+        let code = done.exit_code;
+        let complaint = String::from_utf8_lossy(&done.stderr);
         return Err(Refusal::internal(format!("command '{command}' exited with {code}: {complaint}")));
     }
     Ok(reply::text([done.stdout, done.stderr].concat()))
@@ -57,7 +59,8 @@ pub async fn run(server: &Server, target: Target<'_>, query: Query, request: Req
 
 pub async fn exec(server: &Server, target: Target<'_>, query: &Query, request: Request) -> Outcome {
     let Wanted { stdin, stdout, stderr, tty } = Wanted::of(query)?;
-    let (container_id, cmd) = (container_id(server, target).await?, query.all("command").map(str::to_owned).collect());
+    let container_id = container_id(server, target).await?;
+    let cmd = query.all("command").map(str::to_owned).collect();
     join(
         server.cri.runtime.exec(cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr }).await?.url,
         request,
@@ -127,9 +130,10 @@ async fn relay(client: Upgraded, runtime: Upgraded) {
         tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(32 << 10, input), &mut output).await.ok();
         output.shutdown().await.ok();
     }
-    let ((from_client, to_client), (from_runtime, to_runtime)) = (tokio::io::split(client), tokio::io::split(runtime));
-    let (inward, outward) =
-        (std::pin::pin!(pass(from_client, to_runtime)), std::pin::pin!(pass(from_runtime, to_client)));
+    let (from_client, to_client) = tokio::io::split(client);
+    let (from_runtime, to_runtime) = tokio::io::split(runtime);
+    let inward = std::pin::pin!(pass(from_client, to_runtime));
+    let outward = std::pin::pin!(pass(from_runtime, to_client));
     let ((), other) = futures::future::select(inward, outward).await.factor_first();
     tokio::time::timeout(LINGER, other).await.ok();
 }

@@ -24,7 +24,8 @@ enum Found {
 
 /// `path` is empty or starts with a slash.
 pub async fn serve(path: &str, pod_logs: &Path) -> Outcome {
-    let (full, roots) = (Path::new(ROOT).join(path.trim_start_matches('/')), [ROOT.into(), pod_logs.to_owned()]);
+    let full = Path::new(ROOT).join(path.trim_start_matches('/'));
+    let roots = [ROOT.into(), pod_logs.to_owned()];
     let found = tokio::task::spawn_blocking(move || open(&full, &roots)).await.map_err(Refusal::internal)?;
     match found {
         Ok(Found::File(file)) => Ok(reply::streamed(
@@ -53,7 +54,8 @@ pub async fn serve(path: &str, pod_logs: &Path) -> Outcome {
 fn open(path: &Path, roots: &[PathBuf]) -> io::Result<Found> {
     let handle = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
     let opened = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
-    let (real, kind) = (std::fs::read_link(&opened)?, handle.metadata()?.file_type());
+    let real = std::fs::read_link(&opened)?;
+    let kind = handle.metadata()?.file_type();
     let inside = roots.iter().filter_map(|root| root.canonicalize().ok()).any(|root| real.starts_with(root));
     if !inside || !(kind.is_file() || kind.is_dir()) {
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is not a file or a folder among the logs"));

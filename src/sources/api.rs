@@ -18,7 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub async fn follow(client: api::Client, node: String, offline: Option<OfflinePods>, updates: mpsc::Sender<Update>) {
     let mut events = api::watch(kube::Api::<Pod>::all(client), &format!("spec.nodeName={node}"));
     let listing = |pods, complete| Update::Listed(Listing { source: Source::Api, pods, spared: Vec::new(), complete });
-    let (mut listed, mut heard) = (Vec::new(), false);
+    let mut listed = Vec::new();
+    let mut heard = false;
     let mut patience = std::pin::pin!(tokio::time::sleep(PATIENCE));
     loop {
         let update = tokio::select! {

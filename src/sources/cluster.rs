@@ -172,7 +172,8 @@ impl Cluster {
 }
 
 fn note(services: &mut Services, Service { metadata, spec }: Service, exists: bool) {
-    let (namespace, name) = (metadata.namespace.unwrap_or_default(), metadata.name.unwrap_or_default());
+    let namespace = metadata.namespace.unwrap_or_default();
+    let name = metadata.name.unwrap_or_default();
     if exists && !spec.ip.is_empty() && !spec.ports.is_empty() {
         services.entry(namespace).or_default().insert(name, spec);
     } else if services.get_mut(&namespace).is_some_and(|own| own.remove(&name).is_some() && own.is_empty()) {
@@ -182,10 +183,12 @@ fn note(services: &mut Services, Service { metadata, spec }: Service, exists: bo
 
 fn variables(name: &str, Address { ip, ports }: &Address) -> Vec<(String, String)> {
     let shout = |name: &str| name.to_uppercase().replace('-', "_");
-    let (prefix, host) = (shout(name), if ip.contains(':') { format!("[{ip}]") } else { ip.clone() });
+    let prefix = shout(name);
+    let host = if ip.contains(':') { format!("[{ip}]") } else { ip.clone() };
     let mut all = vec![(format!("{prefix}_SERVICE_HOST"), ip.clone())];
     for (at, Port { name, protocol, port }) in ports.iter().enumerate() {
-        let (scheme, link) = (protocol.to_lowercase(), format!("{prefix}_PORT_{port}_{protocol}"));
+        let scheme = protocol.to_lowercase();
+        let link = format!("{prefix}_PORT_{port}_{protocol}");
         let url = format!("{scheme}://{host}:{port}");
         if at == 0 {
             all.extend([(format!("{prefix}_SERVICE_PORT"), port.to_string()), (format!("{prefix}_PORT"), url.clone())]);

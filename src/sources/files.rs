@@ -109,7 +109,8 @@ impl Folder {
     }
 
     async fn await_change(&mut self, events: &mut EventStream<Vec<u8>>, period: Duration) {
-        let (mut until, mut quiet) = (Instant::now() + period, true);
+        let mut until = Instant::now() + period;
+        let mut quiet = true;
         while let Ok(Some(Ok(event))) = tokio::time::timeout_at(until, events.next()).await {
             let name = event.name.unwrap_or_default();
             quiet = false;

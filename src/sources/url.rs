@@ -16,7 +16,10 @@ pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader,
     // A URL may carry a login or a token.
     let shown = url::Url::parse(&url)
         .map_or_else(|_| "staticPodURL".to_owned(), |url| url.origin().ascii_serialization() + url.path());
-    let (mut client, mut last_body, mut last_fault, mut contents) = (None, None, String::new(), Contents::default());
+    let mut client = None;
+    let mut last_body = None;
+    let mut last_fault = String::new();
+    let mut contents = Contents::default();
     loop {
         match fetch(&mut client, &url, &config).await {
             Ok(body) if last_body.as_ref() == Some(&body) => last_fault.clear(),

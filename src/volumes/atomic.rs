@@ -159,7 +159,8 @@ mod tests {
         let volume = tempfile::tempdir().unwrap();
         let volume = volume.path();
         let mut random = fastrand::Rng::with_seed(3);
-        let (mut last, mut last_folder) = (None, PathBuf::new());
+        let mut last = None;
+        let mut last_folder = PathBuf::new();
         for _ in 0..200 {
             let mut files = Files::default();
             for path in [["a", "a/b/c"][random.usize(..2)], "d"] {

@@ -37,7 +37,8 @@ impl PodVolumes {
     ) -> Result<(Vec<cri::Mount>, Vec<cri::Device>)> {
         // An ephemeral container may be the first to use a volume.
         self.set_up_for(vec![container]).await?;
-        let (mut mounts, mut devices) = (Vec::new(), Vec::new());
+        let mut mounts = Vec::new();
+        let mut devices = Vec::new();
         for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
             mounts.push(self.mount(container, index, mount, &sub_path_of(mount, env)?).await?);
         }
@@ -61,7 +62,8 @@ impl PodVolumes {
     }
 
     async fn mount(&self, container: &Container, index: usize, mount: &VolumeMount, sub: &str) -> Result<cri::Mount> {
-        let (site, ready) = (&self.0.site, self.find(&mount.name, container)?);
+        let site = &self.0.site;
+        let ready = self.find(&mount.name, container)?;
         let propagation = match mount.mount_propagation.as_deref() {
             Some("HostToContainer") => cri::MountPropagation::HostToContainer,
             Some("Bidirectional") => cri::MountPropagation::Bidirectional,

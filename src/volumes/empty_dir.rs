@@ -110,8 +110,8 @@ mod tests {
 
     #[test]
     fn huge_pages_take_a_size_that_the_pod_requests() {
-        let (small, large) =
-            (json!({"requests": {"hugepages-2Mi": "2Mi"}}), json!({"requests": {"hugepages-1Gi": "1Gi"}}));
+        let small = json!({"requests": {"hugepages-2Mi": "2Mi"}});
+        let large = json!({"requests": {"hugepages-1Gi": "1Gi"}});
         let both = [small, large];
         let pages = |name, containers| medium(json!({"medium": name}), containers).ok();
         assert_eq!(pages("HugePages", &both[..1]), Some(Medium::HugePages { page_size: 2 << 20 }));

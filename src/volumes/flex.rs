@@ -46,8 +46,9 @@ async fn call(drivers: &Path, folder_name: &str, arguments: &[&OsStr]) -> Result
 
 /// Returns whether the driver wants fsGroup applied.
 pub(super) async fn mount(site: &Site, source: &Source, flex: &Flex, target: &Path, is_mounted: bool) -> Result<bool> {
-    let (drivers, name, pod) =
-        (site.volumes.config().volume_plugin_dir.clone(), folder_name(&flex.driver)?, site.pod());
+    let drivers = site.volumes.config().volume_plugin_dir.clone();
+    let name = folder_name(&flex.driver)?;
+    let pod = site.pod();
     let abilities = call(&drivers, &name, &["init".as_ref()]).await?.unwrap_or_default()["capabilities"].clone();
     let takes_group = abilities["fsGroup"] != false;
     if is_mounted {

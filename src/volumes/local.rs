@@ -36,7 +36,8 @@ pub(super) async fn mount(path: &Path, fs_type: Option<&str>, target: &Path, mut
     }
     ensure!(kind.is_dir(), "path {path:?} is neither a directory nor a block device");
     if options.is_empty() {
-        let (path, target) = (path.to_owned(), target.to_owned());
+        let path = path.to_owned();
+        let target = target.to_owned();
         return blocking(move || rustix::mount::mount_bind(&path, target).with_context(|| format!("bind {path:?}")))
             .await;
     }

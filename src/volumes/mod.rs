@@ -79,7 +79,8 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 }
 
 async fn timed<T>(operation: &str, kind: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let (start, result) = (Instant::now(), work.await);
+    let start = Instant::now();
+    let result = work.await;
     STORAGE_OPERATION
         .observe(&[operation, if result.is_ok() { "success" } else { "fail-unknown" }, kind], start.elapsed());
     result

@@ -34,7 +34,8 @@ impl MountPoint {
     /// It blocks.
     pub fn make(&self) -> Result<()> {
         let is_file = self.source.metadata().is_ok_and(|source| !source.is_dir());
-        let (mut path, whole) = (self.volume.clone(), self.volume.join(&self.inside));
+        let mut path = self.volume.clone();
+        let whole = self.volume.join(&self.inside);
         for name in &self.inside {
             path.push(name);
             let made = if is_file && path == whole { File::create_new(&path).map(drop) } else { fs::create_dir(&path) };

@@ -66,7 +66,8 @@ async fn mount_here(site: Arc<Site>, source: Source, was_ready: bool) -> Result<
         Backing::Local { path, .. } if source.is_block => return local::block_device(path.clone()).await,
         _ if source.is_block => anyhow::bail!("only local and CSI volumes can have volumeMode Block"),
         Backing::HostPath { path, r#type } => {
-            let (path, kind) = (path.clone(), r#type.clone().unwrap_or_default());
+            let path = path.clone();
+            let kind = r#type.clone().unwrap_or_default();
             return blocking(move || {
                 host_path::check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None))
             })

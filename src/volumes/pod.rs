@@ -133,7 +133,8 @@ impl PodVolumes {
     pub fn update(&self, pod: Arc<Pod>) {
         self.0.site.pod.send_if_modified(|current| {
             let before = std::mem::replace(current, pod);
-            let (old, new) = (&before.metadata, &current.metadata);
+            let old = &before.metadata;
+            let new = &current.metadata;
             (&old.labels, &old.annotations) != (&new.labels, &new.annotations)
                 || before.containers().zip(current.containers()).any(|(old, new)| old.resources != new.resources)
         });
@@ -175,12 +176,14 @@ async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
         projected::set_up(site, &volume.name, projection).await
     } else if let Some(source) = &volume.empty_dir {
         let medium = Medium::of(source, pod, &site.volumes.facts().allocatable)?;
-        let (path, group) = (site.folder.volume(layout::EMPTY_DIR, &volume.name), FsGroup::of(pod));
+        let path = site.folder.volume(layout::EMPTY_DIR, &volume.name);
+        let group = FsGroup::of(pod);
         let ready =
             Ready::managed(path.clone(), if medium == Medium::Disk { Meter::Folder } else { Meter::FileSystem });
         site.blocking(move || empty_dir::set_up(&path, &medium, group).map(|()| ready)).await
     } else if let Some(source) = &volume.host_path {
-        let (path, kind) = (PathBuf::from(&source.path), source.type_.clone().unwrap_or_default());
+        let path = PathBuf::from(&source.path);
+        let kind = source.type_.clone().unwrap_or_default();
         super::blocking(move || host_path::check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None)))
             .await
     } else if let Some(source) = &volume.image {

@@ -33,7 +33,8 @@ static MEMORY: Mutex<()> = Mutex::new(());
 
 /// Unmounts the shared tmpfs under `root`, unless a pod still has a volume on it. It blocks.
 pub fn dismantle(root: &Path) -> Result<()> {
-    let (_held, memory) = (MEMORY.lock().unwrap_or_else(PoisonError::into_inner), layout::memory(root));
+    let _held = MEMORY.lock().unwrap_or_else(PoisonError::into_inner);
+    let memory = layout::memory(root);
     if layout::names_in(&memory)?.is_empty() { tree::unmount_and_remove(&memory) } else { Ok(()) }
 }
 
@@ -55,7 +56,8 @@ struct Wake {
 
 pub(super) async fn set_up(site: &Arc<Site>, name: &str, projection: Projection) -> Result<Ready> {
     let path = site.folder.memory().join(name);
-    let (pod, hasher) = (site.pod.subscribe(), RandomState::new());
+    let pod = site.pod.subscribe();
+    let hasher = RandomState::new();
     let mut follower = Follower { site: site.clone(), name: name.to_owned(), projection, written: None, hasher, pod };
     // Files from before a restart of the node serve until the API server can be reached.
     let (objects, at) = match atomic::is_filled(&path) {
@@ -88,12 +90,15 @@ impl Follower {
 
     /// Returns when a token is due.
     async fn refresh(&mut self) -> Result<Option<Instant>> {
-        let (pod, facts) = (self.pod.borrow_and_update().clone(), self.site.volumes.facts());
+        let pod = self.pod.borrow_and_update().clone();
+        let facts = self.site.volumes.facts();
         let inputs = Inputs { pod: &pod, objects: &self.site.objects, allocatable: &facts.allocatable };
         let rendered = self.projection.render(inputs).await?;
         let hash = Some(self.hasher.hash_one(&rendered.files));
         if hash != self.written {
-            let (folder, plugin, name) = (self.site.folder.clone(), self.projection.plugin, self.name.clone());
+            let folder = self.site.folder.clone();
+            let plugin = self.projection.plugin;
+            let name = self.name.clone();
             let group = FsGroup::of(&pod).map(|group| group.id);
             self.written = None;
             self.site.blocking(move || write(&folder, plugin, &name, &rendered.files, group)).await?;

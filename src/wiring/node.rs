@@ -23,7 +23,8 @@ use crate::{footprint, host, identity, logs, server};
 
 /// Runs until a signal, which ends this process and no container.
 pub async fn run(flags: Flags) -> Result<ExitCode> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut runtime = None;
     let outcome = tokio::select! {
         outcome = Box::pin(serve(flags, &mut runtime)) => outcome,
@@ -68,7 +69,8 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
 
     let Kubelet { pods, events, node, cgroups, cpus, storage, .. } = kubelet;
     storage::serve_plugins(&storage.devices, &live, &pods, cpus).await;
-    let (tree, kubepods) = (cgroups.tree().clone(), cgroups.kubepods().clone());
+    let tree = cgroups.tree().clone();
+    let kubepods = cgroups.kubepods().clone();
     let sensors = Sensors { tree, kubepods, root_dir: config.root_dir.clone(), image_dir: <_>::default() };
     let volumes = storage.volumes.clone();
     Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, settings.evict_static_pods)

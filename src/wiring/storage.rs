@@ -33,7 +33,8 @@ pub async fn open(
 ) -> Result<Storage> {
     let objects = Objects::new(client);
     let server = objects.server().clone();
-    let (host_devices, for_devices) = (settings.host_devices.clone(), (node.clone(), server.clone()));
+    let host_devices = settings.host_devices.clone();
+    let for_devices = (node.clone(), server.clone());
     let open = move || Devices::open(Path::new(STATE), host_devices, for_devices.0, for_devices.1);
     let devices = tokio::task::spawn_blocking(open).await??;
     let volumes = Volumes::open(config.clone(), server.clone(), node.clone(), devices.drivers(), events.clone()).await;
@@ -49,7 +50,9 @@ pub async fn open(
 
 /// Opens the sockets for plugins, which a node has and `coracle run` has not. Pods that need none run without them.
 pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods, cpus: Arc<dyn ExclusiveCpus>) {
-    let (devices, root, pods) = (devices.clone(), config.borrow().root_dir.clone(), pods.clone());
+    let devices = devices.clone();
+    let root = config.borrow().root_dir.clone();
+    let pods = pods.clone();
     if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, cpus)).await {
         tracing::error!("plugins cannot reach this node: {error:#}");
     }

@@ -120,7 +120,8 @@ fn the_stop_signal_comes_once_and_sigkill_after_the_grace() {
             .await;
         eventually("the trap", async || log("main").pop()).await;
         let stop = |timeout| node.cri.stop_container(StopContainerRequest { container_id: id.clone(), timeout });
-        let (begun, patient) = (Instant::now(), stop(600));
+        let begun = Instant::now();
+        let patient = stop(600);
         let hurried = async {
             eventually("the signal", async || (log("main").len() == 2).then_some(())).await;
             stop(1).await

@@ -32,8 +32,8 @@ fn a_killed_daemon_loses_no_line_and_no_exit_code() {
     machine::run(async {
         let node = Node::start().await;
         let sandbox = node.sandbox("pod").await;
-        let (short, long) =
-            (node.run(&sandbox, counter("short", 1)).await, node.run(&sandbox, counter("long", 2)).await);
+        let short = node.run(&sandbox, counter("short", 1)).await;
+        let long = node.run(&sandbox, counter("long", 2)).await;
         let waiting = node.create(&sandbox, script("waiting", "exit 5")).await.unwrap();
         let before = node.status(&long).await;
         node.kill();
@@ -167,8 +167,8 @@ fn a_reboot_leaves_what_had_run_as_exited_and_damaged_records_stop_nothing() {
         let node = Node::start().await;
         let sandbox = node.sandbox("pod").await;
         let running = node.run(&sandbox, script("running", IDLE)).await;
-        let (done, damaged) =
-            (node.run(&sandbox, script("done", "exit 9")).await, node.run(&sandbox, script("damaged", IDLE)).await);
+        let done = node.run(&sandbox, script("done", "exit 9")).await;
+        let damaged = node.run(&sandbox, script("damaged", IDLE)).await;
         node.exited(&done).await;
         let synced = format!(
             "cd /var/lib/coracle/containers; ls {running}/record {damaged}/record && cmp {{,/run/coracle/containers/}}{done}/record"
@@ -185,7 +185,8 @@ fn a_reboot_leaves_what_had_run_as_exited_and_damaged_records_stop_nothing() {
 
         let node = Node::start().await;
         assert_eq!(node.sandboxes().await[0].state(), PodSandboxState::NotReady);
-        let (running, done) = (node.status(&running).await, node.status(&done).await);
+        let running = node.status(&running).await;
+        let done = node.status(&done).await;
         assert_eq!((running.state(), running.exit_code, done.exit_code), (ContainerState::Exited, 255, 9));
         assert!(running.started_at > 0);
         assert_eq!(node.cri.list_containers(Default::default()).await.unwrap().containers.len(), 2);

@@ -47,7 +47,9 @@ impl<R: Read> Entries<R> {
     }
 
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
-        let (mut long_path, mut long_link, mut pax) = (None, None, Vec::new());
+        let mut long_path = None;
+        let mut long_link = None;
+        let mut pax = Vec::new();
         // Each kind of extended header comes once at most before its entry.
         for _ in 0..8 {
             let Some(header) = self.header()? else { return Ok(None) };
@@ -103,7 +105,8 @@ impl<R: Read> Entries<R> {
 
     fn extension(&mut self) -> io::Result<Vec<u8>> {
         if self.data_left > limits::ENTRY_HEADER_BYTES {
-            let (size, limit) = (self.data_left, limits::ENTRY_HEADER_BYTES);
+            let size = self.data_left;
+            let limit = limits::ENTRY_HEADER_BYTES;
             return Err(invalid(format!("an extended tar header has {size} bytes, and the limit is {limit}")));
         }
         let mut data = Vec::new();
@@ -129,7 +132,8 @@ impl<R: Read> Read for Entries<R> {
 
 impl Entry {
     fn new(header: &Header, size: u64, path: Option<Vec<u8>>, link: Option<Vec<u8>>) -> io::Result<Self> {
-        let (old, kind) = (header.as_old(), header.entry_type());
+        let old = header.as_old();
+        let kind = header.entry_type();
         let small = |field: &[u8]| u32::try_from(number(field)?).map_err(|_| invalid("a tar field is out of range"));
         let device = match kind {
             EntryType::Char | EntryType::Block => {
@@ -159,7 +163,8 @@ impl Entry {
             let length: usize = decimal(&records[..space])?;
             let record = records.get(space + 1..length).and_then(|r| r.strip_suffix(b"\n")).ok_or_else(malformed)?;
             let equals = record.iter().position(|byte| *byte == b'=').ok_or_else(malformed)?;
-            let (key, value) = (&record[..equals], &record[equals + 1..]);
+            let key = &record[..equals];
+            let value = &record[equals + 1..];
             records = &records[length..];
             if let Some(name) = key.strip_prefix(PAX_XATTR_PREFIX.as_bytes()) {
                 self.xattrs.push((name.to_vec(), value.to_vec()));

@@ -64,7 +64,8 @@ fn look_up(stack: &[(PathBuf, Summary)], path: &str) -> io::Result<Option<Seen>>
 
 /// The folder at `path` in one layer, and whether this layer hides that path of the layers below.
 fn find(root: &Path, path: &str) -> io::Result<(Option<Stat>, bool)> {
-    let (mut folder, mut hides_lower) = (File::open(root)?.into(), false);
+    let mut folder = File::open(root)?.into();
+    let mut hides_lower = false;
     for part in path.split('/') {
         hides_lower |= tree::is_opaque(std::os::fd::OwnedFd::as_fd(&folder));
         folder = match tree::open_folder(folder.as_fd(), part.as_bytes()) {

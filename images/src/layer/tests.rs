@@ -99,7 +99,8 @@ impl Site {
 #[test]
 fn names_that_point_outside_land_inside() {
     let site = Site::new();
-    let (before, outside) = (site.surroundings(), site.outside().display().to_string());
+    let before = site.surroundings();
+    let outside = site.outside().display().to_string();
     let tar = Tar::default().file("../outside/kept", b"1").symlink("up", "../../outside").file("up/second", b"2");
     site.unpack(&tar.symlink("absolute", &outside).file("absolute/kept", b"3").0).unwrap();
     assert_eq!(site.surroundings(), before);
@@ -112,8 +113,10 @@ fn names_that_point_outside_land_inside() {
 fn random_entries_never_touch_what_is_outside() {
     let mut unpacked = 0;
     for seed in 0..400 {
-        let (site, mut random) = (Site::new(), fastrand::Rng::with_seed(seed));
-        let (before, outside) = (site.surroundings(), site.outside().display().to_string());
+        let site = Site::new();
+        let mut random = fastrand::Rng::with_seed(seed);
+        let before = site.surroundings();
+        let outside = site.outside().display().to_string();
         let parts = ["a", "a", "b", "..", "..", ".", "", "outside", "kept", ".wh.kept", ".wh..", ".wh..."];
         let mut tar = Tar::default();
         for _ in 0..8 {
@@ -141,7 +144,8 @@ fn damaged_headers_give_an_error_or_entries_and_nothing_worse() {
     let sound = sound.entry(EntryType::GNULongName, "n", "", 0, b"other\0").entry(EntryType::Char, "c", "", 0, b"").0;
     let mut outcomes = [0, 0];
     for seed in 0..5000 {
-        let (mut random, mut tar) = (fastrand::Rng::with_seed(seed), sound.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut tar = sound.clone();
         let start = random.usize(..tar.len() / 512) * 512;
         let block = &mut tar[start..start + 512];
         for _ in 0..random.usize(1..6) {
@@ -182,7 +186,8 @@ fn both_digests_are_verified_in_every_packing() {
     let tar = Tar::default().file("f", b"data").0;
     let two_members = [gzip(&tar[..100]), gzip(&tar[100..])].concat();
     for packed in [gzip(&tar), two_members, zstd::encode_all(&tar[..], 1).unwrap()] {
-        let (blob, other) = (Descriptor::of(OCI_LAYER, &packed), Descriptor::of(OCI_LAYER, b"other"));
+        let blob = Descriptor::of(OCI_LAYER, &packed);
+        let other = Descriptor::of(OCI_LAYER, b"other");
         let attempt = |blob, diff_id| unpack(&packed[..], blob, diff_id, &Site::new().layer());
         let diff_id = Digest::of(&tar);
         assert_eq!(attempt(&blob, &diff_id).unwrap().inodes, 1);
@@ -193,7 +198,9 @@ fn both_digests_are_verified_in_every_packing() {
 
 #[test]
 fn a_layer_that_is_packed_again_has_the_same_files() {
-    let (first, second, mut again) = (Site::new(), Site::new(), Vec::new());
+    let first = Site::new();
+    let second = Site::new();
+    let mut again = Vec::new();
     let tar = Tar::default().folder("d", 0o1770).file("d/f", b"data").hard_link("d/g", "d/f").symlink("s", "/none");
     first.unpack(&tar.pax("path", &"n".repeat(200)).file("x", b"long").0).unwrap();
     pack::pack(&first.layer(), &mut again).unwrap();

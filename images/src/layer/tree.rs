@@ -40,7 +40,8 @@ impl Tree {
             return Ok(Folder { fd, path: path.to_vec() });
         }
         let mut ahead: Vec<Vec<u8>> = parts(path).rev().map(<[u8]>::to_vec).collect();
-        let (mut behind, mut links) = (Vec::<Vec<u8>>::new(), 0);
+        let mut behind = Vec::<Vec<u8>>::new();
+        let mut links = 0;
         loop {
             let path = behind.join(&b'/');
             check_limits(&path)?;

@@ -106,9 +106,11 @@ async fn fetch_token(
 /// The parameters of `Bearer key="value",key=value`.
 fn bearer_parameters(challenge: &str) -> Option<BTreeMap<String, String>> {
     let start = challenge.to_ascii_lowercase().find("bearer ")?;
-    let (mut rest, mut parameters) = (&challenge[start + "bearer ".len()..], BTreeMap::new());
+    let mut rest = &challenge[start + "bearer ".len()..];
+    let mut parameters = BTreeMap::new();
     while let Some((key, after)) = rest.split_once('=') {
-        let (quoted, mut value) = (after.starts_with('"'), String::new());
+        let quoted = after.starts_with('"');
+        let mut value = String::new();
         let mut letters = after[usize::from(quoted)..].chars();
         while let Some(letter) = letters.next().filter(|letter| *letter != if quoted { '"' } else { ',' }) {
             value.extend(if quoted && letter == '\\' { letters.next() } else { Some(letter) });

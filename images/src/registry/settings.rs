@@ -122,7 +122,8 @@ impl Settings {
         let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
         let documents: Vec<serde_json::Value> = serde_saphyr::from_slice_multiple_with_options(data, options)
             .map_err(|error| Error::Invalid(error.to_string()))?;
-        let (mut all, mut unknown) = (Self::default(), Vec::new());
+        let mut all = Self::default();
+        let mut unknown = Vec::new();
         for document in documents.into_iter().filter(|document| !document.is_null()) {
             let mut note = |field: serde_ignored::Path| unknown.push(field.to_string().replace(".?", ""));
             let one: Self = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note))

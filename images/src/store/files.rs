@@ -46,7 +46,8 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 pub fn load_or_set_aside<T: DeserializeOwned>(path: &Path, aside: &Path) -> Result<Option<T>> {
     match load(path) {
         Err(Error::Invalid(cause)) => {
-            let (file, kept_as) = (path.display(), aside.display());
+            let file = path.display();
+            let kept_as = aside.display();
             tracing::warn!(%file, %kept_as, %cause, "setting a damaged file aside; its images will be fetched again");
             fs::rename(path, aside).at(path)?;
             Ok(None)

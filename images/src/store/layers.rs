@@ -117,7 +117,8 @@ impl Workbench {
 
     /// Has `unpack` fill an empty folder, and makes that the layer. `fetched` is what a repeat would cost in bytes.
     pub fn build(&self, fetched: u64, unpack: impl FnOnce(&std::path::Path) -> Result<Summary>) -> Result<()> {
-        let (store, tree) = (&self.store, self.path.join("tree"));
+        let store = &self.store;
+        let tree = self.path.join("tree");
         files::remove(&tree)?;
         fs::create_dir(&tree).and_then(|()| fs::set_permissions(&tree, PermissionsExt::from_mode(0o755))).at(&tree)?;
         let summary = unpack(&tree).inspect_err(|_| drop(files::remove(&tree)))?;

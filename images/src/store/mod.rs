@@ -166,7 +166,8 @@ impl Store {
     /// Holds room for one more index. If the disk has none, the next change tries again.
     fn fill_reserve(&self) {
         let Ok(index) = std::fs::metadata(self.path(index::INDEX)) else { return };
-        let (path, size) = (self.path(RESERVE), (index.len() + 1).next_multiple_of(128 << 10) * 2);
+        let path = self.path(RESERVE);
+        let size = (index.len() + 1).next_multiple_of(128 << 10) * 2;
         if !path.metadata().is_ok_and(|reserve| reserve.len() >= size) {
             let file = File::options().append(true).create(true).open(path);
             file.and_then(|file| Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size)?)).ok();

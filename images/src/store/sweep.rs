@@ -30,7 +30,8 @@ impl Store {
     pub(super) fn recover(&self) -> Result<()> {
         let lock = self.lock()?;
         let index = self.index_under_lock()?;
-        let (synced, boot) = (named_by(&index), boot_id());
+        let synced = named_by(&index);
+        let boot = boot_id();
         for (name, path) in files::list(&self.path(RECORDS))? {
             let record: Option<Record> = files::load_or_set_aside(&path, &self.path("layer.damaged"))?;
             if record.and_then(|record| record.boot).is_some_and(|then| then != boot) && !synced.contains(&name) {
@@ -163,7 +164,8 @@ mod tests {
 
     #[test]
     fn a_jump_of_the_clock_does_not_age_a_claim() {
-        let (claim, now) = (tempfile::NamedTempFile::new().unwrap(), SystemTime::now());
+        let claim = tempfile::NamedTempFile::new().unwrap();
+        let now = SystemTime::now();
         let expired = [now - RESUME_WITHIN * 2, SystemTime::UNIX_EPOCH, now + BELIEVABLE_AGE].map(|made| {
             claim.as_file().set_modified(made).unwrap();
             age(claim.path()) > RESUME_WITHIN

@@ -120,7 +120,9 @@ fn expand(packed: File, mut plain: &File) -> io::Result<()> {
 
 fn list(file: &Arc<File>) -> io::Result<HashMap<String, Member>> {
     let length = file.metadata()?.len();
-    let (mut entries, mut members, mut links) = (Entries::new(&**file), HashMap::new(), Vec::new());
+    let mut entries = Entries::new(&**file);
+    let mut members = HashMap::new();
+    let mut links = Vec::new();
     for _ in 0..=limits::ARCHIVE_MEMBERS {
         let Some(entry) = entries.next()? else {
             // `docker save` links a layer that two images share.
@@ -129,7 +131,8 @@ fn list(file: &Arc<File>) -> io::Result<HashMap<String, Member>> {
             }
             return Ok(members);
         };
-        let (name, link) = (clean(&String::from_utf8_lossy(&entry.path)), String::from_utf8_lossy(&entry.link));
+        let name = clean(&String::from_utf8_lossy(&entry.path));
+        let link = String::from_utf8_lossy(&entry.link);
         let offset = entries.input().stream_position()?;
         if entry.size > length.saturating_sub(offset) {
             return Err(io::Error::other(format!("the archive is cut off inside {name:.200?}")));

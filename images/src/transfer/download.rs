@@ -53,7 +53,8 @@ impl<'a, S: Source + ?Sized> Download<'a, S> {
     /// The next bytes, up to the size that the descriptor states.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         // A connection that has brought data is replaced without a pause.
-        let (mut backoff, mut fruitful) = (Backoff::default(), self.body.is_some());
+        let mut backoff = Backoff::default();
+        let mut fruitful = self.body.is_some();
         while self.position < self.blob.size {
             match self.read().await {
                 Ok(chunk) => return Ok(Some(chunk)),
@@ -99,7 +100,8 @@ impl<'a, S: Source + ?Sized> Download<'a, S> {
 /// A small blob, in memory.
 pub async fn document<S: Source + ?Sized>(source: &S, descriptor: &Descriptor) -> Result<Vec<u8>> {
     check_document_size(descriptor.size)?;
-    let (mut download, mut data) = (Download::new(source, descriptor, 0), Vec::new());
+    let mut download = Download::new(source, descriptor, 0);
+    let mut data = Vec::new();
     while let Some(chunk) = download.next().await? {
         data.extend_from_slice(&chunk);
     }

@@ -44,13 +44,17 @@ impl Store {
         report: &Report,
     ) -> Result<Vec<Exported>> {
         let mut output = Output { tar: tar::Builder::new(BufWriter::new(output)), written: HashSet::new() };
-        let (mut index, mut saved, mut outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut index = Vec::new();
+        let mut saved = Vec::new();
+        let mut outcomes = Vec::new();
         for (image, login) in images {
             let fetched = match login {
                 Some(login) => self.fetch_again(image, login, report).await,
                 None => Err(Error::Invalid("no registry was asked".into())),
             };
-            let (store, stored, report) = (self.clone(), image.clone(), report.clone());
+            let store = self.clone();
+            let stored = image.clone();
+            let report = report.clone();
             let (outline, why);
             (output, outline, why) = blocking(move || {
                 let ((outline, files), why) = match fetched {
@@ -79,7 +83,8 @@ impl Store {
 
     async fn fetch_again(&self, image: &Arc<Image>, login: &Login, report: &Report) -> Result<(Outline, Vec<File>)> {
         let mut fault = Error::Invalid("it did not come from a registry".into());
-        let (store, stored) = (self.clone(), image.clone());
+        let store = self.clone();
+        let stored = image.clone();
         let outline = blocking(move || store.outline(&stored)).await?;
         for name in image.digests.iter().filter(|_| !outline.manifests.is_empty()) {
             for endpoint in self.endpoints(&Reference::parse(name)?, login).await? {
@@ -120,7 +125,9 @@ impl Store {
         let folders = image.content.stack.iter().rev().map(|diff_id| self.whole_layer(diff_id));
         let folders = folders.collect::<Result<Vec<_>>>()?;
         let meter = Meter::new(label(image), folders.iter().map(|(_, summary)| summary.bytes).sum(), report);
-        let (mut layers, mut diff_ids, mut files) = (Vec::new(), Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut diff_ids = Vec::new();
+        let mut files = Vec::new();
         for (folder, summary) in folders {
             let packed = Hashing::new(self.scratch_file()?);
             let mut tar = Hashing::new(flate2::write::GzEncoder::new(packed, flate2::Compression::default()));

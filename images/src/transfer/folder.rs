@@ -31,7 +31,8 @@ impl Store {
             }
             caught_up();
             let (Ok(()), Ok(events)) = (&watched, &mut events) else {
-                let (folder, error) = (folder.display(), watched.err().unwrap_or_default());
+                let folder = folder.display();
+                let error = watched.err().unwrap_or_default();
                 return tracing::warn!(%folder, %error, "cannot watch the import folder; it is read only at start-up");
             };
             events.next().await;
@@ -40,7 +41,8 @@ impl Store {
     }
 
     async fn load_folder(&self, failed: &mut BTreeMap<String, Archive>) -> Result<()> {
-        let (folder, quiet) = (self.options().import_folder.clone(), Arc::new(|_: &str, _| ()) as Report);
+        let folder = self.options().import_folder.clone();
+        let quiet = Arc::new(|_: &str, _| ()) as Report;
         let present = blocking(move || list(&folder)).await?;
         failed.retain(|name, _| present.contains_key(name));
         for (name, found) in &present {
@@ -56,7 +58,8 @@ impl Store {
                     let tags: Vec<_> = images.iter().flat_map(|image| &image.tags).collect();
                     tracing::info!(archive = ?name, ?tags, "imported images");
                     let loaded = Archive { images: images.iter().map(|image| image.id.clone()).collect(), ..*found };
-                    let (store, name) = (self.clone(), name.clone());
+                    let store = self.clone();
+                    let name = name.clone();
                     blocking(move || store.change(|index| drop(index.archives.insert(name, loaded)))).await?;
                 }
                 Err(error) => {

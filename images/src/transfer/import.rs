@@ -40,7 +40,8 @@ struct Contents {
 impl Store {
     /// Stores each image of an archive, which may be compressed with gzip or zstd.
     pub async fn import(&self, path: &Path, pin: bool, report: &Report) -> Result<Vec<Arc<Image>>> {
-        let (store, file) = (self.clone(), path.to_owned());
+        let store = self.clone();
+        let file = path.to_owned();
         let archive = blocking(move || Archive::open(&file, &store)).await?;
         let load = async {
             let Contents { archive, index, mut saved } = blocking(move || Contents::read(archive)).await?;
@@ -67,7 +68,8 @@ impl Contents {
             Err(Error::NotFound(_)) => Ok(None),
             read => read.map(Some).map_err(|error| error.about(name)),
         };
-        let (index, list) = (optional("index.json")?, optional("manifest.json")?);
+        let index = optional("index.json")?;
+        let list = optional("manifest.json")?;
         if index.is_none() && list.is_none() {
             return Err(Error::Invalid("not an image archive: it has neither index.json nor manifest.json".into()));
         }
@@ -95,7 +97,9 @@ fn place_layers(archive: &mut Archive, entry: &Saved, config: &[u8]) -> Result<V
     }
     let (_, diff_ids) = Config::parse(config)?;
     if diff_ids.len() != entry.layers.len() || diff_ids.len() > limits::LAYERS {
-        let (listed, configured, limit) = (entry.layers.len(), diff_ids.len(), limits::LAYERS);
+        let listed = entry.layers.len();
+        let configured = diff_ids.len();
+        let limit = limits::LAYERS;
         return Err(Error::Invalid(format!(
             "manifest.json lists {listed} layers and the configuration {configured}; they must agree, and the limit is {limit}"
         )));

@@ -107,7 +107,8 @@ impl Store {
         let Outline { manifests, mut documents, config: config_data, layers } = outline;
         let (config, diff_ids) = Config::parse(&config_data)?;
         if diff_ids.len() != layers.len() {
-            let (listed, configured) = (layers.len(), diff_ids.len());
+            let listed = layers.len();
+            let configured = diff_ids.len();
             return Err(Error::Invalid(format!(
                 "the manifest lists {listed} layers, and the configuration {configured}"
             )));
@@ -123,7 +124,8 @@ impl Store {
             diff_ids.into_iter().zip(layers).rev().filter(|(diff_id, _)| seen.insert(diff_id.clone())).collect();
         let diff_ids: Vec<_> = stack.iter().map(|(diff_id, _)| diff_id.clone()).collect();
         let claimed: Vec<_> = diff_ids.iter().chain(documents.iter().map(|(digest, _)| digest)).cloned().collect();
-        let (store, claimant) = (self.clone(), id.clone());
+        let store = self.clone();
+        let claimant = id.clone();
         let (claim, mut missing) = blocking(move || {
             let claim = Arc::new(store.claim(&claimant, &claimed)?);
             Ok((claim, stack.into_iter().filter(|(diff_id, _)| store.layer(diff_id).is_none()).collect::<Vec<_>>()))
@@ -143,7 +145,9 @@ impl Store {
         }
         futures::stream::iter(jobs).buffer_unordered(PARALLEL_LAYERS).boxed().try_collect::<()>().await?;
 
-        let (store, names, kept) = (self.clone(), intake.names, intake.pin);
+        let store = self.clone();
+        let names = intake.names;
+        let kept = intake.pin;
         blocking(move || {
             let content = Content { manifests, config: config_descriptor, stack: store.stack(diff_ids, &claim)?, kept };
             let image =
@@ -195,8 +199,9 @@ impl LayerJob<'_> {
             return Ok(());
         };
         if let Some(packed) = self.source.local(self.blob) {
-            let (packed, blob, diff_id) =
-                (Metered(packed, self.meter.clone()), self.blob.clone(), self.diff_id.clone());
+            let packed = Metered(packed, self.meter.clone());
+            let blob = self.blob.clone();
+            let diff_id = self.diff_id.clone();
             return blocking(move || bench.build(0, |folder| layer::unpack(packed, &blob, &diff_id, folder))).await;
         }
         let bench = Arc::new(bench);
@@ -211,7 +216,9 @@ impl LayerJob<'_> {
     /// `None` if someone else has unpacked the layer meanwhile.
     async fn take_turn(&self) -> Result<Option<Workbench>> {
         loop {
-            let (store, diff_id, claim) = (self.store.clone(), self.diff_id.clone(), self.claim.clone());
+            let store = self.store.clone();
+            let diff_id = self.diff_id.clone();
+            let claim = self.claim.clone();
             match blocking(move || Ok((store.workbench(&diff_id, &claim)?, store.layer(&diff_id).is_some()))).await? {
                 (_, true) => return Ok(None),
                 (None, false) => tokio::time::sleep(BUSY_LAYER_PAUSE).await,
@@ -221,7 +228,8 @@ impl LayerJob<'_> {
     }
 
     async fn download_and_unpack(&self, bench: &Arc<Workbench>) -> Result<()> {
-        let (path, size) = (bench.download_path(&self.blob.digest), self.blob.size);
+        let path = bench.download_path(&self.blob.digest);
+        let size = self.blob.size;
         let (writer, reader) = blocking(move || spool::open(&path, size)).await?;
         self.meter.advance(writer.length());
         let download = async {
@@ -232,7 +240,9 @@ impl LayerJob<'_> {
             }
             Ok(())
         };
-        let (bench, blob, diff_id) = (bench.clone(), self.blob.clone(), self.diff_id.clone());
+        let bench = bench.clone();
+        let blob = self.blob.clone();
+        let diff_id = self.diff_id.clone();
         let unpack = blocking(move || {
             let abandoned = reader.abandoned();
             let built = bench.build(blob.size, |folder| layer::unpack(reader, &blob, &diff_id, folder));

@@ -16,8 +16,8 @@ impl Store {
     pub async fn pull(&self, name: &Reference, login: &Login, report: &Report) -> Result<Arc<Image>> {
         let mut faults: Vec<(String, Error)> = Vec::new();
         for endpoint in self.endpoints(name, login).await? {
-            let (host, place) =
-                (endpoint.api.authority().to_owned(), format!("{}/{}", endpoint.api, endpoint.repository));
+            let host = endpoint.api.authority().to_owned();
+            let place = format!("{}/{}", endpoint.api, endpoint.repository);
             // A loopback registry that has answered over HTTP does not speak TLS.
             if endpoint.mirror_of.is_none()
                 && endpoint.api.scheme() == "https"
@@ -43,7 +43,9 @@ impl Store {
     }
 
     pub(super) async fn endpoints(&self, name: &Reference, login: &Login) -> Result<Vec<Endpoint>> {
-        let (file, name, login) = (self.options().registries_file.clone(), name.clone(), login.clone());
+        let file = self.options().registries_file.clone();
+        let name = name.clone();
+        let login = login.clone();
         blocking(move || Settings::load(&file)?.endpoints(&name, &login).map_err(|error| error.about(file.display())))
             .await
     }
@@ -67,7 +69,8 @@ impl Store {
     /// Saves asking for documents that the store has, since registries count requests for manifests.
     async fn known_outline(&self, digest: &Digest) -> Option<Outline> {
         let named = |image: &Arc<Image>| image.content.manifests.first().is_some_and(|top| top.digest == *digest);
-        let (store, image) = (self.clone(), self.list().into_iter().find(named)?);
+        let store = self.clone();
+        let image = self.list().into_iter().find(named)?;
         blocking(move || store.outline(&image)).await.ok()
     }
 

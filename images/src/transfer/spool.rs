@@ -56,7 +56,9 @@ impl Writer {
     }
 
     pub async fn append(&self, chunk: Bytes) -> Result<()> {
-        let (spool, path, offset) = (self.spool.clone(), self.path.clone(), self.length());
+        let spool = self.spool.clone();
+        let path = self.path.clone();
+        let offset = self.length();
         blocking(move || {
             spool.file.write_all_at(&chunk, offset).at(&path)?;
             spool.state().length += chunk.len() as u64;

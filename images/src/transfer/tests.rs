@@ -34,8 +34,10 @@ struct Registry {
 
 impl Registry {
     fn start() -> Self {
-        let (listener, served) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Served>>::default());
-        let (host, shared) = (listener.local_addr().unwrap().to_string(), served.clone());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let served = Arc::<Mutex<Served>>::default();
+        let host = listener.local_addr().unwrap().to_string();
+        let shared = served.clone();
         std::thread::spawn(move || {
             for (socket, served) in listener.incoming().flatten().map(|socket| (socket, shared.clone())) {
                 std::thread::spawn(move || answer(socket, &served));
@@ -54,8 +56,8 @@ impl Registry {
             self.served().files.insert(format!("/v2/app/blobs/{}", descriptor.digest), data);
             descriptor
         };
-        let (config, layers) =
-            (blob(OCI_CONFIG, configuration(layers)), layers.iter().map(|tar| blob(OCI_LAYER, gzip(tar))));
+        let config = blob(OCI_CONFIG, configuration(layers));
+        let layers = layers.iter().map(|tar| blob(OCI_LAYER, gzip(tar)));
         let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers.collect::<Vec<_>>()}).to_string();
         for version in [tag, Digest::of(manifest.as_bytes()).as_str()] {
             self.served().files.insert(format!("/v2/app/manifests/{version}"), manifest.clone().into());
@@ -163,8 +165,11 @@ async fn interrupt(registry: &Registry, node: &Node, name: &Reference, bytes: us
 
 #[tokio::test]
 async fn a_shared_layer_is_fetched_once_and_goes_with_its_last_user() {
-    let (registry, (node, store), base) = (Registry::start(), Node::new(), noise("base", 200_000));
-    let (one, two) = (registry.push("1", &[&base, &noise("one", 10)]), registry.push("2", &[&base, &noise("two", 20)]));
+    let registry = Registry::start();
+    let (node, store) = Node::new();
+    let base = noise("base", 200_000);
+    let one = registry.push("1", &[&base, &noise("one", 10)]);
+    let two = registry.push("2", &[&base, &noise("two", 20)]);
     let other_process = node.open();
     let (one, two) = tokio::try_join!(pull(&store, &one), pull(&other_process, &two)).unwrap();
     assert!(registry.served().blob_bytes_sent < 250_000);
@@ -181,7 +186,8 @@ async fn a_shared_layer_is_fetched_once_and_goes_with_its_last_user() {
 
 #[tokio::test]
 async fn a_moved_tag_leaves_the_old_image_with_its_digest() {
-    let (registry, (_node, store)) = (Registry::start(), Node::new());
+    let registry = Registry::start();
+    let (_node, store) = Node::new();
     let old = pull(&store, &registry.push("stable", &[&noise("old", 1)])).await.unwrap();
     let new = pull(&store, &registry.push("stable", &[])).await.unwrap();
     assert_eq!(store.resolve(&old.tags[0]).unwrap().id, new.id);
@@ -192,7 +198,8 @@ async fn a_moved_tag_leaves_the_old_image_with_its_digest() {
 
 #[tokio::test]
 async fn a_pull_resumes_after_dropped_connections_and_after_a_restart() {
-    let (registry, (node, _)) = (Registry::start(), Node::new());
+    let registry = Registry::start();
+    let (node, _) = Node::new();
     let name = registry.push("1", &[&noise("f", 1_000_000)]);
     interrupt(&registry, &node, &name, 600_000).await;
     registry.served().cut = Some(50_000);
@@ -203,7 +210,8 @@ async fn a_pull_resumes_after_dropped_connections_and_after_a_restart() {
 #[tokio::test]
 async fn a_download_with_holes_or_a_server_without_ranges_starts_over() {
     for holes in [true, false] {
-        let (registry, (node, store)) = (Registry::start(), Node::new());
+        let registry = Registry::start();
+        let (node, store) = Node::new();
         let name = registry.push("1", &[&noise("f", 500_000)]);
         interrupt(&registry, &node, &name, 300_000).await;
         registry.served().ignores_ranges = !holes;
@@ -218,7 +226,8 @@ async fn a_download_with_holes_or_a_server_without_ranges_starts_over() {
 #[tokio::test]
 async fn emptied_records_are_set_aside_and_the_image_is_fetched_again() {
     for folder in [".", "layers"] {
-        let (registry, (node, store)) = (Registry::start(), Node::new());
+        let registry = Registry::start();
+        let (node, store) = Node::new();
         let name = registry.push("1", &[&noise("f", 10)]);
         let in_use = store.lease(&pull(&store, &name).await.unwrap(), "running").unwrap();
         node.files(folder).iter().filter(|path| path.is_file()).for_each(|path| fs::write(path, "").unwrap());
@@ -230,8 +239,10 @@ async fn emptied_records_are_set_aside_and_the_image_is_fetched_again() {
 
 #[tokio::test]
 async fn a_manifest_that_is_not_the_one_asked_for_or_too_large_is_refused() {
-    let (registry, (_node, store)) = (Registry::start(), Node::new());
-    let (name, other) = (registry.push("1", &[]), Digest::of(b"other"));
+    let registry = Registry::start();
+    let (_node, store) = Node::new();
+    let name = registry.push("1", &[]);
+    let other = Digest::of(b"other");
     let manifest = registry.served().files["/v2/app/manifests/1"].clone();
     registry.served().files.insert(format!("/v2/app/manifests/{other}"), manifest);
     let error = pull(&store, &Reference { digest: Some(other.to_string()), ..name.clone() }).await.unwrap_err();
@@ -244,9 +255,10 @@ async fn a_manifest_that_is_not_the_one_asked_for_or_too_large_is_refused() {
 
 #[tokio::test]
 async fn a_folder_that_a_layer_only_implies_keeps_its_mode() {
-    let (registry, (_node, store)) = (Registry::start(), Node::new());
-    let (lower, upper) =
-        (Tar::default().folder("var", 0o750).folder("var/tmp", 0o1777), Tar::default().file("var/tmp/f", b""));
+    let registry = Registry::start();
+    let (_node, store) = Node::new();
+    let lower = Tar::default().folder("var", 0o750).folder("var/tmp", 0o1777);
+    let upper = Tar::default().file("var/tmp/f", b"");
     let image = pull(&store, &registry.push("1", &[&lower.0, &upper.0])).await.unwrap();
     let top = store.lease(&image, "container").unwrap().remove(0);
     assert_eq!(
@@ -257,10 +269,13 @@ async fn a_folder_that_a_layer_only_implies_keeps_its_mode() {
 
 #[tokio::test]
 async fn an_export_keeps_its_digests_only_with_the_registry() {
-    let (registry, (node, store)) = (Registry::start(), Node::new());
+    let registry = Registry::start();
+    let (node, store) = Node::new();
     let image = pull(&store, &registry.push("1", &[&noise("f", 1000)])).await.unwrap();
     for login in [Some(Login::Anonymous), None] {
-        let (online, archive, (_other, receiver)) = (login.is_some(), node.path("out.tar"), Node::new());
+        let online = login.is_some();
+        let archive = node.path("out.tar");
+        let (_other, receiver) = Node::new();
         let outcome =
             store.export(&[(image.clone(), login)], fs::File::create(&archive).unwrap(), &quiet()).await.unwrap();
         let copy = receiver.import(&archive, false, &quiet()).await.unwrap().remove(0);
@@ -275,7 +290,8 @@ async fn an_export_keeps_its_digests_only_with_the_registry() {
 
 #[tokio::test]
 async fn an_archive_in_the_import_folder_is_pinned_while_it_is_there() {
-    let ((node, store), layer) = (Node::new(), noise("f", 10));
+    let (node, store) = Node::new();
+    let layer = noise("f", 10);
     let list = json!([{"Config": "c.json", "RepoTags": ["app:1"], "Layers": ["b/layer.tar"]}]).to_string();
     let saved = Tar::default().file("a/layer.tar", &layer).symlink("b/layer.tar", "../a/layer.tar");
     let saved = saved.file("c.json", &configuration(&[&layer])).file("./manifest.json", list.as_bytes());

@@ -26,7 +26,8 @@ pub fn enable(ipv6: bool, marks: &Path) -> io::Result<()> {
     if ipv6 {
         // At 1, a host that forwards ignores router advertisements, and would lose its own default route.
         for entry in fs::read_dir(INTERFACES)?.flatten().filter(|entry| entry.file_name() != "default") {
-            let (accept, name) = (entry.path().join("accept_ra"), entry.file_name());
+            let accept = entry.path().join("accept_ra");
+            let name = entry.file_name();
             if name != BRIDGE && !is_veth_name(name.as_encoded_bytes()) && is(&accept, "1") {
                 writeln!(marks, "{}", accept.display())?;
                 fs::write(accept, "2")?;

@@ -93,7 +93,8 @@ mod tests {
     #[test]
     fn no_address_is_given_twice_and_none_is_lost() {
         let subnets = ["10.0.0.8/29".parse().unwrap(), "fd00::/64".parse().unwrap()];
-        let (mut leases, mut random) = (Leases::new(BTreeMap::new()), fastrand::Rng::with_seed(7));
+        let mut leases = Leases::new(BTreeMap::new());
+        let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..2000 {
             let id = random.u8(..8).to_string();
             if leases.withdraw_ports(&id).is_some() {

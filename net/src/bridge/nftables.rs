@@ -86,7 +86,8 @@ impl Rule {
     }
 
     fn address(self, range: IpNet, (v4_offset, v6_offset): (u32, u32)) -> Self {
-        let (start, offset) = (octets(range.network()), if range.addr().is_ipv4() { v4_offset } else { v6_offset });
+        let start = octets(range.network());
+        let offset = if range.addr().is_ipv4() { v4_offset } else { v6_offset };
         let loaded = self.family_of(range.addr()).payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, start.len());
         loaded.mask(&octets(range.netmask())).equals(&start)
     }
@@ -210,7 +211,8 @@ pub fn delete() -> io::Result<()> {
 
 /// Makes an empty chain in the IPv4 and IPv6 tables called `table`, as `iptables-nft -N` does. It blocks.
 pub fn ensure_chain(table: &str, chain: &str) -> io::Result<()> {
-    let (table, chain) = (attributes().text(1, table), attributes().text(1, table).text(3, chain));
+    let chain = attributes().text(1, table).text(3, chain);
+    let table = attributes().text(1, table);
     for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
         if !found(libc::NFT_MSG_GETCHAIN, family, &chain)? {
             transact(family, &[(libc::NFT_MSG_NEWTABLE, table.clone()), (libc::NFT_MSG_NEWCHAIN, chain.clone())])?;

@@ -135,7 +135,8 @@ struct Running(Child);
 impl Running {
     async fn finish(mut self, input: &[u8]) -> io::Result<(std::process::ExitStatus, Vec<u8>)> {
         let (stdin, stdout) = self.0.stdin.take().zip(self.0.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let (mut output, mut stdout) = (Vec::new(), stdout.take(MAX_OUTPUT_BYTES + 1));
+        let mut output = Vec::new();
+        let mut stdout = stdout.take(MAX_OUTPUT_BYTES + 1);
         // A plugin that does not read its input says so by its exit status.
         let write = async move { drop({ stdin }.write_all(input).await) };
         if tokio::join!(write, stdout.read_to_end(&mut output)).1? as u64 > MAX_OUTPUT_BYTES {
@@ -172,7 +173,8 @@ impl Log {
     }
 
     fn tail(&self) -> String {
-        let (mut file, mut bytes) = (&self.file, Vec::new());
+        let mut file = &self.file;
+        let mut bytes = Vec::new();
         let start = file.metadata().map_or(0, |file| file.len().saturating_sub(QUOTED_BYTES));
         let _ = file.seek(io::SeekFrom::Start(start)).and_then(|_| file.take(QUOTED_BYTES).read_to_end(&mut bytes));
         quote(&bytes)

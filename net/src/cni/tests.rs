@@ -78,7 +78,8 @@ const ADD_THEN_DEL: &str = "ADD first, ADD second, DEL second, DEL first";
 async fn a_later_process_deletes_with_the_configuration_that_added() {
     let host = Host::new("");
     assert_eq!(format!("{:?}", host.network().attach(&pod()).await.unwrap()), "[10.0.0.2, fd00::2]");
-    let (result, given) = (serde_json::from_str::<Value>(RESULT).unwrap(), host.json("second.ADD"));
+    let result = serde_json::from_str::<Value>(RESULT).unwrap();
+    let given = host.json("second.ADD");
     assert_eq!(host.json("first.ADD"), json!({"type": "first", "name": "test", "cniVersion": "1.0.0"}));
     assert_eq!(given["prevResult"], result);
     let port = json!({"hostPort": 5353, "containerPort": 53, "protocol": "udp", "hostIP": ""});
@@ -112,7 +113,8 @@ async fn a_failed_add_is_undone_and_quotes_the_plugin() {
 #[tokio::test]
 async fn a_hung_plugin_dies_with_its_call() {
     let host = Host::new("sleep 60 & echo $! >pid; wait");
-    let (network, pod) = (host.network(), pod());
+    let network = host.network();
+    let pod = pod();
     let until = async |holds: &dyn Fn() -> bool| {
         while !holds() {
             tokio::time::sleep(Duration::from_millis(10)).await;

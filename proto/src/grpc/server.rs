@@ -80,7 +80,8 @@ async fn answer(
     let Some(routes) = services.iter().find(|routes| routes.service == service) else {
         return Ok(Status::unimplemented(format!("unknown service {service}")).into_http());
     };
-    let (handler, method) = (routes.handler.clone(), method.to_owned());
+    let handler = routes.handler.clone();
+    let method = method.to_owned();
     let call = tower::service_fn(move |request: Request<Bytes>| {
         let answers = handler(method.clone(), request.into_inner());
         async move { answers.await.map(Response::new) }

@@ -92,8 +92,10 @@ mod tests {
     use super::*;
 
     fn allows(rules: &[Rule], kind: u32, access: u32, major: u32, minor: u32) -> bool {
-        let (program, context) = (program(rules), [access << 16 | kind, major, minor]);
-        let (mut registers, mut at) = ([0; 6], 0);
+        let program = program(rules);
+        let context = [access << 16 | kind, major, minor];
+        let mut registers = [0; 6];
+        let mut at = 0;
         loop {
             let Instruction { code, registers: named, offset, value } = program[at];
             let register = &mut registers[usize::from(named & 15)];

@@ -138,7 +138,8 @@ impl Group {
         if self.is_root() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "it is the root"));
         }
-        let (begun, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let begun = Instant::now();
+        let mut pause = Duration::from_millis(1);
         loop {
             let group = self.clone();
             match blocking(move || attempt(&group)).await {
@@ -194,7 +195,8 @@ fn inherit_cpuset(folder: &Path, file: &str) -> io::Result<String> {
 /// A controller that cannot be enabled shows later, as a missing file for the limit that needs it.
 fn enable_controllers(folder: &Path) {
     let list = |file| fs::read_to_string(folder.join(file)).unwrap_or_default();
-    let (offered, enabled) = (list("cgroup.controllers"), list("cgroup.subtree_control"));
+    let offered = list("cgroup.controllers");
+    let enabled = list("cgroup.subtree_control");
     for controller in offered.split_whitespace().filter(|name| !enabled.split_whitespace().any(|on| on == *name)) {
         if let Err(error) = write(&folder.join("cgroup.subtree_control"), &format!("+{controller}")) {
             tracing::debug!("{error}");

@@ -64,7 +64,8 @@ impl Leaf {
 
     /// Makes the group. systemd makes a scope only around a process, so `founder` is moved in under that driver.
     pub async fn create(&self, founder: i32) -> io::Result<Group> {
-        let (group, scoped) = (self.group()?, !self.scope.is_empty());
+        let group = self.group()?;
+        let scoped = !self.scope.is_empty();
         if scoped {
             systemd::start_scope(&self.scope, &self.slice, founder).await?;
         }

@@ -163,7 +163,8 @@ mod tests {
             cpu_quota: 5000,
             ..Default::default()
         };
-        let (v1, v2) = (files(resources.clone(), false), files(resources, true));
+        let v1 = files(resources.clone(), false);
+        let v2 = files(resources, true);
         assert_eq!([&v2["memory.max"], &v2["memory.swap.max"], &v2["cpu.max"]], ["100", "30", "5000 100000"]);
         assert_eq!([&v1["memory.limit_in_bytes"], &v1["memory.memsw.limit_in_bytes"]], ["100", "130"]);
     }

@@ -124,7 +124,8 @@ impl Tree {
 
     /// Makes the group and its parents if they are missing, and sets the limits that are given.
     pub async fn ensure(&self, name: &Name, limits: &Limits) -> io::Result<()> {
-        let (group, limits) = (self.group(name)?, limits.clone());
+        let group = self.group(name)?;
+        let limits = limits.clone();
         if self.driver == Driver::Systemd {
             systemd::ensure_slice(&Name::slice(&name.0), &limits).await?;
         }

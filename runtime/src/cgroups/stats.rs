@@ -75,7 +75,8 @@ impl Stats {
         if cpu.is_none() && memory.is_none() {
             return Err(io::Error::new(ErrorKind::NotFound, "no such cgroup"));
         }
-        let (cpu, memory) = (cpu.unwrap_or_default(), memory.unwrap_or_default());
+        let cpu = cpu.unwrap_or_default();
+        let memory = memory.unwrap_or_default();
         let mut stats = Self {
             cpu_periods: field(&cpu, "nr_periods").unwrap_or(0),
             cpu_throttled_periods: field(&cpu, "nr_throttled").unwrap_or(0),

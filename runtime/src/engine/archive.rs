@@ -119,8 +119,9 @@ impl Archive {
 
     /// Removes both folders, in which nothing may be mounted. The disk is freed in the background.
     pub async fn discard(&self, kind: Kind, id: &str) -> io::Result<()> {
-        let (data, run, trash) =
-            (self.folders.data_of(kind, id), self.folders.run_of(kind, id), self.folders.trash().join(id));
+        let data = self.folders.data_of(kind, id);
+        let run = self.folders.run_of(kind, id);
+        let trash = self.folders.trash().join(id);
         let moved = trash.clone();
         blocking(move || {
             // A full disk may have no room even for a rename.

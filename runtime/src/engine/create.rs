@@ -45,7 +45,8 @@ impl Engine {
         let id = record.status.id.clone();
         self.containers.reserve(record.name(), &id)?;
 
-        let (engine, owner) = (self.clone(), sandbox.clone());
+        let engine = self.clone();
+        let owner = sandbox.clone();
         match blocking(move || engine.prepare(&owner, &config, &image, record)).await {
             Ok(record) => self.containers.insert(&id, Container::new(record)),
             Err(error) => {
@@ -61,7 +62,8 @@ impl Engine {
     }
 
     fn describe_container(&self, sandbox: &Sandbox, config: &ContainerConfig, image: &Image) -> io::Result<Record> {
-        let (id, pod) = (new_id()?, sandbox.record().clone());
+        let id = new_id()?;
+        let pod = sandbox.record().clone();
         if security(config).is_some_and(|asked| asked.privileged) && !pod.privileged {
             return Err(refusal("a privileged container needs a privileged sandbox"));
         }
@@ -123,8 +125,10 @@ impl Engine {
         image: &Image,
         mut record: Record,
     ) -> io::Result<Record> {
-        let (id, pod) = (record.status.id.clone(), sandbox.record().clone());
-        let (run, data) = (self.folders.run_of(Kind::Container, &id), self.folders.data_of(Kind::Container, &id));
+        let id = record.status.id.clone();
+        let pod = sandbox.record().clone();
+        let run = self.folders.run_of(Kind::Container, &id);
+        let data = self.folders.data_of(Kind::Container, &id);
         [&run, &data]
             .into_iter()
             .try_for_each(|folder| fs::create_dir(folder).context(|| format!("create {}", folder.display())))?;
@@ -177,7 +181,8 @@ impl Engine {
     /// Removes a container's files, and lets go of its images.
     pub(super) async fn forget_container(&self, id: &str) -> io::Result<()> {
         self.archive.discard(Kind::Container, id).await?;
-        let (images, id) = (self.images.clone(), id.to_owned());
+        let images = self.images.clone();
+        let id = id.to_owned();
         blocking(move || {
             images.release(&id);
             Ok(())

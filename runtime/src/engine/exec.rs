@@ -128,7 +128,8 @@ impl Engine {
         if command.is_empty() {
             return Err(Status::invalid_argument("there is no command to execute"));
         }
-        let (terminal, keep_orphans) = (outlet == Outlet::Terminal, outlet == Outlet::Collected { limited: true });
+        let terminal = outlet == Outlet::Terminal;
+        let keep_orphans = outlet == Outlet::Collected { limited: true };
         let job = Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
         let exited = CancellationToken::new();
         let lingering = |source| match outlet {
@@ -140,7 +141,8 @@ impl Engine {
                 let worker = self.spares.assign(&self.reaper, job, &[process.as_fd()]).await?;
                 let terminal =
                     worker.answer().await?.1.pop().ok_or_else(|| io::Error::other("no terminal was opened"))?;
-                let (input, stdout) = (terminal.try_clone()?, lingering(terminal.try_clone()?)?);
+                let input = terminal.try_clone()?;
+                let stdout = lingering(terminal.try_clone()?)?;
                 return Ok(Command {
                     worker,
                     input,
@@ -150,7 +152,9 @@ impl Engine {
                     exited: exited.clone(),
                 });
             }
-            let ((input_end, input), (out, out_end), (errors, errors_end)) = (pipe_pair()?, pipe_pair()?, pipe_pair()?);
+            let (input_end, input) = pipe_pair()?;
+            let (out, out_end) = pipe_pair()?;
+            let (errors, errors_end) = pipe_pair()?;
             let ends = [input_end, out_end, errors_end];
             let worker = self
                 .spares

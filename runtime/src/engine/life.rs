@@ -95,7 +95,8 @@ impl Engine {
         let (Answer::NeedsGroup { pid }, _) = worker.answer().await? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
-        let (group, limits) = (record.leaf.create(pid).await?, Limits::of_container(&record.resources()));
+        let group = record.leaf.create(pid).await?;
+        let limits = Limits::of_container(&record.resources());
         blocking(move || {
             limits.apply(&group)?;
             let launch = Launch::load(&folder)?;
@@ -132,7 +133,8 @@ impl Engine {
             record.status.started_at = process.started.at;
         }
         self.announce_container(container, ContainerEventType::Started);
-        let (engine, container) = (self.clone(), container.clone());
+        let engine = self.clone();
+        let container = container.clone();
         tokio::spawn(async move {
             process.exited().await;
             let folder = engine.folders.run_of(Kind::Container, &container.id);
@@ -176,7 +178,8 @@ impl Engine {
             tracing::warn!("container {}: {error}", container.id);
         }
         if locked(&container.streams).is_some() {
-            let (engine, container) = (self.clone(), container.clone());
+            let engine = self.clone();
+            let container = container.clone();
             let drained = tokio::spawn(async move {
                 // A writer that dies meanwhile leaves the output in the pipes, for the next one.
                 for _ in 0..3 {
@@ -205,7 +208,8 @@ impl Engine {
     }
 
     pub(super) fn clean_up_later(self: &Arc<Self>, container: &Arc<Container>) {
-        let (engine, container) = (self.clone(), container.clone());
+        let engine = self.clone();
+        let container = container.clone();
         tokio::spawn(async move {
             if let Err(error) = engine.clean_up(&container).await {
                 tracing::warn!("container {}: {error}", container.id);
@@ -218,7 +222,8 @@ impl Engine {
         if *cleaned {
             return Ok(());
         }
-        let (record, folder) = (container.record().clone(), self.folders.run_of(Kind::Container, &container.id));
+        let record = container.record().clone();
+        let folder = self.folders.run_of(Kind::Container, &container.id);
         let launch = folder.join(file::LAUNCH);
         if record.needs_release && record.attempted_at != 0 && launch.exists() {
             let release = async { self.reaper.work(&Job::Release { folder }, &[]).await?.answer().await };

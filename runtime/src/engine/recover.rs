@@ -36,7 +36,8 @@ pub fn prepare_folders(folders: &Folders) -> io::Result<()> {
     let kinds = [Kind::Sandbox, Kind::Container].map(Kind::folder);
     let of_this_boot = kinds.iter().chain(&[shared::PIDS, shared::SECCOMP]).map(|name| folders.run.join(name));
     // The run root need not be a tmpfs.
-    let (boot, note) = (fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(), folders.run.join("boot"));
+    let note = folders.run.join("boot");
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     if fs::read(&note).is_ok_and(|noted| !noted.is_empty() && noted != boot) {
         of_this_boot.clone().try_for_each(|folder| unless_missing(fs::remove_dir_all(folder)))?;
     }
@@ -82,7 +83,8 @@ impl Engine {
         self.images.retain_holders(&self.containers.all().iter().map(|container| container.id.clone()).collect());
 
         let ready = self.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
-        let (engine, ready) = (self.clone(), ready.iter().map(|sandbox| sandbox.id.clone()).collect::<HashSet<_>>());
+        let engine = self.clone();
+        let ready = ready.iter().map(|sandbox| sandbox.id.clone()).collect::<HashSet<_>>();
         self.sweep.spawn(async move {
             engine.network.retain(&ready).await;
             for sandbox in unfinished {
@@ -113,7 +115,8 @@ impl Engine {
         if !record.made {
             return Ok(Some(Sandbox::new(record, &self.folders)));
         }
-        let (files, options) = (Files::of(&self.folders, id), record.namespaces());
+        let files = Files::of(&self.folders, id);
+        let options = record.namespaces();
         let init = process::load(&files.run.join(file::STARTED)).ok().map(Handle::find).transpose()?.flatten();
         let whole = files.are_pinned(&options) && (init.is_some() || options.pid() != NamespaceMode::Pod);
         if !whole || record.status.state() != PodSandboxState::Ready {

@@ -77,8 +77,10 @@ impl Owned for Sandbox {
 
 impl Sandbox {
     pub(super) fn new(record: Record, folders: &crate::folders::Folders) -> Arc<Self> {
-        let (id, pod_uid) = (record.status.id.clone(), record.status.labels.get(cri::label::POD_UID).cloned());
-        let (files, record) = (Files::of(folders, &id), Mutex::new(record));
+        let id = record.status.id.clone();
+        let pod_uid = record.status.labels.get(cri::label::POD_UID).cloned();
+        let files = Files::of(folders, &id);
+        let record = Mutex::new(record);
         Arc::new(Self {
             id,
             pod_uid,
@@ -131,7 +133,8 @@ fn pod_network(id: &str, config: &PodSandboxConfig, netns: std::path::PathBuf) -
                 .map_err(|_| refusal(format!("the host IP {:?} is invalid", mapping.host_ip)))?,
         });
     }
-    let (pod, dns) = (config.metadata.clone().unwrap_or_default(), config.dns_config.clone().unwrap_or_default());
+    let pod = config.metadata.clone().unwrap_or_default();
+    let dns = config.dns_config.clone().unwrap_or_default();
     Ok(PodNetwork {
         id: id.into(),
         name: pod.name,
@@ -147,7 +150,8 @@ fn pod_network(id: &str, config: &PodSandboxConfig, netns: std::path::PathBuf) -
 
 impl Engine {
     fn describe_sandbox(&self, config: &PodSandboxConfig, handler: String) -> io::Result<Record> {
-        let (id, linux) = (new_id()?, config.linux.clone().unwrap_or_default());
+        let id = new_id()?;
+        let linux = config.linux.clone().unwrap_or_default();
         let security = linux.security_context.unwrap_or_default();
         let options = security.namespace_options.unwrap_or_default();
         sandbox_files::check_ids(&options)?;
@@ -236,7 +240,8 @@ impl Engine {
                 .map_err(|error| io::Error::other(error.to_string()))
                 .context(|| "set up the pod's network")
         };
-        let (owner, hostname) = (sandbox.clone(), record.hostname.clone());
+        let owner = sandbox.clone();
+        let hostname = record.hostname.clone();
         let (addresses, files) =
             tokio::join!(connected, blocking(move || owner.files.create(&config, &hostname, &options)));
         let mut addresses = files.and(addresses)?.into_iter().map(|ip| ip.to_string());
@@ -256,7 +261,8 @@ impl Engine {
     /// The death of a pod's PID 1 takes its containers along, and the sandbox with them.
     pub(super) fn watch_init(self: &Arc<Self>, sandbox: &Arc<Sandbox>) {
         let Some(init) = locked(&sandbox.init).clone() else { return };
-        let (engine, sandbox) = (self.clone(), sandbox.clone());
+        let engine = self.clone();
+        let sandbox = sandbox.clone();
         tokio::spawn(async move {
             init.exited().await;
             let _gate = sandbox.gate.read().await;

@@ -123,7 +123,8 @@ impl Files {
             root.into_iter().try_for_each(|(uid, gid)| std::os::unix::fs::chown(&path, Some(uid), Some(gid)))?;
         }
         if options.ipc() != NamespaceMode::Node {
-            let (shm, flags) = (self.run.join("shm"), MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+            let shm = self.run.join("shm");
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
             let (uid, gid) = root.unwrap_or_default();
             let settings = std::ffi::CString::new(format!("mode=1777,size=65536k,uid={uid},gid={gid}"))?;
             fs::create_dir(&shm)?;

@@ -68,7 +68,8 @@ pub fn create(folder: &Path, record: &Record) -> io::Result<(Option<Held>, [Owne
     if record.tty {
         return Ok((None, [null()?, null()?, null()?]));
     }
-    let (output, errors) = (make_pipe(&folder.join(OUTPUTS[0]))?, make_pipe(&folder.join(OUTPUTS[1]))?);
+    let output = make_pipe(&folder.join(OUTPUTS[0]))?;
+    let errors = make_pipe(&folder.join(OUTPUTS[1]))?;
     let input = if record.stdin { make_pipe(&folder.join(INPUT))? } else { null()? };
     let held = Held::open(folder, record)?;
     let input = if record.stdin && record.stdin_once { open(&folder.join(INPUT), OFlags::RDONLY)? } else { input };
@@ -120,7 +121,8 @@ impl Engine {
     /// The end of a client's input ends the container's with `stdinOnce`, and otherwise the session.
     pub async fn attach(self: &Arc<Self>, container: Arc<Container>, request: AttachRequest) -> io::Result<Session> {
         let record = container.record().clone();
-        let ((out, out_end), (errors, errors_end)) = (pipe_pair()?, pipe_pair()?);
+        let (out, out_end) = pipe_pair()?;
+        let (errors, errors_end) = pipe_pair()?;
         let order = Order::Attach { id: container.id.clone() };
         let terminal = self.writer.ask(&order, &[out_end.as_fd(), errors_end.as_fd()]).await?.pop();
         let input = match &terminal {
@@ -132,11 +134,14 @@ impl Engine {
             )
             .ok(),
         };
-        let (input_ended, over) = (CancellationToken::new(), CancellationToken::new());
+        let input_ended = CancellationToken::new();
+        let over = CancellationToken::new();
         let stdin = match input.map(pipe::Sender::from_owned_fd_unchecked).transpose()? {
             Some(pipe) => {
-                let (engine, container, ended, over) =
-                    (self.clone(), container.clone(), input_ended.clone(), over.clone());
+                let engine = self.clone();
+                let container = container.clone();
+                let ended = input_ended.clone();
+                let over = over.clone();
                 tokio::spawn(async move {
                     ended.cancelled().await;
                     if !record.stdin_once || record.tty {

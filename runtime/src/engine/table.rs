@@ -69,7 +69,8 @@ impl<T: Owned> Table<T> {
     }
 
     pub fn of(&self, owner: &str) -> Vec<Arc<T>> {
-        let (by_owner, by_id) = (locked(&self.by_owner), locked(&self.by_id));
+        let by_owner = locked(&self.by_owner);
+        let by_id = locked(&self.by_id);
         let own = by_owner.range((owner.to_owned(), String::new())..).take_while(|(listed, _)| listed == owner);
         own.filter_map(|(_, id)| by_id.get(id).cloned()).collect()
     }

@@ -149,7 +149,8 @@ impl Supervisor {
                 spawn::connect(self.role, &self.run_root)?
             }
         };
-        let (channel, own) = (Channel::new(socket)?, spawn::build()?);
+        let channel = Channel::new(socket)?;
+        let own = spawn::build()?;
         let (hello, _) = channel.receive().await?;
         if matches!(hello, Notice::Hello { protocol: protocol::VERSION, build } if build == own) {
             return Ok(Some(channel));

@@ -41,7 +41,8 @@ pub fn helper_process() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
     let name = arguments.next()?;
     let role = [Role::Reaper, Role::Writer].into_iter().find(|role| name == role.name())?;
-    let (run_root, build) = (PathBuf::from(arguments.next()?), arguments.next()?.into_string().ok()?);
+    let run_root = PathBuf::from(arguments.next()?);
+    let build = arguments.next()?.into_string().ok()?;
     let inherited = arguments.next().and_then(|fd| fd.to_str()?.parse().ok());
 
     let _ = rustix::thread::set_name(&CString::new(role.name()).ok()?);

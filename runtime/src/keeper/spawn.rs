@@ -59,7 +59,8 @@ pub fn connect(role: Role, run_root: &Path) -> io::Result<OwnedFd> {
 }
 
 fn listen(role: Role, run_root: &Path) -> io::Result<OwnedFd> {
-    let (socket, path) = (socket(SocketFlags::NONBLOCK)?, address(role, run_root));
+    let socket = socket(SocketFlags::NONBLOCK)?;
+    let path = address(role, run_root);
     unless_missing(fs::remove_file(&path))?;
     rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?).context(|| format!("bind {}", path.display()))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;

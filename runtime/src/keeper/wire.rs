@@ -42,7 +42,8 @@ pub fn receive_bytes(socket: BorrowedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> 
     if size == 0 {
         return Err(io::Error::new(ErrorKind::UnexpectedEof, "the keeper's process ended without an answer"));
     }
-    let (mut bytes, mut space) = (vec![0; size], [MaybeUninit::uninit(); SPACE]);
+    let mut bytes = vec![0; size];
+    let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let mut fds = Vec::new();

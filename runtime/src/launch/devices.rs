@@ -18,7 +18,8 @@ const NOT_PASSED_ON: [&str; 9] = ["pts", "ptmx", "shm", "fd", "mqueue", "console
 fn node(path: &Path, file: &Metadata) -> Option<Node> {
     let kind = file.file_type();
     let kind = [(kind.is_char_device(), 'c'), (kind.is_block_device(), 'b')].into_iter().find(|(is, _)| *is)?.1;
-    let (major, minor) = (rustix::fs::major(file.rdev()), rustix::fs::minor(file.rdev()));
+    let major = rustix::fs::major(file.rdev());
+    let minor = rustix::fs::minor(file.rdev());
     Some(Node {
         path: path.to_str()?.into(),
         kind,
@@ -81,7 +82,8 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
     }
     for device in &config.devices {
         check_access(&device.permissions, &device.host_path)?;
-        let (host, inside) = (Path::new(&device.host_path), Path::new("/").join(&device.container_path));
+        let host = Path::new(&device.host_path);
+        let inside = Path::new("/").join(&device.container_path);
         let file = fs::metadata(host).context(|| format!("find the device {}", host.display()))?;
         match node(&inside, &file) {
             Some(node) => launch.add_device(host, node, &device.permissions),
@@ -117,7 +119,8 @@ fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
             _ => return Err(refusal(format!("the CDI device {} is not on this host", host.display()))),
         };
         let file_mode = device.file_mode.or(found.map(|found| found.file_mode)).unwrap_or(0o666);
-        let (uid, gid) = (device.uid.unwrap_or(launch.process.uid), device.gid.unwrap_or(launch.process.gid));
+        let uid = device.uid.unwrap_or(launch.process.uid);
+        let gid = device.gid.unwrap_or(launch.process.gid);
         let node = Node { path: device.path.clone(), kind, major, minor, file_mode, uid, gid };
         launch.add_device(host, node, &device.permissions);
     }

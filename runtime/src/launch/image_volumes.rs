@@ -54,7 +54,8 @@ fn copy(from: PathBuf, to: PathBuf) -> io::Result<()> {
 
 /// The target's file system may not take every attribute.
 fn copy_attributes(from: &Path, to: &Path) {
-    let (mut names, mut value) = ([0; 4096], [0; 4096]);
+    let mut names = [0; 4096];
+    let mut value = [0; 4096];
     let listed = rustix::fs::llistxattr(from, &mut names).unwrap_or(0);
     for name in names[..listed].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
         if let Ok(length) = rustix::fs::lgetxattr(from, name, &mut value) {

@@ -153,7 +153,8 @@ pub struct Hook {
 
 impl Bind {
     pub fn private(source: impl Into<PathBuf>, target: impl Into<PathBuf>, access: Access) -> Self {
-        let (source, target) = (Source::Host(source.into()), target.into());
+        let source = Source::Host(source.into());
+        let target = target.into();
         Self { source, target, access, propagation: Propagation::Private, id_mapped: false }
     }
 }

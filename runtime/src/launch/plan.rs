@@ -98,7 +98,8 @@ pub fn plan(inputs: Inputs) -> io::Result<Launch> {
     let layers = (inputs.lease)(inputs.image_id)?;
     let user =
         inputs.accounts.of(inputs.image_id, &layers, &inputs.folders.stage())?.user(&asked, &inputs.image.user)?;
-    let (uids, gids) = (inputs.ids.map(|ids| &ids.uids), inputs.ids.map(|ids| &ids.gids));
+    let uids = inputs.ids.map(|ids| &ids.uids);
+    let gids = inputs.ids.map(|ids| &ids.gids);
     let available = capabilities::available()?;
     let (capabilities, ambient) =
         if asked.privileged { (available, 0) } else { capabilities::choose(asked.capabilities.as_ref(), available)? };

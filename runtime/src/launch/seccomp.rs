@@ -103,7 +103,8 @@ impl Profile {
         }
         let mut newest = 0;
         for rule in self.syscalls.iter().flatten() {
-            let (verdict, given) = (action(&rule.action, rule.errno_ret)?, rule.args.as_deref().unwrap_or_default());
+            let verdict = action(&rule.action, rule.errno_ret)?;
+            let given = rule.args.as_deref().unwrap_or_default();
             let conditions = given.iter().map(Condition::compare).collect::<io::Result<Vec<_>>>()?;
             // Two conditions on one argument are alternatives, as with runc.
             let repeats =

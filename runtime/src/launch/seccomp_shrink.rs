@@ -36,7 +36,8 @@ type Ranges = Vec<(u32, usize)>;
 
 /// Follows the comparisons that begin at `start`. `None` for a jump of another kind, or past the end.
 fn ranges(program: &[Instruction], start: usize) -> Option<Ranges> {
-    let (mut found, mut open) = (Vec::new(), vec![(start, 0, 1_u64 << 32)]);
+    let mut found = Vec::new();
+    let mut open = vec![(start, 0, 1_u64 << 32)];
     while let Some((at, low, end)) = open.pop() {
         let here = *program.get(at)?;
         let value = u64::from(here.value);
@@ -55,7 +56,8 @@ fn ranges(program: &[Instruction], start: usize) -> Option<Ranges> {
                 continue;
             }
         };
-        let (from, to) = (from.clamp(low, end), to.clamp(low, end));
+        let from = from.clamp(low, end);
+        let to = to.clamp(low, end);
         let parts = [(here.no, low, from), (here.yes, from, to), (here.no, to, end)].into_iter();
         open.extend(
             parts.filter(|(_, low, end)| low < end).map(|(skip, low, end)| (at + 1 + usize::from(skip), low, end)),
@@ -96,9 +98,11 @@ impl Backwards {
             return self.places[only];
         }
         let (lower, upper) = ranges.split_at(ranges.len() / 2);
-        let (yes, no) = (self.search(upper), self.search(lower));
+        let yes = self.search(upper);
+        let no = self.search(lower);
         // A jump that is written for `no` puts `yes` one further away.
-        let (yes, no) = (self.within(254, yes), self.within(255, no));
+        let yes = self.within(254, yes);
+        let no = self.within(255, no);
         let [yes, no] = [yes, no].map(|place| (self.written.len() - place) as u8);
         self.write(Instruction { code: IF_AT_LEAST, yes, no, value: upper[0].0 })
     }
@@ -106,7 +110,8 @@ impl Backwards {
 
 /// A program with the same verdicts, if a shorter one is found. `program` must begin with a load.
 pub fn shrink(program: &[Instruction]) -> Option<Vec<Instruction>> {
-    let (mut steps, mut open) = (BTreeMap::new(), vec![0]);
+    let mut steps = BTreeMap::new();
+    let mut open = vec![0];
     while let Some(at) = open.pop() {
         if let std::collections::btree_map::Entry::Vacant(step) = steps.entry(at) {
             let after = if program.get(at)?.code == RETURN { Vec::new() } else { ranges(program, at + 1)? };
@@ -134,7 +139,8 @@ mod tests {
 
     /// `call` is the kernel's struct seccomp_data: the number, the architecture, the address and the arguments.
     fn verdict(program: &[Instruction], call: &[u32; 16]) -> u32 {
-        let (mut held, mut at) = (0, 0);
+        let mut held = 0;
+        let mut at = 0;
         loop {
             let Instruction { code, yes, no, value } = program[at];
             let skip = |met| usize::from(if met { yes } else { no });

@@ -61,7 +61,8 @@ fn metric(name: &str, label_values: Vec<String>, value: u64) -> Metric {
 pub fn of_sandboxes(engine: &Engine) -> Vec<cri::PodSandboxMetrics> {
     let mut all = Vec::new();
     for sandbox in engine.sandboxes.select(|sandbox| sandbox.check_ready().is_ok()) {
-        let (record, containers) = (sandbox.record().clone(), engine.containers_of(&sandbox.id));
+        let record = sandbox.record().clone();
+        let containers = engine.containers_of(&sandbox.id);
         let pod = record.status.metadata.unwrap_or_default();
         let labels =
             |own: [&str; 4]| own.into_iter().chain([&*pod.name, &pod.namespace]).map(String::from).collect::<Vec<_>>();
@@ -71,8 +72,10 @@ pub fn of_sandboxes(engine: &Engine) -> Vec<cri::PodSandboxMetrics> {
             metrics.extend(OF_INTERFACE.map(|(name, _, column)| metric(name, labels.clone(), counters[column])));
         }
         let container_metrics = containers.iter().filter_map(|container| {
-            let (stats, record) = (stats::read(container)?, container.record().clone());
-            let (image, own) = (record.status.image.unwrap_or_default(), record.status.metadata.unwrap_or_default());
+            let stats = stats::read(container)?;
+            let record = container.record().clone();
+            let image = record.status.image.unwrap_or_default();
+            let own = record.status.metadata.unwrap_or_default();
             let labels = labels([&record.leaf.path, &container.id, &image.image, &own.name]);
             let metrics = OF_CGROUP.map(|(name, _, read)| metric(name, labels.clone(), read(&stats))).into();
             Some(cri::ContainerMetrics { container_id: container.id.clone(), metrics })

@@ -120,7 +120,8 @@ impl RuntimeService for Service {
     }
 
     async fn pod_sandbox_status(&self, request: PodSandboxStatusRequest) -> Result<PodSandboxStatusResponse, Status> {
-        let (sandbox, timestamp) = (self.engine.sandboxes.get(&request.pod_sandbox_id)?, sys::now());
+        let sandbox = self.engine.sandboxes.get(&request.pod_sandbox_id)?;
+        let timestamp = sys::now();
         let status = Some(sandbox.record().status.clone());
         Ok(PodSandboxStatusResponse {
             status,
@@ -189,7 +190,8 @@ impl RuntimeService for Service {
         &self,
         request: UpdateContainerResourcesRequest,
     ) -> Result<UpdateContainerResourcesResponse, Status> {
-        let (container, engine) = (self.engine.containers.get(&request.container_id)?, self.engine.clone());
+        let container = self.engine.containers.get(&request.container_id)?;
+        let engine = self.engine.clone();
         to_the_end(async move { engine.update_container(&container, request.linux.unwrap_or_default()).await }).await?;
         Ok(UpdateContainerResourcesResponse {})
     }

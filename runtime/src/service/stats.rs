@@ -41,7 +41,10 @@ impl CpuRate {
 pub struct DiskUse(Mutex<Option<(Instant, i64, u64, u64)>>);
 
 fn walk(root: &Path) -> (u64, u64) {
-    let (mut bytes, mut inodes, mut linked, mut folders) = (4096, 1, HashSet::new(), vec![root.to_owned()]);
+    let mut bytes = 4096;
+    let mut inodes = 1;
+    let mut linked = HashSet::new();
+    let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             let Ok(about) = entry.metadata() else { continue };
@@ -125,7 +128,8 @@ pub fn read_pod(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Stats {
 
 pub fn of_containers(engine: &Engine, containers: &[Arc<Container>]) -> Vec<cri::ContainerStats> {
     let one = |container: &Arc<Container>| {
-        let (stats, timestamp) = (read(container), sys::now());
+        let stats = read(container);
+        let timestamp = sys::now();
         let cri::Container { id, metadata, labels, annotations, .. } = super::info::container_summary(container);
         cri::ContainerStats {
             attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
@@ -161,7 +165,8 @@ pub fn of_sandboxes(engine: &Engine, sandboxes: &[Arc<Sandbox>]) -> Vec<cri::Pod
     let one = |sandbox: &Arc<Sandbox>| {
         let mut containers = engine.containers_of(&sandbox.id);
         containers.retain(|container| container.running().is_ok());
-        let (stats, timestamp) = (read_pod(sandbox, &containers), sys::now());
+        let stats = read_pod(sandbox, &containers);
+        let timestamp = sys::now();
         let interfaces = interfaces(sandbox, &containers).into_iter().map(|(name, counters)| {
             let [rx_bytes, rx_errors, tx_bytes, tx_errors] = [0, 2, 8, 10].map(|column| value(counters[column]));
             cri::NetworkInterfaceUsage { name, rx_bytes, rx_errors, tx_bytes, tx_errors }

@@ -36,7 +36,8 @@ impl Command {
     }
 
     pub async fn serve(self, target: &dyn StreamTarget, connection: Connection, agreement: Agreement) {
-        let (mut wanted, version) = (self.wanted(), agreement.version());
+        let mut wanted = self.wanted();
+        let version = agreement.version();
         if agreement.websocket {
             let work = async |all: Vec<Channel>| {
                 let mut all = all.into_iter();
@@ -59,8 +60,8 @@ impl Command {
 
     async fn run(self, target: &dyn StreamTarget, channels: Channels, version: u8) {
         let [stdin, stdout, stderr, status, resize] = channels;
-        let (stdin, resize) =
-            (stdin.map(|channel| (channel.source, channel.sink)).unzip(), resize.map(|channel| channel.source));
+        let stdin = stdin.map(|channel| (channel.source, channel.sink)).unzip();
+        let resize = resize.map(|channel| channel.source);
         // Input on an output's channel is dropped, so that it cannot block the connection.
         let [stdout, stderr, status] = [stdout, stderr, status].map(|channel| channel.map(|channel| channel.sink));
         let session = match self {

@@ -42,7 +42,8 @@ pub async fn serve(
         return websocket::tunnel(connection, over_spdy).await;
     }
     let work = async |channels: Vec<Channel>| {
-        let (mut channels, mut connections) = (channels.into_iter(), Vec::new());
+        let mut channels = channels.into_iter();
+        let mut connections = Vec::new();
         for port in request.port.iter().filter_map(|port| u16::try_from(*port).ok()) {
             let Some((data, Channel { sink: errors, .. })) = channels.next().zip(channels.next()) else { break };
             data.sink.send(port.to_le_bytes().to_vec()).await;
@@ -93,7 +94,8 @@ impl Pod<'_> {
             }
             Ok(mut socket) => {
                 socket.set_nodelay(true).ok();
-                let ((mut from_pod, mut to_pod), client_done) = (socket.split(), CancellationToken::new());
+                let (mut from_pod, mut to_pod) = socket.split();
+                let client_done = CancellationToken::new();
                 // Nothing here is reported, since a report makes kubectl end all of its other connections too.
                 let inward = async {
                     source.copy_to(&mut to_pod).await.ok();

@@ -22,7 +22,8 @@ struct Echo {
 #[async_trait::async_trait]
 impl StreamTarget for Echo {
     async fn exec(&self, _: ExecRequest) -> Result<Session, Status> {
-        let ((stdin, stdout), sizes) = (tokio::io::duplex(1024), self.sizes.clone());
+        let (stdin, stdout) = tokio::io::duplex(1024);
+        let sizes = self.sizes.clone();
         let resize = Box::new(move |width, height| sizes.lock().unwrap().push((width, height)));
         Ok(Session {
             stdin: Some(Box::new(stdin)),
@@ -48,7 +49,8 @@ fn cat(tty: bool) -> ExecRequest {
 
 async fn upgrade(url: &str, headers: &str) -> (String, TcpStream) {
     let (address, path) = url.trim_start_matches("http://").split_once('/').unwrap();
-    let (mut socket, mut head) = (TcpStream::connect(address).await.unwrap(), String::new());
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    let mut head = String::new();
     socket
         .write_all(format!("GET /{path} HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\n{headers}\r\n\r\n").as_bytes())
         .await
@@ -111,16 +113,20 @@ async fn an_old_client_gets_a_fault_as_text_in_base64() {
 
 #[tokio::test]
 async fn a_spdy_exec_carries_more_than_its_queues_hold() {
-    let (server, mut client, input) = (Server::new(Arc::new(Echo::default())), Client::new(), vec![b'x'; 3 << 20]);
+    let server = Server::new(Arc::new(Echo::default()));
+    let mut client = Client::new();
+    let input = vec![b'x'; 3 << 20];
     let url = server.exec_url(cat(false)).await.unwrap();
     let (_, socket) = upgrade(&url, "upgrade: SPDY/3.1\r\nx-stream-protocol-version: v4.channel.k8s.io").await;
     let opening =
         [(1, "error"), (3, "stdin"), (5, "stdout")].map(|(id, kind)| client.open(id, &[("streamtype", kind)]));
-    let (wire, (mut from, mut to)) = ([opening.concat(), frame(3, true, &input)].concat(), socket.into_split());
+    let wire = [opening.concat(), frame(3, true, &input)].concat();
+    let (mut from, mut to) = socket.into_split();
     let receive = async {
         let mut streams = BTreeMap::<u32, Vec<u8>>::new();
         loop {
-            let (word, rest) = (from.read_u32().await.unwrap(), from.read_u32().await.unwrap());
+            let word = from.read_u32().await.unwrap();
+            let rest = from.read_u32().await.unwrap();
             let mut body = vec![0; (rest & 0xff_ffff) as usize];
             from.read_exact(&mut body).await.unwrap();
             streams.entry(word).or_default().extend(body);
@@ -136,7 +142,8 @@ async fn a_spdy_exec_carries_more_than_its_queues_hold() {
 
 #[tokio::test]
 async fn a_websocket_forward_opens_each_channel_with_its_port() {
-    let (server, pod) = (Server::new(Arc::new(Echo::default())), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let server = Server::new(Arc::new(Echo::default()));
+    let pod = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = pod.local_addr().unwrap().port();
     let url =
         server.port_forward_url(PortForwardRequest { port: vec![port.into()], ..Default::default() }).await.unwrap();

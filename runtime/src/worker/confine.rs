@@ -23,7 +23,8 @@ pub struct Confinement {
 }
 
 pub fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
-    let (user, group) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let user = Uid::from_raw(uid);
+    let group = Gid::from_raw(gid);
     let all: Vec<_> = groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
     thread::set_thread_groups(&all).context(|| format!("join the groups {groups:?}"))?;
     thread::set_thread_res_gid(group, group, group).context(|| format!("become group {gid}"))?;
@@ -35,7 +36,8 @@ fn each(capabilities: u64) -> impl Iterator<Item = CapabilitySet> {
 }
 
 pub fn set_capabilities(held: u64, inheritable: u64) -> io::Result<()> {
-    let (held, inheritable) = (CapabilitySet::from_bits_retain(held), CapabilitySet::from_bits_retain(inheritable));
+    let held = CapabilitySet::from_bits_retain(held);
+    let inheritable = CapabilitySet::from_bits_retain(inheritable);
     thread::set_capabilities(None, CapabilitySets { effective: held, permitted: held, inheritable })
         .context(|| "set the capabilities")
 }
@@ -72,7 +74,8 @@ impl Confinement {
         let process = &self.process;
         let strings =
             |all: &[String]| all.iter().map(|text| CString::new(text.as_str())).collect::<Result<Vec<_>, _>>();
-        let (arguments, env) = (strings(&process.command)?, strings(&process.env)?);
+        let arguments = strings(&process.command)?;
+        let env = strings(&process.env)?;
         let name = process.command.first().ok_or_else(|| io::Error::other("there is no command"))?;
 
         // SAFETY: this process executes or exits without returning to the descriptors' owners.

@@ -147,7 +147,8 @@ fn lineage(processes: BorrowedFd) -> Vec<[i32; 3]> {
 /// Kills our child `head`, its descendants and its session. Each is stopped first, so that none forks or reaps.
 fn kill_family(processes: BorrowedFd, head: i32) {
     let send = |pid, signal| Pid::from_raw(pid).map(|pid| rustix::process::kill_process(pid, signal));
-    let (mut family, mut found) = (BTreeSet::new(), vec![head]);
+    let mut family = BTreeSet::new();
+    let mut found = vec![head];
     while !found.is_empty() {
         for pid in found {
             send(pid, Signal::STOP);

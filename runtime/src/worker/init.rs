@@ -53,7 +53,8 @@ struct Finish {
 
 impl Finish {
     fn mount(&self) -> io::Result<()> {
-        let (root, null) = (overlay::handle("/")?, overlay::handle("/dev/null")?);
+        let root = overlay::handle("/")?;
+        let null = overlay::handle("/dev/null")?;
         for (target, tree) in &self.cgroups {
             binds::attach(&root, tree, target)?;
             let name = target.file_name().unwrap_or_default().to_string_lossy();
@@ -197,8 +198,10 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
         // Hooks find the root through the bundle.
         crate::process::store(&folder.join("config.json"), &super::oci::config(launch, &root, Vec::new(), None)?)?;
     }
-    let (confinement, membership) = (Confinement::prepare(launch.process.clone())?, Membership::open(&launch.cgroup)?);
-    let ((report, reporter), (console, console_end)) = (wire::pair()?, wire::pair()?);
+    let confinement = Confinement::prepare(launch.process.clone())?;
+    let membership = Membership::open(&launch.cgroup)?;
+    let (report, reporter) = wire::pair()?;
+    let (console, console_end) = wire::pair()?;
     let (mut to_worker, mut from_init) = channel::main_channel().map_err(flatten)?;
     let (mut to_init, mut from_worker) = channel::init_channel().map_err(flatten)?;
     let notify_listener = start_signal(folder)?;
@@ -211,7 +214,9 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
 
     let Some(child) = membership.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
         let volumes = launch.binds.iter().map(|bind| bind.target.clone()).zip(trees).collect();
-        let (cwd, read_only, privileged) = (launch.process.cwd.clone().into(), launch.read_only, launch.privileged);
+        let cwd = launch.process.cwd.clone().into();
+        let read_only = launch.read_only;
+        let privileged = launch.privileged;
         let masks = Masks { hidden: launch.masked_paths.clone(), read_only: launch.read_only_paths.clone() };
         let finish =
             Rc::new(Finish { cgroups, volumes, masks, cwd, read_only, privileged, confinement, report: reporter });

@@ -9,7 +9,8 @@ use crate::cgroups::layout;
 use crate::launch::{Launch, Mount, Process, Propagation, capabilities};
 
 pub fn process(process: &Process, terminal: bool) -> Value {
-    let (held, ambient) = (capabilities::names(process.capabilities), capabilities::names(process.ambient));
+    let held = capabilities::names(process.capabilities);
+    let ambient = capabilities::names(process.ambient);
     let mut value = json!({
         "terminal": terminal,
         "user": {"uid": process.uid, "gid": process.gid, "additionalGids": process.groups},

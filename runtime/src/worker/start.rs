@@ -111,7 +111,8 @@ fn stage_on_blank<'a>(launch: &'a Launch, blank: OwnedFd, host: &File) -> io::Re
 
 /// The root folder shows the upper folder's owner and mode.
 fn make_upper(launch: &Launch) -> io::Result<()> {
-    let (upper, work) = (launch.data.join("upper"), launch.data.join("work"));
+    let upper = launch.data.join("upper");
+    let work = launch.data.join("work");
     // A start that the daemon's death cut short leaves a mark there that would fail the mount.
     unless_missing(fs::remove_dir_all(&work))?;
     fs::create_dir(work)?;

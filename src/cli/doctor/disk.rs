@@ -28,8 +28,10 @@ pub fn examine(config: &Config) -> Vec<Finding> {
 /// `signal` is the file system's name in the eviction settings.
 fn folder_of(config: &Config, folder: &Path, signal: &str) -> rustix::io::Result<Finding> {
     // The node makes the folder, on the file system of the nearest one that exists.
-    let (name, holder) = (folder.display(), folder.ancestors().find(|path| path.exists()).unwrap_or(folder));
-    let (space, kind) = (statvfs(holder)?, statfs(holder)?.f_type as u32);
+    let name = folder.display();
+    let holder = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
+    let space = statvfs(holder)?;
+    let kind = statfs(holder)?.f_type as u32;
     let mount = format!("Mount a writable, local file system such as ext4 at {name} or above it.");
     if space.f_flag.contains(StatVfsMountFlags::RDONLY) {
         return Ok(Finding::fault(CHECK, format!("{name} is on a read-only file system"), mount));
@@ -38,7 +40,8 @@ fn folder_of(config: &Config, folder: &Path, signal: &str) -> rustix::io::Result
     if let Some((_, unfit)) = UNFIT.iter().find(|(magic, _)| holds_images && *magic == kind) {
         return Ok(Finding::fault(CHECK, format!("{name} is on {unfit}, where no container can start"), mount));
     }
-    let (free, total) = (space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize);
+    let free = space.f_bavail * space.f_frsize;
+    let total = space.f_blocks * space.f_frsize;
     let room = format!("{name} has {} free of {}", HumanBytes(free), HumanBytes(total));
     let inodes = format!("{name} has {} inodes free of {}", space.f_favail, space.f_files);
     for (measure, free, total, detail) in

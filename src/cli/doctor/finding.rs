@@ -46,7 +46,8 @@ impl Finding {
 /// Prints the findings. The code is 1 if one of them is a fault.
 pub fn report(findings: &[Finding], format: Format) -> Result<ExitCode> {
     let count = |status| findings.iter().filter(|finding| finding.status == status).count();
-    let (faults, warnings) = (count(Status::Fault), count(Status::Warning));
+    let faults = count(Status::Fault);
+    let warnings = count(Status::Warning);
     if format == Format::Json {
         print(format_args!("{:#}\n", json!({"faults": faults, "warnings": warnings, "checks": findings})))?;
     } else {

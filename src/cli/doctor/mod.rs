@@ -29,7 +29,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     ensure!(rustix::process::geteuid().is_root(), "only root can try what the node will do: run it with sudo");
     let (flags, origin) = arguments.node.resolve()?;
     let mut findings = Vec::new();
-    let (config, settings) = (configuration(&flags, origin, &mut findings), settings(&mut findings));
+    let config = configuration(&flags, origin, &mut findings);
+    let settings = settings(&mut findings);
     findings.extend(kernel::examine(&config));
     findings.extend(disk::examine(&config));
     findings.extend(network::examine(&config, &settings, node_is_running()).await);

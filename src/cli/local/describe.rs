@@ -44,7 +44,9 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn overview(pod: &Value, history: &Value) -> Table {
-    let (metadata, status, mut table) = (&pod["metadata"], &pod["status"], Table::default());
+    let metadata = &pod["metadata"];
+    let status = &pod["status"];
+    let mut table = Table::default();
     let addresses: Vec<_> = items(&status["podIPs"]).iter().map(|address| text(&address["ip"])).collect();
     let lines = [
         ("Name:", text(&metadata["name"])),

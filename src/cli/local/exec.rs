@@ -98,7 +98,8 @@ fn sizes() -> Result<BoxStream<'static, Vec<u8>>> {
 
 /// Prints the command's output, and returns the status that follows it.
 async fn receive(mut messages: impl Stream<Item = Result<Message, tungstenite::Error>> + Unpin) -> Result<Value> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let mut stdout = tokio::io::stdout();
+    let mut stderr = tokio::io::stderr();
     while let Some(Ok(message)) = messages.next().await {
         let Message::Binary(data) = message else { continue };
         match &data[..] {

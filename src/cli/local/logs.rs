@@ -37,7 +37,8 @@ pub async fn run(Arguments { container, follow, previous, tail, since, timestamp
     );
     path.extend(tail.map(|lines| format!("&tailLines={lines}")));
     path.extend(since.map(|since| format!("&sinceSeconds={}", since.as_secs().max(1))));
-    let (mut body, mut output) = (client::send(http::Request::get(path)).await?.into_body(), std::io::stdout());
+    let mut body = client::send(http::Request::get(path)).await?.into_body();
+    let mut output = std::io::stdout();
     while let Some(frame) = body.frame().await {
         if let Ok(data) = frame.context("the node has broken off the log")?.into_data() {
             output.write_all(&data)?;

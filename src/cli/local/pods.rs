@@ -24,7 +24,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     }
     let mut table = Table::with_heading(&["NAMESPACE", "NAME", "READY", "STATUS", "RESTARTS", "AGE", "IP"]);
     for pod in &pods {
-        let (metadata, status) = (&pod["metadata"], &pod["status"]);
+        let metadata = &pod["metadata"];
+        let status = &pod["status"];
         let all = || items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
         let sidecars = items(&pod["spec"]["initContainers"]).iter().filter(|init| init["restartPolicy"] == "Always");
         let lasting: Vec<_> =
@@ -46,7 +47,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 
 /// One word for the pod's state, as in kubectl's list.
 pub fn summary(pod: &Value) -> String {
-    let (status, phase) = (&pod["status"], text(&pod["status"]["phase"]));
+    let phase = text(&pod["status"]["phase"]);
+    let status = &pod["status"];
     if !pod["metadata"]["deletionTimestamp"].is_null() && !matches!(phase, "Succeeded" | "Failed") {
         return "Terminating".into();
     }
@@ -78,10 +80,8 @@ mod tests {
     #[test]
     fn the_summary_names_what_holds_a_pod_up() {
         let waiting = |reason| json!({"state": {"waiting": {"reason": reason}}});
-        let (done, running) = (
-            json!({"state": {"terminated": {"exitCode": 0, "reason": "Completed"}}}),
-            json!({"state": {"running": {}}}),
-        );
+        let done = json!({"state": {"terminated": {"exitCode": 0, "reason": "Completed"}}});
+        let running = json!({"state": {"running": {}}});
         for (phase, inits, mains, want) in [
             ("Pending", json!([done, running]), json!([waiting("PodInitializing")]), "Init:1/2"),
             ("Pending", json!([waiting("ErrImagePull"), waiting("PodInitializing")]), json!([]), "Init:ErrImagePull"),

@@ -67,7 +67,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let own = pods::remove_all(&*runtime.cri().runtime, arguments.grace).await?;
     print(format_args!("Pods removed: {}.\n", own.len()))?;
 
-    let (kubepods, mut failures) = (resources::kubepods(&config), Failures::default());
+    let kubepods = resources::kubepods(&config);
+    let mut failures = Failures::default();
     let trees = [Tree::open(Driver::of_host())?, Tree::open(Driver::Cgroupfs)?];
     // Another kubelet uses the same folders and the same cgroup, and its pods are not ours to remove.
     let shared = trees.iter().any(|tree| tree.has_processes(&kubepods));

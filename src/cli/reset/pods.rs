@@ -8,7 +8,9 @@ use futures::future::try_join_all;
 
 /// Returns the pods' UIDs.
 pub async fn remove_all(runtime: &dyn RuntimeService, grace: u16) -> Result<BTreeSet<String>> {
-    let (mut first, mut last, mut uids) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut first = Vec::new();
+    let mut last = Vec::new();
+    let mut uids = BTreeSet::new();
     for sandbox in runtime.list_pod_sandbox(Default::default()).await?.items {
         let request = cri::PodSandboxStatusRequest { pod_sandbox_id: sandbox.id.clone(), verbose: false };
         let status = runtime.pod_sandbox_status(request).await?.status;

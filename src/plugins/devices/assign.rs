@@ -90,7 +90,8 @@ impl DevicePlugins {
 
     /// The container's limits that name devices.
     fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
-        let (offers, limits) = (self.offers(), container.resources.iter().flat_map(|it| it.limits.iter().flatten()));
+        let offers = self.offers();
+        let limits = container.resources.iter().flat_map(|it| it.limits.iter().flatten());
         let counts = limits.map(|(name, count)| (name, Amount::of(count).whole().try_into().unwrap_or(0)));
         counts
             .filter(|(name, count)| *count > 0 && offers.contains_key(*name))

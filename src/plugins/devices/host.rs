@@ -61,7 +61,8 @@ pub fn grant(ids: &[String]) -> Result<ContainerAllocateResponse> {
     for path in paths.collect::<BTreeSet<_>>() {
         let real = Path::new(path).canonicalize().with_context(|| format!("host device {path}"))?;
         ensure!(is_device(&real), "{path} is no longer a device");
-        let (container_path, host_path) = (path.to_owned(), real.to_string_lossy().into_owned());
+        let container_path = path.to_owned();
+        let host_path = real.to_string_lossy().into_owned();
         answer.devices.push(DeviceSpec { container_path, host_path, permissions: "rw".into() });
     }
     Ok(answer)

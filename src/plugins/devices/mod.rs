@@ -156,7 +156,8 @@ impl DevicePlugins {
         let follow = async {
             let mut lists = client.list_and_watch(Empty {}).await?;
             while let Some(list) = lists.next().await {
-                let (mut devices, mut seen) = (list?.devices, BTreeSet::new());
+                let mut devices = list?.devices;
+                let mut seen = BTreeSet::new();
                 devices.retain(|device| seen.insert(device.id.clone()));
                 self.edit(&resource, |offer| offer.devices = devices);
             }

@@ -188,7 +188,8 @@ mod tests {
 
     #[test]
     fn old_runs_are_removed_only_by_an_id_of_their_own() {
-        let (pod, now) = (pod("containers: [{name: a}]"), Instant::now());
+        let pod = pod("containers: [{name: a}]");
+        let now = Instant::now();
         let runs = [("a3", 3), ("a2", 2), ("a1", 1), ("", 0)].map(|(id, attempt)| {
             let state = State::Exited(Exit::unknown(None, now));
             Run { id: id.into(), name: "a".into(), attempt, state, ..Run::default() }

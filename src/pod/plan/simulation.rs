@@ -54,8 +54,11 @@ fn random_pod(random: &mut Rng) -> Pod {
 impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let (pod, seen, status, starts, kills) =
-            (random_pod(&mut random), Seen::default(), PodStatus::default(), HashMap::new(), HashMap::new());
+        let pod = random_pod(&mut random);
+        let seen = Seen::default();
+        let status = PodStatus::default();
+        let starts = HashMap::new();
+        let kills = HashMap::new();
         Self {
             random,
             pod,
@@ -163,7 +166,8 @@ impl World {
     fn start(&mut self, name: &str, attempt: u32, sandbox: &str) {
         let members = self.pod.members();
         let at = members.iter().position(|member| member.name() == name).unwrap();
-        let (member, starts) = (&members[at], self.starts.entry(name.to_owned()).or_default());
+        let member = &members[at];
+        let starts = self.starts.entry(name.to_owned()).or_default();
         assert!(!self.seen.runs.iter().any(|run| run.name == name && run.is_running()), "{name} runs twice at once");
         assert_eq!(attempt, *starts, "the restart count of {name}");
         let once = member.role == Role::Ephemeral
@@ -185,7 +189,8 @@ impl World {
             let backoff = Backoff::after(progress::wait(member, run, &self.seen), Duration::from_secs(20), self.now);
             self.seen.backoffs.insert(name.to_owned(), backoff);
         }
-        let (id, state) = (self.random.u64(..).to_string(), State::Running { since: Timestamp::UNIX_EPOCH });
+        let id = self.random.u64(..).to_string();
+        let state = State::Running { since: Timestamp::UNIX_EPOCH };
         self.seen.runs.insert(
             0,
             Run { id, name: name.to_owned(), sandbox: sandbox.to_owned(), attempt, state, ..Run::default() },
@@ -236,8 +241,11 @@ impl World {
     }
 
     fn publish(&mut self) {
-        let (before, clock) = (&self.status, Timestamp::UNIX_EPOCH);
-        let (pod, seen, now) = (&self.pod, &self.seen, self.now);
+        let before = &self.status;
+        let clock = Timestamp::UNIX_EPOCH;
+        let pod = &self.pod;
+        let seen = &self.seen;
+        let now = self.now;
         let after = status(&Inputs {
             pod,
             seen,
@@ -294,7 +302,8 @@ impl World {
 
 #[test]
 fn pods_keep_their_promises_through_random_lives() {
-    let (mut restarted, mut finished) = (0, 0);
+    let mut restarted = 0;
+    let mut finished = 0;
     for seed in 0..400 {
         println!("seed {seed}");
         let mut world = World::new(seed);

@@ -45,7 +45,8 @@ impl Planner<'_> {
     }
 
     fn start_containers(&mut self, sandbox: &str) {
-        let (members, seen) = (self.members, self.seen);
+        let members = self.members;
+        let seen = self.seen;
         let passed = progress::inits_passed(members, seen);
         let initialized = members.get(passed).is_none_or(|next| !matches!(next.role, Role::Init | Role::Sidecar));
         // Main containers start one at a time, so that a postStart hook holds up those after it.
@@ -64,7 +65,8 @@ impl Planner<'_> {
     }
 
     fn start(&mut self, member: &Member, sandbox: &str) -> bool {
-        let (seen, name) = (self.seen, member.name());
+        let seen = self.seen;
+        let name = member.name();
         let latest = seen.latest(name);
         let created = seen.runs.iter().find(|run| run.name == name && run.state == State::Created);
         if created.is_some_and(|run| !self.can_start(run)) || latest.is_some_and(|run| !self.may_follow(member, run)) {

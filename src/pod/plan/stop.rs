@@ -102,7 +102,8 @@ mod tests {
 
     #[test]
     fn a_failed_post_start_hook_stops_its_own_run_and_not_the_next() {
-        let (pod, now) = (pod("containers: [{name: a}]"), Instant::now());
+        let pod = pod("containers: [{name: a}]");
+        let now = Instant::now();
         let state = State::Running { since: jiff::Timestamp::UNIX_EPOCH };
         let mut seen = Seen {
             runs: vec![Run { id: "a0".into(), name: "a".into(), sandbox: "s".into(), state, ..Run::default() }],
@@ -111,7 +112,8 @@ mod tests {
         };
         let setback = Setback { reason: "PostStartHookError", message: String::new(), at: now, delay: Duration::ZERO };
         seen.setbacks.insert(Lane::Start("a".into()), setback);
-        let (why, deadline) = (StopReason::PostStartFailed, now + pod.grace());
+        let why = StopReason::PostStartFailed;
+        let deadline = now + pod.grace();
         assert_eq!(plan(&pod, &seen, now).verdicts, [Verdict::Condemn { id: "a0".into(), why, deadline }]);
         seen.busy.insert(Lane::Start("a".into()));
         assert!(plan(&pod, &seen, now).verdicts.is_empty());

@@ -64,7 +64,8 @@ mod tests {
 
     #[test]
     fn a_hold_lasts_longer_in_a_crowd_and_ends_with_news() {
-        let (crowd, now) = (Crowd::default(), Instant::now());
+        let crowd = Crowd::default();
+        let now = Instant::now();
         let mut hold = Hold::new(crowd.clone());
         assert_eq!(hold.until(true, now), Some(now + LEAST));
         assert_eq!(hold.until(true, now + LEAST), None);

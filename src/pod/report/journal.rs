@@ -47,7 +47,8 @@ impl Journal {
             if !standings.borrow().status.is_terminal() {
                 tokio::time::sleep(GATHER).await;
             }
-            let (wish, standing) = (wishes.borrow_and_update().clone(), standings.borrow_and_update().clone());
+            let wish = wishes.borrow_and_update().clone();
+            let standing = standings.borrow_and_update().clone();
             Box::pin(self.write(&wish, &standing)).await;
             drop((wish, standing));
             tokio::select! {

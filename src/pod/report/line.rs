@@ -51,7 +51,8 @@ mod tests {
     async fn a_later_eviction_waits_for_the_report_of_an_earlier_one() {
         let status = serde_json::from_str(r#"{"phase": "Failed", "reason": "Evicted"}"#).unwrap();
         let (_worker, evicted) = watch::channel(Standing { status: Arc::new(status), released: false, natural: false });
-        let (line, places) = (Line::default(), [Place::default(), Place::default()]);
+        let line = Line::default();
+        let places = [Place::default(), Place::default()];
         let mut standing = futures::future::join_all(places.iter().map(|it| it.stand(line.clone(), evicted.clone())));
         let mut turns = || {
             assert!((&mut standing).now_or_never().is_none());

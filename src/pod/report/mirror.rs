@@ -25,7 +25,8 @@ pub async fn keep(client: &api::Client, node: &Node, wish: &Wish) -> kube::Resul
 }
 
 async fn create(client: &api::Client, node: &Node, wish: &Wish) -> kube::Result<()> {
-    let (pod, mut facts) = (&wish.pod, node.facts());
+    let pod = &wish.pod;
+    let mut facts = node.facts();
     let Ok(node) = facts.wait_for(|facts| facts.uid.is_some()).await.map(|facts| facts.clone()) else { return Ok(()) };
     let mut annotations = pod.metadata.annotations.clone().unwrap_or_default();
     annotations.remove(MANIFEST);

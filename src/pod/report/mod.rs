@@ -73,10 +73,12 @@ impl<'a> Reporter<'a> {
         mut wishes: watch::Receiver<Wish>,
         mut standings: watch::Receiver<Standing>,
     ) {
-        let (mut hold, mut backoff) = (Hold::new(crowd), api::Backoff::default());
+        let mut hold = Hold::new(crowd);
+        let mut backoff = api::Backoff::default();
         let mut complained = false;
         loop {
-            let (wish, standing) = (wishes.borrow_and_update().clone(), standings.borrow_and_update().clone());
+            let wish = wishes.borrow_and_update().clone();
+            let standing = standings.borrow_and_update().clone();
             let held = hold.until(hold::is_passing(&wish.pod, &standing), Instant::now());
             let outcome = Box::pin(self.report(&wish, &standing, held.is_some(), place)).await;
             if standing.status.was_evicted() {
@@ -84,7 +86,8 @@ impl<'a> Reporter<'a> {
             }
             let retry = outcome.is_err();
             if let Err(error) = outcome {
-                let (pod, cause) = (wish.pod.title(), api::describe(&error));
+                let pod = wish.pod.title();
+                let cause = api::describe(&error);
                 // The transport logs a server that is away.
                 if api::status(&error).is_some() && !std::mem::replace(&mut complained, true) {
                     tracing::warn!(pod, cause, "the API server refuses a pod's status or mirror");

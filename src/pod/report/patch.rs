@@ -54,7 +54,8 @@ pub fn digest(status: &PodStatus) -> u64 {
 
 /// `earlier` are the statuses that the API server may have now. Lists that merge by key need orders to shed entries.
 pub fn patch(uid: &str, status: &PodStatus, earlier: &[Option<&PodStatus>]) -> Value {
-    let (mut part, earlier) = (own_part(status), earlier.iter().flatten());
+    let mut part = own_part(status);
+    let earlier = earlier.iter().flatten();
     let has =
         |status: &PodStatus, kind: &str| status.conditions.iter().flatten().any(|condition| condition.type_ == kind);
     if let Some(conditions) = part["conditions"].as_array_mut() {

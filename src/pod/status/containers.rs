@@ -18,9 +18,11 @@ pub fn shown_runs<'a>(member: &'a Member, seen: &'a Seen) -> impl Iterator<Item 
 }
 
 pub fn status(inputs: &Inputs, members: &[Member], member: &Member) -> ContainerStatus {
-    let (seen, container) = (inputs.seen, &*member.container);
+    let seen = inputs.seen;
+    let container = &*member.container;
     let mut runs = shown_runs(member, seen);
-    let (latest, earlier) = (runs.next(), runs.next());
+    let latest = runs.next();
+    let earlier = runs.next();
     let id = |run: &Run| (!run.id.is_empty()).then(|| format!("{}://{}", inputs.runtime_name, run.id));
     let ended = |run: Option<&Run>| run.and_then(|run| Some(terminated(run.exit()?, id(run)))).unwrap_or_default();
     let (state, last_state) = match latest.map(|run| (run, &run.state)) {
@@ -102,13 +104,15 @@ fn before_first_run(inputs: &Inputs, members: &[Member], member: &Member) -> Con
 
 /// Why a container that has exited waits. It shows as terminated when it will not run again, or does so at once.
 fn between_runs(inputs: &Inputs, member: &Member, run: &Run) -> Option<ContainerState> {
-    let (pod, seen) = (inputs.pod, inputs.seen);
+    let pod = inputs.pod;
+    let seen = inputs.seen;
     if !progress::runs_again(pod, member, run, seen) {
         return None;
     }
     let wait = progress::wait(member, run, seen);
     let backing_off = (!wait.is_zero()).then(|| {
-        let (name, whose) = (member.name(), pod.long_name());
+        let name = member.name();
+        let whose = pod.long_name();
         let message = format!("back-off {} restarting failed container={name} pod={whose}", go_duration(wait));
         waiting("CrashLoopBackOff", &message)
     });

@@ -26,7 +26,9 @@ fn stopped(runs: Vec<Run>, now: Instant) -> Seen {
 
 /// The phase, each container's state and restarts, and the conditions that hold.
 fn story(spec: &str, seen: &Seen, ending: Option<&Ending>, now: Instant) -> String {
-    let (pod, previous, clock) = (&pod(spec), &PodStatus::default(), Timestamp::UNIX_EPOCH);
+    let pod = &pod(spec);
+    let previous = &PodStatus::default();
+    let clock = Timestamp::UNIX_EPOCH;
     let status = status(&Inputs {
         pod,
         seen,
@@ -89,7 +91,8 @@ fn the_status_tells_upstreams_story() {
 
 #[test]
 fn an_evicted_pod_fails_once_it_has_stopped_however_its_containers_exit() {
-    let (now, spec) = (Instant::now(), "containers: [{name: a}]");
+    let now = Instant::now();
+    let spec = "containers: [{name: a}]";
     let ending = Ending { reason: "Evicted".into(), message: String::new(), grace: None, disruption: true };
     let stopping = Seen { end: Some(now), ..seen(vec![run("a", 0, Some(0), now)]) };
     assert_eq!(story(spec, &stopping, Some(&ending), now), "Running a=Ended/0 Initialized");
@@ -99,7 +102,9 @@ fn an_evicted_pod_fails_once_it_has_stopped_however_its_containers_exit() {
 
 #[test]
 fn a_failed_pull_shows_before_its_back_off() {
-    let (now, spec, mut seen) = (Instant::now(), "containers: [{name: a}]", seen(vec![]));
+    let now = Instant::now();
+    let spec = "containers: [{name: a}]";
+    let mut seen = seen(vec![]);
     seen.setbacks.insert(
         Lane::Start("a".into()),
         Setback { reason: "ErrImagePull", message: String::new(), at: now, delay: Duration::MAX },

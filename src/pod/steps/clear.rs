@@ -27,10 +27,12 @@ impl Job {
             self.call("remove_container", Duration::ZERO, unless_gone(self.with.cri.runtime.remove_container(request)))
                 .await?;
         }
-        let (config, prefix) = (self.with.config(), format!("{}.log", run.attempt));
+        let config = self.with.config();
+        let prefix = format!("{}.log", run.attempt);
         let logs = folders::logs(&config, &self.pod).join(&run.name);
         let message = folders::termination_message(&config, self.pod.uid(), &run.name, run.attempt);
-        let (pod, link) = (self.pod.clone(), folders::log_link(&self.pod, &run.name, &run.id));
+        let pod = self.pod.clone();
+        let link = folders::log_link(&self.pod, &run.name, &run.id);
         let lost = run.lost;
         blocking(move || {
             let files = std::fs::read_dir(logs).into_iter().flatten().flatten();
@@ -54,12 +56,14 @@ impl Job {
     }
 
     pub(super) async fn release(&self) -> Outcome {
-        let (with, uid) = (&self.with, self.pod.uid());
+        let with = &self.with;
+        let uid = self.pod.uid();
         let cgroup = async {
             let began = Instant::now();
             with.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;
             CGROUP_OPERATION.observe(&["destroy"], began.elapsed());
-            let (cpus, uid) = (with.cpus.clone(), uid.to_owned());
+            let cpus = with.cpus.clone();
+            let uid = uid.to_owned();
             blocking(move || {
                 cpus.retain(|holder| holder != uid);
                 Ok(())
@@ -77,7 +81,8 @@ impl Job {
         for sandbox in &self.sandboxes {
             self.remove_sandbox(sandbox.id.clone()).await?;
         }
-        let (config, pod) = (self.with.config(), self.pod.clone());
+        let config = self.with.config();
+        let pod = self.pod.clone();
         let removed = blocking(move || {
             volumes::remove_tree(&folders::logs(&config, &pod))?;
             folders::remove_dead_log_links(&config, Some(&pod));

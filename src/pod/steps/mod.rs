@@ -140,7 +140,8 @@ impl Job {
         extra: Duration,
         call: impl Future<Output = Result<T, Status>>,
     ) -> anyhow::Result<T> {
-        let (began, limit) = (Instant::now(), self.with.config().runtime_request_timeout + extra);
+        let began = Instant::now();
+        let limit = self.with.config().runtime_request_timeout + extra;
         let answer = tokio::time::timeout(limit, call).await;
         RUNTIME_OPERATIONS.count(&[name]);
         RUNTIME_DURATION.observe(&[name], began.elapsed());

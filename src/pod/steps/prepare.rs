@@ -19,7 +19,9 @@ const SANDBOX_FAILED: (&str, &str) = ("FailedCreatePodSandBox", "Failed to creat
 
 impl Job {
     pub(super) async fn prepare(&self) -> Outcome {
-        let (with, pod, config) = (&self.with, &self.pod, self.with.config());
+        let with = &self.with;
+        let pod = &self.pod;
+        let config = self.with.config();
         let admitted = async {
             with.devices.admit(pod).await.map_err(|message| Failure { reason: Failure::NOT_ADMITTED, message })
         };
@@ -27,9 +29,11 @@ impl Job {
         let handler = async { with.cluster.handler(pod).await.map_err(self.warn(SANDBOX_FAILED.0, SANDBOX_FAILED.1)) };
         let handler = self.unless_ending(handler).await?;
 
-        let (folder, uid, own_users) =
-            (folders::pod(&config, pod.uid()), pod.uid().to_owned(), pod.spec().host_users == Some(false));
-        let (all_pods, length) = (folders::all_pods(&config), config.ids_per_pod);
+        let folder = folders::pod(&config, pod.uid());
+        let uid = pod.uid().to_owned();
+        let own_users = pod.spec().host_users == Some(false);
+        let all_pods = folders::all_pods(&config);
+        let length = config.ids_per_pod;
         let ids = blocking(move || {
             let made = DirBuilder::new().recursive(true).mode(0o750).create(&folder);
             made.with_context(|| format!("cannot make {}", folder.display()))?;
@@ -66,7 +70,9 @@ impl Job {
     }
 
     pub(super) async fn create_sandbox(&self, attempt: u32) -> Outcome {
-        let (with, pod, placement) = (&self.with, &self.pod, self.placement());
+        let with = &self.with;
+        let pod = &self.pod;
+        let placement = self.placement();
         if !pod.on_host_network() {
             self.network_ready().await.map_err(self.warn("NetworkNotReady", "network is not ready: "))?;
         }

@@ -105,7 +105,9 @@ impl Job {
             tell(Kind::Warning, "Failed", "Error: ErrImagePull".to_owned());
             Failure { reason: "ErrImagePull", message: error.to_string() }
         })?;
-        let (took, waited, size) = (began.elapsed(), queued.elapsed(), image.size);
+        let took = began.elapsed();
+        let waited = queued.elapsed();
+        let size = image.size;
         let message = format!(
             "Successfully pulled image {name:?} in {took:.3?} ({waited:.3?} including waiting). Image size: {size} bytes."
         );
@@ -152,7 +154,8 @@ impl Job {
             wait = RAREST_REPORT.min(wait * 2);
             let PullProgress { done, total } = *reports.borrow();
             if total > 0 {
-                let (done, total) = (indicatif::HumanBytes(done), indicatif::HumanBytes(total));
+                let done = indicatif::HumanBytes(done);
+                let total = indicatif::HumanBytes(total);
                 let message = format!("Pulling image {name:?}: {done} of {total}");
                 self.with.events.container(&self.pod, container, Kind::Normal, "Pulling", message);
             }
@@ -160,7 +163,9 @@ impl Job {
     }
 
     async fn pull_secrets(&self) -> Vec<std::sync::Arc<k8s_openapi::api::core::v1::Secret>> {
-        let (objects, mut found, mut missing) = (self.objects(), Vec::new(), Vec::new());
+        let objects = self.objects();
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
         for name in self
             .pod
             .spec()

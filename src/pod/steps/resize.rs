@@ -51,7 +51,8 @@ impl Job {
 
     /// The pod's cgroup grows before its containers do, and shrinks after them.
     async fn apply(&self, sizes: &Sizes) -> anyhow::Result<()> {
-        let (with, began) = (&self.with, Instant::now());
+        let with = &self.with;
+        let began = Instant::now();
         for (id, wanted) in &sizes.containers {
             self.fits(id, wanted.memory_limit_in_bytes).await?;
         }

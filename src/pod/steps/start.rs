@@ -84,13 +84,14 @@ impl Job {
         pod_sandbox_id: String,
         pull: &mut Duration,
     ) -> Outcome<String> {
-        let (container, name) = (&*member.container, member.name());
+        let container = &*member.container;
+        let name = member.name();
         let sandbox_attempt = self.sandboxes.first().map_or(0, |sandbox| sandbox.attempt);
         let (sandbox, _) = translate::sandbox(&self.pod, sandbox_attempt, &self.placement(), &self.with.config())
             .map_err(self.fail(name, BAD_CONFIG))?;
         let configured = async {
-            let (wanted, policy) =
-                (container.image.as_deref().unwrap_or_default(), container.image_pull_policy.as_deref());
+            let wanted = container.image.as_deref().unwrap_or_default();
+            let policy = container.image_pull_policy.as_deref();
             let began = Instant::now();
             let image = self.image(name, wanted, policy, &sandbox).await?;
             *pull = began.elapsed();
@@ -119,8 +120,12 @@ impl Job {
         attempt: u32,
         image: &cri::Image,
     ) -> anyhow::Result<cri::ContainerConfig> {
-        let (with, pod, container) = (&self.with, &self.pod, &*member.container);
-        let (facts, placement, objects) = (with.facts(), self.placement(), self.objects());
+        let with = &self.with;
+        let pod = &self.pod;
+        let container = &*member.container;
+        let facts = with.facts();
+        let placement = self.placement();
+        let objects = self.objects();
         let volumes = self.holdings.volumes.as_ref().context("the pod's volumes are not set up")?;
         let target = member.target.map(|name| {
             let running = self.runs.iter().find(|run| run.name == name && run.is_running());
@@ -170,8 +175,11 @@ impl Job {
         attempt: u32,
         others: &[cri::Mount],
     ) -> anyhow::Result<Vec<cri::Mount>> {
-        let (pod, ips, config) = (self.pod.clone(), self.ips.clone(), self.with.config());
-        let (name, message_path) = (container.name.clone(), container.termination_message_path.clone());
+        let pod = self.pod.clone();
+        let ips = self.ips.clone();
+        let config = self.with.config();
+        let name = container.name.clone();
+        let message_path = container.termination_message_path.clone();
         let has_hosts = others.iter().any(|mount| Path::new(&mount.container_path) == Path::new("/etc/hosts"));
         blocking(move || {
             let logs = folders::logs(&config, &pod).join(&name);
@@ -203,6 +211,7 @@ fn share(file: &Path, text: &[u8], mode: u32, inside: &str) -> anyhow::Result<cr
             .and_then(|()| fs::set_permissions(file, Permissions::from_mode(mode)))
             .with_context(|| format!("cannot write {}", file.display()))?;
     }
-    let (container_path, host_path) = (inside.to_owned(), file.to_string_lossy().into_owned());
+    let container_path = inside.to_owned();
+    let host_path = file.to_string_lossy().into_owned();
     Ok(cri::Mount { container_path, host_path, selinux_relabel: true, ..Default::default() })
 }

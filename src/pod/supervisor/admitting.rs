@@ -82,7 +82,8 @@ impl Supervisor {
                 })?;
         }
         if self.with.cpus.is_static() {
-            let (cpus, asking) = (self.with.cpus.clone(), pod.clone());
+            let cpus = self.with.cpus.clone();
+            let asking = pod.clone();
             if let Ok(Err(why)) = tokio::task::spawn_blocking(move || cpus.assign(&asking)).await {
                 let message = format!("Allocate failed due to {why}, which is unexpected");
                 if new {
@@ -110,7 +111,8 @@ impl Supervisor {
     }
 
     fn preempt(&self, uid: &str) {
-        let (reason, message) = ("Preempting", "Preempted in order to admit critical pod");
+        let reason = "Preempting";
+        let message = "Preempted in order to admit critical pod";
         self.edit(uid, |wish| {
             self.with.events.pod(&wish.pod, Kind::Warning, reason, message);
             wish.ending =

@@ -98,7 +98,8 @@ impl Supervisor {
     pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut endings: Endings) {
         let (mut news, _listener) = changes::listen(self.with.cri.runtime.clone());
         self.leftovers = Leftovers::find(&self.with, self.unheard.contains(&Source::Run)).await;
-        let (mut facts, mut table) = (self.with.node.facts(), self.pods.changes());
+        let mut facts = self.with.node.facts();
+        let mut table = self.pods.changes();
         let mut host_ips = facts.borrow().ips.clone();
         loop {
             // A round looks at every pod, so it takes in all that has come meanwhile.
@@ -211,7 +212,8 @@ impl Supervisor {
     }
 
     fn add(&mut self, source: Source, wanted: Arc<Pod>, removed: bool) {
-        let (uid, pod) = (wanted.uid().to_owned(), resizing::as_last_granted(&wanted));
+        let uid = wanted.uid().to_owned();
+        let pod = resizing::as_last_granted(&wanted);
         let status = Arc::new(pod.status.clone().unwrap_or_default());
         let entry =
             Entry { pod: pod.clone(), status: status.clone(), mirror_uid: None, removed, history: Default::default() };
@@ -234,8 +236,11 @@ impl Supervisor {
         };
         self.slots.insert(uid.clone(), slot);
 
-        let (with, pods, client) = (self.with.clone(), self.pods.clone(), self.client.clone());
-        let (crowd, evictions) = (self.crowd.clone(), self.evictions.clone());
+        let with = self.with.clone();
+        let pods = self.pods.clone();
+        let client = self.client.clone();
+        let crowd = self.crowd.clone();
+        let evictions = self.evictions.clone();
         self.workers.spawn(async move {
             let reporter = client.map(|client| Reporter::new(client, with.node.clone(), &journal));
             let reporting = futures::future::OptionFuture::from(

@@ -67,7 +67,8 @@ impl Supervisor {
 
     fn weigh_resize(&mut self, uid: &str) {
         let Some(slot) = self.slots.get(uid) else { return };
-        let (wanted, claim) = (slot.wanted.clone(), Claim::of(&slot.wanted));
+        let wanted = slot.wanted.clone();
+        let claim = Claim::of(&slot.wanted);
         let verdict = if Arc::ptr_eq(&wanted, &slot.wish.borrow().pod) {
             Ok(())
         } else if self.with.cpus.is_static() && claim.qos == Qos::Guaranteed {

@@ -105,7 +105,8 @@ mod tests {
 
     #[test]
     fn servers_past_the_third_are_dropped_with_a_warning() {
-        let (pod, mut warnings) = (pod("dnsConfig: {nameservers: ['::1', '::2', '::3', '::4']}"), Vec::new());
+        let pod = pod("dnsConfig: {nameservers: ['::1', '::2', '::3', '::4']}");
+        let mut warnings = Vec::new();
         assert_eq!(
             resolver(&pod, &Config::default(), Some("nameserver ::2"), &mut warnings).servers,
             ["::2", "::1", "::3"]

@@ -109,7 +109,8 @@ pub fn container_security(
     target: Option<&str>,
     config: &Config,
 ) -> anyhow::Result<cri::LinuxContainerSecurityContext> {
-    let (shared, own) = (pod.security(), container.security_context.clone().unwrap_or_default());
+    let shared = pod.security();
+    let own = container.security_context.clone().unwrap_or_default();
     let chosen_user = own.run_as_user.or(shared.run_as_user);
     let user = chosen_user.or(image.uid.as_ref().map(|uid| uid.value)).or(image.username.is_empty().then_some(0));
     if own.run_as_non_root.or(shared.run_as_non_root) == Some(true) {

@@ -132,7 +132,8 @@ impl Worker {
     }
 
     fn suffer(&mut self, step: &Step, Failure { reason, message }: Failure) {
-        let (lane, now) = (step.lane(), Instant::now());
+        let lane = step.lane();
+        let now = Instant::now();
         let starting = matches!(step, Step::Prepare | Step::Mount | Step::CreateSandbox { .. });
         if self.seen.end.is_some() && (starting || reason == Failure::CANCELLED) {
             return;

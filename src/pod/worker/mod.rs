@@ -103,7 +103,8 @@ impl Worker {
         standing: watch::Sender<Standing>,
         findings: mpsc::UnboundedSender<(String, Finding)>,
     ) -> Self {
-        let (status, arrived) = (standing.borrow().status.clone(), Instant::now());
+        let status = standing.borrow().status.clone();
+        let arrived = Instant::now();
         // A start before the pod's creation was noted by a clock that was not set.
         let created = wish.pod.metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0);
         Self {
@@ -143,7 +144,8 @@ impl Worker {
         while !self.look().await {
             tokio::time::sleep(RETRY).await;
         }
-        let (pod, mut seen) = (self.pod(), std::mem::take(&mut self.seen));
+        let pod = self.pod();
+        let mut seen = std::mem::take(&mut self.seen);
         let logs = folders::logs(&self.with.config(), &pod);
         let recalled = tokio::task::spawn_blocking(move || {
             observe::recall_from_logs(&pod, &logs, &mut seen, Instant::now());
@@ -158,7 +160,8 @@ impl Worker {
     }
 
     async fn look(&mut self) -> bool {
-        let (began, node_ip) = (Instant::now(), self.with.facts().ips.first().copied());
+        let began = Instant::now();
+        let node_ip = self.with.facts().ips.first().copied();
         let looking = observe::observe(&*self.with.cri.runtime, &self.wish.pod, &mut self.seen, node_ip);
         let fault = match tokio::time::timeout(self.with.config().runtime_request_timeout, looking).await {
             Ok(outcome) => outcome.err().map(|status| status.message().to_owned()),
@@ -171,7 +174,8 @@ impl Worker {
     }
 
     fn take_wish(&mut self, wish: Wish) {
-        let (before, now) = (std::mem::replace(&mut self.wish, wish), Instant::now());
+        let before = std::mem::replace(&mut self.wish, wish);
+        let now = Instant::now();
         let pod = self.pod();
         if !Arc::ptr_eq(&before.pod, &pod) {
             if let Some(volumes) = &self.holdings.volumes {
@@ -224,7 +228,8 @@ impl Worker {
         if now < deadline {
             return Some(deadline);
         }
-        let (reason, message) = ("DeadlineExceeded", "Pod was active on the node longer than the specified deadline");
+        let reason = "DeadlineExceeded";
+        let message = "Pod was active on the node longer than the specified deadline";
         self.with.events.pod(&self.wish.pod, Kind::Normal, reason, message);
         self.end(Ending { reason: reason.into(), message: message.into(), grace: None, disruption: false }, now);
         None
@@ -232,7 +237,8 @@ impl Worker {
 
     /// Plans, starts the steps and publishes the status. Returns when to do so again.
     fn think(&mut self) -> Option<Instant> {
-        let (pod, now) = (self.pod(), Instant::now());
+        let pod = self.pod();
+        let now = Instant::now();
         let deadline = self.mind_deadline(now);
         if self.wish.gate == Gate::Shut && self.seen.end.is_none() {
             return deadline;
@@ -278,6 +284,7 @@ impl Worker {
 
 /// For a past moment that only the wall clock has noted. A clock that has been set back makes it the present.
 fn instant_of(moment: Timestamp) -> Instant {
-    let (now, age) = (Instant::now(), Timestamp::now().duration_since(moment).try_into().unwrap_or_default());
+    let now = Instant::now();
+    let age = Timestamp::now().duration_since(moment).try_into().unwrap_or_default();
     now.checked_sub(age).unwrap_or(now)
 }

@@ -12,7 +12,8 @@ use crate::spec::{PodExt, seconds};
 
 impl Worker {
     pub(super) fn tend_probers(&mut self) {
-        let (pod, seen) = (&self.wish.pod, &self.seen);
+        let pod = &self.wish.pod;
+        let seen = &self.seen;
         self.probers.retain(|id, _| seen.runs.iter().any(|run| run.id == *id && run.is_running()));
         for container in pod.containers() {
             let probes = [&container.startup_probe, &container.liveness_probe, &container.readiness_probe];
@@ -38,7 +39,8 @@ impl Worker {
     }
 
     pub(super) fn take_finding(&mut self, id: String, finding: Finding) {
-        let (pod, now) = (self.pod(), Instant::now());
+        let pod = self.pod();
+        let now = Instant::now();
         let Some(run) = self.seen.run_mut(&id).filter(|run| run.is_running()) else { return };
         let Some(container) = pod.containers().find(|container| container.name == run.name) else { return };
         let (why, probe) = match finding {

@@ -17,7 +17,10 @@ use crate::spec::{PodExt, StatusExt};
 
 impl Worker {
     pub(super) fn publish(&mut self, now: Instant) {
-        let (pod, previous, facts, clock) = (&self.wish.pod, self.status(), self.with.facts(), Timestamp::now());
+        let pod = &self.wish.pod;
+        let previous = self.status();
+        let facts = self.with.facts();
+        let clock = Timestamp::now();
         let published = self.wish.published().and_then(|pod| pod.status.as_ref());
         let status = match &self.refusal {
             Some(refusal) => status::refused(pod, &previous, refusal, clock),
@@ -72,7 +75,8 @@ impl Worker {
     }
 
     fn announce(&self, before: &PodStatus, after: &PodStatus) {
-        let (pod, events) = (&self.wish.pod, &self.with.events);
+        let pod = &self.wish.pod;
+        let events = &self.with.events;
         if before.phase != after.phase {
             tracing::info!(pod = pod.title(), phase = after.phase.as_deref(), "pod changed phase");
             if after.phase.as_deref() == Some("Running") {
@@ -80,7 +84,8 @@ impl Worker {
             }
         }
         for container in after.containers() {
-            let (name, old) = (&container.name, before.containers().find(|old| old.name == container.name));
+            let name = &container.name;
+            let old = before.containers().find(|old| old.name == container.name);
             match waiting(container).filter(|_| old.and_then(waiting) != waiting(container)) {
                 Some(("CrashLoopBackOff", _)) => {
                     let message = format!("Back-off restarting failed container {name} in pod {}", pod.long_name());

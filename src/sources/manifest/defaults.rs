@@ -26,7 +26,8 @@ pub fn apply(pod: &mut Pod) {
     spec.volumes.iter_mut().flatten().for_each(complete_volume);
 
     // A pod with limits of its own requests what its containers do, or else its limits.
-    let (summed, limits) = (resources::requests(pod), pod.spec().resources.as_ref().and_then(|own| own.limits.clone()));
+    let summed = resources::requests(pod);
+    let limits = pod.spec().resources.as_ref().and_then(|own| own.limits.clone());
     if let (Some(limits), Some(own)) = (limits, pod.spec.as_mut().and_then(|spec| spec.resources.as_mut())) {
         let requests = own.requests.get_or_insert_default();
         let of_containers =

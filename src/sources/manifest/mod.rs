@@ -219,7 +219,10 @@ fn key(metadata: &ObjectMeta) -> (String, Option<String>) {
 
 /// Of the objects that share a kind and a name, or pods a UID, keeps the first.
 pub fn first_of_each(mut contents: Contents, duplicate: impl Fn(&Pod)) -> Contents {
-    let (mut pods, mut uids, mut maps, mut secrets) = (HashSet::new(), HashSet::new(), HashSet::new(), HashSet::new());
+    let mut pods = HashSet::new();
+    let mut uids = HashSet::new();
+    let mut maps = HashSet::new();
+    let mut secrets = HashSet::new();
     let repeated =
         contents.pods.extract_if(.., |pod| !(pods.insert(key(&pod.metadata)) && uids.insert(pod.uid().to_owned())));
     repeated.for_each(|pod| duplicate(&pod));

@@ -141,7 +141,8 @@ pub fn identity(metadata: &ObjectMeta) -> Remarks {
 
 /// The faults of a defaulted pod, and warnings.
 pub fn check(pod: &Pod, standalone: bool) -> (Remarks, Remarks) {
-    let (mut rules, spec) = (Rules { standalone, ..Rules::default() }, pod.spec());
+    let mut rules = Rules { standalone, ..Rules::default() };
+    let spec = pod.spec();
     rules.require(!spec.containers.is_empty(), "spec", "containers", "must list at least one container");
     rules.require(
         spec.ephemeral_containers.iter().flatten().count() == 0,
@@ -180,7 +181,8 @@ pub fn check(pod: &Pod, standalone: bool) -> (Remarks, Remarks) {
         rules.require(names.insert(&volume.name), at, "name", &format!("{:?} is used twice", volume.name));
         check_volume(&mut rules, volume, at);
     }
-    let (volumes, mut names) = (names, HashSet::new());
+    let volumes = names;
+    let mut names = HashSet::new();
     for (list, containers) in
         [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)]
     {
@@ -209,7 +211,8 @@ fn naming(rules: &mut Rules, spec: &PodSpec) {
         "spec",
         "dnsPolicy",
     );
-    let (dns, at) = (spec.dns_config.clone().unwrap_or_default(), "spec.dnsConfig");
+    let dns = spec.dns_config.clone().unwrap_or_default();
+    let at = "spec.dnsConfig";
     let servers = dns.nameservers.unwrap_or_default();
     rules.require(
         spec.dns_policy.as_deref() != Some("None") || !servers.is_empty(),
@@ -225,7 +228,9 @@ fn naming(rules: &mut Rules, spec: &PodSpec) {
 }
 
 fn isolation(rules: &mut Rules, pod: &Pod) {
-    let (spec, security, at) = (pod.spec(), pod.security(), "spec.securityContext");
+    let security = pod.security();
+    let at = "spec.securityContext";
+    let spec = pod.spec();
     let of_host = [spec.host_network, spec.host_pid, spec.host_ipc].contains(&Some(true));
     rules.require(
         spec.host_users != Some(false) || !of_host,

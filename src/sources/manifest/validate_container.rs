@@ -38,7 +38,8 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
     }
     rules.resources(&container.resources, at);
     for (index, port) in container.ports.iter().flatten().enumerate() {
-        let (at, host_port) = (&format!("{at}.ports[{index}]"), port.host_port.unwrap_or(0));
+        let at = &format!("{at}.ports[{index}]");
+        let host_port = port.host_port.unwrap_or(0);
         rules.require((1..=65535).contains(&port.container_port), at, "containerPort", PORT);
         rules.require((0..=65535).contains(&host_port), at, "hostPort", PORT);
         rules.require(
@@ -110,7 +111,8 @@ fn mounts(rules: &mut Rules, container: &Container, volumes: &HashSet<&String>, 
     let privileged = container.security_context.as_ref().is_some_and(|security| security.privileged == Some(true));
     let mut paths = HashSet::new();
     for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
-        let (at, propagation) = (&format!("{at}.volumeMounts[{index}]"), mount.mount_propagation.as_deref());
+        let at = &format!("{at}.volumeMounts[{index}]");
+        let propagation = mount.mount_propagation.as_deref();
         rules.require(volumes.contains(&mount.name), at, "name", &format!("the pod has no volume {:?}", mount.name));
         rules.require(
             !mount.mount_path.is_empty() && paths.insert(&mount.mount_path),

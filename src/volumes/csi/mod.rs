@@ -68,7 +68,8 @@ impl Published {
             Some(saved) if was_ready => saved,
             saved => Terms::fetch(&site.volumes.server, &csi.driver).await.or_else(|error| saved.ok_or(error))?,
         };
-        let (is_inline, node) = (source.claim.is_none(), site.volumes.facts().name.to_string());
+        let is_inline = source.claim.is_none();
+        let node = site.volumes.facts().name.to_string();
         let mode = if is_inline { "Ephemeral" } else { "Persistent" };
         ensure!(
             terms.allows(mode),
@@ -94,7 +95,10 @@ impl Published {
             // Without a driver there is nothing to note, and the pod can be deleted without one.
             Driver::connect(&site.volumes.drivers, &csi.driver).await?;
         }
-        let (volumes, place, noted, saved) = (site.volumes.clone(), placement.clone(), note.clone(), terms.clone());
+        let volumes = site.volumes.clone();
+        let place = placement.clone();
+        let noted = note.clone();
+        let saved = terms.clone();
         let is_exclusive = source.access_modes.iter().any(|mode| mode == "ReadWriteOncePod");
         let alone = site.volumes.volume_locks.of(&note.unique_name());
         let alone = if is_exclusive && !was_ready { Some(alone.write_owned().await) } else { None };
@@ -111,7 +115,9 @@ impl Published {
 
     /// Waits until the volume is attached, and the controller knows not to detach it. Returns the publish context.
     async fn attachment(&self) -> Result<Strings> {
-        let (volumes, name, unique) = (&self.site.volumes, &self.note.attachment, self.note.unique_name());
+        let volumes = &self.site.volumes;
+        let name = &self.note.attachment;
+        let unique = self.note.unique_name();
         if name.is_empty() {
             return Ok(Strings::new());
         }
@@ -136,7 +142,8 @@ impl Published {
 
     async fn mount(self: Arc<Self>, attachment: Strings) -> Result<()> {
         let _alone = self.site.volumes.volume_locks.of(&self.note.unique_name()).write_owned().await;
-        let (driver, pod) = (Driver::connect(&self.site.volumes.drivers, &self.csi.driver).await?, self.site.pod());
+        let driver = Driver::connect(&self.site.volumes.drivers, &self.csi.driver).await?;
+        let pod = self.site.pod();
         let staging = self.staging(&driver);
         if !staging.is_empty() {
             let folder = self.placement.staging(&self.note);
@@ -183,15 +190,18 @@ impl Published {
 
 /// Unpublishes a volume, and unstages it if no other pod has it.
 pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement) -> Result<()> {
-    let (place, target) = (placement.clone(), placement.target());
+    let place = placement.clone();
+    let target = placement.target();
     let Some(note) = blocking(move || place.read()).await? else {
         return blocking(move || forget_unnoted(&placement)).await;
     };
     let _alone = volumes.volume_locks.of(&note.unique_name()).write_owned().await;
-    let (driver, volume_id) = (Driver::connect(&volumes.drivers, &note.driver_name).await?, note.volume_handle.clone());
+    let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
+    let volume_id = note.volume_handle.clone();
     let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
     undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await?;
-    let (place, noted) = (placement.clone(), note.clone());
+    let place = placement.clone();
+    let noted = note.clone();
     let is_last = blocking(move || {
         layout::remove_mount_point(&target)?;
         Ok(!place.is_shared(&noted)?)

@@ -105,7 +105,8 @@ impl Placement {
 
     /// Whether another pod has the same volume.
     pub fn is_shared(&self, note: &Note) -> Result<bool> {
-        let (own, unique) = (self.folder(), note.unique_name());
+        let own = self.folder();
+        let unique = note.unique_name();
         Ok(all_notes(&self.pod.root)?.iter().any(|(folder, other)| *folder != own && other.unique_name() == unique))
     }
 

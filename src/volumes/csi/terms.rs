@@ -73,7 +73,8 @@ impl Terms {
 
     /// The context for NodePublishVolume, and when its first token is due.
     pub async fn context(&self, site: &Site, source: &Source, csi: &Csi) -> Result<(Strings, Option<Instant>)> {
-        let (mut context, pod) = (csi.volume_attributes.clone(), site.pod());
+        let mut context = csi.volume_attributes.clone();
+        let pod = site.pod();
         let mut add = |key: &str, value: &str| context.insert(format!("csi.storage.k8s.io/{key}"), value.to_owned());
         if self.pod_info_on_mount {
             add("pod.name", pod.name());
@@ -82,7 +83,8 @@ impl Terms {
             add("serviceAccount.name", pod.spec().service_account_name.as_deref().unwrap_or_default());
             add("ephemeral", &source.claim.is_none().to_string());
         }
-        let (mut tokens, mut due) = (serde_json::Map::new(), None);
+        let mut tokens = serde_json::Map::new();
+        let mut due = None;
         for TokenRequest { audience, expiration_seconds } in &self.token_requests {
             let token = site.objects.token(audience, *expiration_seconds).await?;
             tokens.insert(audience.clone(), json!({"token": &*token.text, "expirationTimestamp": &*token.expires}));

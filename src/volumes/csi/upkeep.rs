@@ -39,7 +39,8 @@ fn expanded(claim: &Value, size: &Value) -> Value {
 impl Published {
     /// A node may not watch claims, so it looks every `syncFrequency` and when the pod's metadata changes.
     pub(super) async fn keep_up(self: Arc<Self>) {
-        let (mut pod, mut token_due) = (self.site.pod.subscribe(), None);
+        let mut pod = self.site.pod.subscribe();
+        let mut token_due = None;
         while self.terms.requires_republish || self.source.claim.is_some() {
             let next = Instant::now() + self.site.volumes.config().sync_frequency;
             tokio::select! {
@@ -65,7 +66,9 @@ impl Published {
     }
 
     pub(super) async fn expand_or_warn(&self, driver: &Driver) {
-        let (events, pod, name) = (&self.site.volumes.events, self.site.pod(), &self.source.name);
+        let events = &self.site.volumes.events;
+        let pod = self.site.pod();
+        let name = &self.source.name;
         let Some(claim) = self.source.claim.as_ref().filter(|_| driver.can(Ability::ExpandVolume)) else { return };
         let path = claim_path(pod.namespace(), claim);
         // With the API server away, no claim has grown that the node could know of.
@@ -85,7 +88,8 @@ impl Published {
 
     /// Grows the file system if the controller has grown the volume under it. Returns whether it did.
     async fn expand(&self, driver: &Driver, claim_path: &str, claim: &Value) -> Result<bool> {
-        let (server, current) = (&self.site.volumes.server, size(&claim["status"]["capacity"]));
+        let server = &self.site.volumes.server;
+        let current = size(&claim["status"]["capacity"]);
         if size(&claim["spec"]["resources"]["requests"]) <= current || self.source.read_only {
             return Ok(false);
         }

@@ -56,7 +56,8 @@ mod tests {
 
     #[test]
     fn lines_are_whole_however_they_were_read() {
-        let (mut out, mut pending) = (Vec::new(), Vec::new());
+        let mut out = Vec::new();
+        let mut pending = Vec::new();
         for read in ["on", "e\n\ntwo\r", "\nthr", "ee"] {
             lines(&mut out, "t ", &mut pending, read.as_bytes());
         }
@@ -71,7 +72,8 @@ mod tests {
             let spacing = [3, 500, 40_000][seed as usize % 3];
             let byte = |_| if random.u32(..spacing) == 0 { b'\n' } else { random.u8(14..) };
             let written: Vec<u8> = (0..70_000).map(byte).collect();
-            let (mut out, mut pending) = (Vec::new(), Vec::new());
+            let mut out = Vec::new();
+            let mut pending = Vec::new();
             written.chunks(random.usize(100..66_000)).for_each(|read| lines(&mut out, "", &mut pending, read));
             rest(&mut out, "", &mut pending);
             let mut recovered = Vec::<u8>::new();

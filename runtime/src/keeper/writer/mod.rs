@@ -114,7 +114,8 @@ impl Writer {
     /// Moves one read's worth of a stream, or with `last` all that is left of it.
     fn pump(&mut self, number: u64, stream: usize, last: bool) {
         let Some(feed) = self.feeds.get_mut(&number) else { return };
-        let (source, prefix) = (&mut feed.sources[stream], format::prefix(STREAMS[stream]));
+        let source = &mut feed.sources[stream];
+        let prefix = format::prefix(STREAMS[stream]);
         let mut buffer = [0; READ_SIZE];
         let mut write = |records: &mut Vec<u8>| {
             if let Some(Err(error)) = feed.log.as_mut().filter(|_| !records.is_empty()).map(|log| log.append(records)) {

@@ -88,7 +88,9 @@ impl Source {
 
     /// Gives the clients what they will take, and decides what to wait for next.
     pub fn deliver(&mut self) {
-        let (events, key, open) = (&*self.events, EventData::new_u64(self.key), self.output.is_some());
+        let events = &*self.events;
+        let key = EventData::new_u64(self.key);
+        let open = self.output.is_some();
         self.clients.retain_mut(|client| {
             if self.stalled {
                 let _ = epoll::delete(events, &client.pipe);

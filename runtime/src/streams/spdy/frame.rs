@@ -81,7 +81,9 @@ impl Decoder for Reader {
     fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Frame>> {
         if self.unfinished.is_none() {
             let Some(mut head) = input.get(..8) else { return Ok(None) };
-            let (word, last, length) = (head.get_u32(), head.get_u8() & FIN != 0, head.get_uint(3) as usize);
+            let word = head.get_u32();
+            let last = head.get_u8() & FIN != 0;
+            let length = head.get_uint(3) as usize;
             if word > ID_BITS {
                 if (word >> 16) as u16 != CONTROL || length > BLOCK_LIMIT {
                     return Err(invalid("a control frame is not of version 3, or is larger than the limit of 16 KiB"));

@@ -51,7 +51,8 @@ impl Inflater {
     }
 
     pub fn headers(&mut self, packed: &[u8]) -> io::Result<Headers> {
-        let (mut block, start) = (Vec::with_capacity(BLOCK_LIMIT + 1), self.0.total_in());
+        let mut block = Vec::with_capacity(BLOCK_LIMIT + 1);
+        let start = self.0.total_in();
         if let Err(error) = self.0.decompress_vec(packed, &mut block, FlushDecompress::Sync) {
             error.needs_dictionary().ok_or_else(|| invalid("a header block is not zlib data"))?;
             self.0.set_dictionary(&dictionary()).map_err(|_| invalid("a header block has an unknown dictionary"))?;

@@ -35,7 +35,8 @@ struct Open {
 
 pub async fn serve<F: Future<Output = ()>>(connection: Connection, work: impl FnOnce(Streams) -> F) {
     let (input, output) = tokio::io::split(connection);
-    let ((queue, queued), (opened, streams)) = (mpsc::channel(QUEUE), mpsc::channel(1));
+    let (queue, queued) = mpsc::channel(QUEUE);
+    let (opened, streams) = mpsc::channel(1);
     channel::drive(read(input, &queue, opened), write(output, queued), &queue, work(streams)).await;
 }
 
@@ -45,7 +46,8 @@ async fn read(
     opened: mpsc::Sender<(Headers, Channel)>,
 ) -> io::Result<()> {
     let mut frames = FramedRead::with_capacity(input, frame::Reader::new(), CHUNK);
-    let (mut streams, mut newest) = (HashMap::<u32, Open>::new(), 0);
+    let mut streams = HashMap::<u32, Open>::new();
+    let mut newest = 0;
     while let Some(frame) = frames.next().await {
         match frame? {
             Frame::Open { id, .. } if id <= newest => return Err(frame::invalid("a stream's number does not rise")),

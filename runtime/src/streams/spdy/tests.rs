@@ -32,7 +32,9 @@ pub fn frame(word: u32, last: bool, body: &[u8]) -> Vec<u8> {
 
 /// Feeds `wire` in pieces of random size, and joins the parts of each data frame.
 fn decode(mut wire: &[u8], random: &mut fastrand::Rng) -> io::Result<Vec<Frame>> {
-    let (mut reader, mut input, mut frames) = (Reader::new(), BytesMut::new(), Vec::new());
+    let mut reader = Reader::new();
+    let mut input = BytesMut::new();
+    let mut frames = Vec::new();
     while !wire.is_empty() {
         input.extend_from_slice(wire.split_off(..random.usize(1..40).min(wire.len())).unwrap());
         while let Some(next) = reader.decode(&mut input)? {
@@ -80,9 +82,11 @@ fn frames_are_the_same_however_the_bytes_are_cut() {
 
 #[test]
 fn damaged_frames_give_an_error_or_frames_and_nothing_worse() {
-    let (sound, mut outcomes) = (conversation(), [0, 0]);
+    let sound = conversation();
+    let mut outcomes = [0, 0];
     for seed in 0..5000 {
-        let (mut random, mut wire) = (fastrand::Rng::with_seed(seed), sound.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut wire = sound.clone();
         for _ in 0..random.usize(1..4) {
             wire[random.usize(..sound.len())] = if random.bool() { random.u8(..) } else { random.u8(..9) };
         }
@@ -99,7 +103,8 @@ fn headers_that_inflate_past_the_limit_are_refused() {
 
 #[test]
 fn replies_are_one_zlib_stream() {
-    let (mut writer, mut inflater) = (Writer::default(), headers::Inflater::new());
+    let mut writer = Writer::default();
+    let mut inflater = headers::Inflater::new();
     for id in [1, 3, 5] {
         let mut wire = BytesMut::new();
         writer.encode(Outgoing::Accept(id), &mut wire).unwrap();
