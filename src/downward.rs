@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, bail};
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceFieldSelector};
 
 use crate::resources;
 use crate::spec::{PodExt, lookup};
-use coracle_base::quantity::Amount;
 
 /// The value of a `fieldRef` into the pod's metadata or spec.
 pub fn field(pod: &Pod, path: &str) -> anyhow::Result<String> {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::{state_file, yaml};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
-
-use coracle_base::{state_file, yaml};
 
 pub const SETTINGS_FILE: &str = "/etc/coracle/config.yaml";
 const LAST_GOOD: &str = "/var/lib/coracle/last-good-settings.json";

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::Value;
 
 use super::schema::{Field, field, settings};
 use super::value::*;
-use coracle_base::quantity::Amount;
 
 type Map<T> = BTreeMap<String, T>;
 

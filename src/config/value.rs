@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::{Map, Value, json};
 
 use super::duration;
-use coracle_base::quantity::Amount;
 
 pub trait Setting: Sized {
     /// Whether the flag may stand without a value.

@@ -4,11 +4,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::yaml;
 use serde::Deserialize;
 use tracing::warn;
 
 use crate::config::{Config, duration};
-use coracle_base::yaml;
 
 const VERSIONS: [&str; 3] = ["v1", "v1beta1", "v1alpha1"];
 

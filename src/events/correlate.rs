@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use coracle_base::rate_limit::RateLimit;
 use jiff::Timestamp;
 
 use super::{Event, Kind};
-use coracle_base::rate_limit::RateLimit;
 
 /// An object may have this many events of a kind at once, and then one for each `REFILL`.
 const BURST: u32 = 25;

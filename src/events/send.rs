@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::rate_limit::RateLimit;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
@@ -10,7 +11,6 @@ use super::Event;
 use super::correlate::Series;
 use super::outbox::{Letter, Outbox};
 use crate::api;
-use coracle_base::rate_limit::RateLimit;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);

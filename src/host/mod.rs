@@ -13,11 +13,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures::FutureExt;
 
+use crate::config::{self, Config, Settings};
 pub use kernel::{check, undo};
 pub use logging::{configure_logging, init_logging, set_verbosity};
 pub use systemd::notify_ready;
-
-use crate::config::{self, Config, Settings};
 
 /// What a long-running node does to its host before any pod starts. It fails on a host that the configuration rules out.
 pub async fn prepare(live: &config::Live, config: &Arc<Config>, settings: &Settings) -> Result<()> {

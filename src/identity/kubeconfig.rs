@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use coracle_base::yaml;
 use serde_json::{Value, json};
 
 use super::pair::Pair;
 use super::store;
-use coracle_base::yaml;
 
 /// The `cluster` or the `user` of the current context.
 pub fn current(path: &Path, part: &str) -> Result<Value> {

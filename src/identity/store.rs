@@ -5,10 +5,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coracle_base::state_file;
 use tracing::warn;
 
 use super::pair::Pair;
-use coracle_base::state_file;
 
 #[derive(Clone)]
 pub struct Store {

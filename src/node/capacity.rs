@@ -1,11 +1,11 @@
 //! Capacity, and how much of it pods may have.
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::machine::Machine;
 use super::{Reported, Resources};
 use crate::config::{self, Config};
-use coracle_base::quantity::Amount;
 
 /// What `kubeReserved` and `systemReserved` keep back. `reservedSystemCPUs` replaces both for CPU.
 pub fn reserved(config: &Config, resource: &str) -> Amount {

@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use coracle_base::quantity::Amount;
 use coracle_proto::cri::{self, Cri};
 use k8s_openapi::api::core::v1::Taint;
 use tokio::sync::watch;
@@ -22,7 +23,6 @@ use tokio::sync::watch;
 pub use self::capacity::reserved;
 use crate::events::Recorder;
 use crate::{api, config};
-use coracle_base::quantity::Amount;
 
 pub type Resources = BTreeMap<String, Amount>;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::quantity::Amount;
 use coracle_proto::cri::{self, Cri};
 use serde_json::Value;
 use tokio::sync::watch;
@@ -12,7 +13,6 @@ use tracing::{info, warn};
 use super::machine::{self, Machine};
 use super::{Facts, Reported, addresses, capacity, status};
 use crate::config::{self, Config};
-use coracle_base::quantity::Amount;
 
 /// CRI has no event for a network that comes up, so a node that waits for one asks this often.
 const WHILE_UNREADY: Duration = Duration::from_secs(1);

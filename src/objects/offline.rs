@@ -9,11 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_base::state_file;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
-
-use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 /// How long the server gets to answer when the copy could answer in its place.

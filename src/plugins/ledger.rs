@@ -4,10 +4,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
+use coracle_base::state_file;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use coracle_base::state_file;
 
 pub struct Ledger<T>(Arc<Book<T>>);
 

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Context;
-use serde::{Deserialize, Serialize};
-
 use coracle_base::state_file;
+use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 const FILE: &str = "id-range.json";

@@ -130,8 +130,9 @@ impl Judge {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use coracle_base::quantity::Amount;
+
+    use super::*;
 
     fn thresholds(signal: Signal, level: i64) -> BTreeMap<String, Threshold> {
         [(signal.name().to_owned(), Threshold::Amount(Amount::from_whole(level)))].into()

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use coracle_base::quantity::Amount;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -17,7 +18,6 @@ use super::signals::Signal;
 use crate::pod::Ending;
 use crate::resources;
 use crate::spec::PodExt;
-use coracle_base::quantity::Amount;
 
 const STORAGE: &str = "ephemeral-storage";
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use coracle_base::quantity::Amount;
 use coracle_runtime::cgroups::{Name, Tree};
 
 use crate::node::machine;
 use crate::volumes::Figures;
-use coracle_base::quantity::Amount;
 
 /// In the order in which they are answered: memory cannot wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

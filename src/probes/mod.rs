@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use coracle_proto::cri::RuntimeService;
-pub use hooks::run_hook;
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+pub use hooks::run_hook;
 pub use schedule::{Finding, Prober};
 
 /// One running container.

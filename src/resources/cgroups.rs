@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
+use coracle_base::quantity::Amount;
 use coracle_runtime::cgroups::{Driver, Limits, Name, Tree};
 use k8s_openapi::api::core::v1::Pod;
 
@@ -14,7 +15,6 @@ use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
 use crate::config::Config;
 use crate::node::reserved;
 use crate::spec::PodExt;
-use coracle_base::quantity::Amount;
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
 

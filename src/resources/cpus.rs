@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use coracle_base::quantity::Amount;
+use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio::sync::watch;
 
 use super::demand::{Qos, request};
 use crate::config::{Config, cpu_list};
 use crate::spec::{PodExt, is_sidecar};
-use coracle_base::quantity::Amount;
-use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 const TOPOLOGY: &str = "/sys/devices/system/cpu";

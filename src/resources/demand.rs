@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::spec::{PodExt, is_sidecar};
-use coracle_base::quantity::Amount;
 
 type Totals = BTreeMap<String, Amount>;
 type List = Option<BTreeMap<String, Quantity>>;

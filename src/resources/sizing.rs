@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coracle_base::quantity::Amount;
 use coracle_proto::cri;
 use coracle_runtime::cgroups;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
@@ -9,7 +10,6 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use super::demand::{Qos, is_critical, limit, limits, request, requests};
 use crate::config::{Config, SwapBehavior};
 use crate::spec::{PodExt, is_sidecar};
-use coracle_base::quantity::Amount;
 
 pub const LEAST_SHARES: i64 = 2;
 const LEAST_QUOTA: i64 = 1000;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use coracle_base::state_file;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -16,7 +17,6 @@ use tokio::sync::watch;
 use super::offline::{FORMAT, OfflinePods};
 use crate::api;
 use crate::spec::PodExt;
-use coracle_base::state_file;
 
 /// How long a container waits for the first list of Services.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coracle_base::yaml;
 use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchMask};
 use tokio::time::Instant;
@@ -14,7 +15,6 @@ use tokio::time::Instant;
 use super::manifest::{self, Contents, Reader};
 use super::{MANIFEST, Outlet, Source};
 use crate::spec::PodExt;
-use coracle_base::yaml;
 
 /// The events of one save come within this time.
 const SETTLE: Duration = Duration::from_millis(20);

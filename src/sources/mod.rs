@@ -13,13 +13,13 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-pub use cluster::Cluster;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use tokio::sync::mpsc;
 
 use self::manifest::Contents;
 use crate::objects::Objects;
 use crate::spec::{PodExt, SOURCE};
+pub use cluster::Cluster;
 
 /// On a pod from a file: that file.
 pub const MANIFEST: &str = "coracle.io/manifest";

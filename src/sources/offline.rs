@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use k8s_openapi::api::core::v1::Pod;
-
 use coracle_base::state_file;
+use k8s_openapi::api::core::v1::Pod;
 
 pub const FORMAT: u32 = 1;
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use coracle_base::yaml;
 
 use super::manifest::{self, Contents, Reader, Reading};
 use super::{Outlet, Source};
 use crate::config::Config;
-use coracle_base::yaml;
 
 /// For a connection, and for each silence of the server.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -15,7 +15,6 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-
 use coracle_base::tree;
 
 const CURRENT: &str = "..data";

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coracle_base::tree;
 use futures::future::join_all;
 
 use super::csi::{self, Placement};
 use super::layout::{self, PodFolder};
 use super::{Shared, blocking, flex, mount};
-use coracle_base::tree;
 
 /// The kinds whose contents belong to the pod, and end with it.
 const DISPOSABLE: [&str; 5] = [

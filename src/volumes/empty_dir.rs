@@ -6,13 +6,13 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, Pod};
 
 use super::ownership::FsGroup;
 use super::{layout, mount};
 use crate::resources;
 use crate::spec::PodExt;
-use coracle_base::quantity::Amount;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Medium {

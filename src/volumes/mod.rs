@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+pub use coracle_base::tree::{Footprint, measure, remove_tree};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use tokio::sync::watch;
@@ -52,7 +53,6 @@ use crate::objects::{PodObjects, Server};
 use crate::plugins::Drivers;
 use crate::pod::Entry;
 use crate::spec::{PodExt, StatusExt};
-pub use coracle_base::tree::{Footprint, measure, remove_tree};
 
 #[derive(Clone)]
 pub struct Volumes(Arc<Shared>);

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use coracle_base::tree::{self, Mounts};
 use k8s_openapi::api::core::v1::Pod;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Stat};
 
 use super::mount;
-use coracle_base::tree::{self, Mounts};
 
 const FILE_BITS: u32 = 0o660;
 const FOLDER_BITS: u32 = 0o2770;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,6 @@ use super::pod::{Place, Ready, Site};
 use super::source::{Backing, Source};
 use super::usage::Meter;
 use super::{blocking, csi, flex, host_path, layout, local, mount};
-use coracle_base::state_file;
 
 const FORMAT: u32 = 1;
 

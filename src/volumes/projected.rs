@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_base::tree;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
@@ -24,7 +25,6 @@ use super::pod::{Ready, Site};
 use super::render::{Inputs, Projection};
 use super::usage::Meter;
 use crate::events::Kind;
-use coracle_base::tree;
 
 const RETRY: Duration = Duration::from_secs(20);
 

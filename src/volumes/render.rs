@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::quantity::Amount;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{
     ConfigMapProjection, DownwardAPIProjection, DownwardAPIVolumeFile, KeyToPath, Pod, SecretProjection,
@@ -15,7 +16,6 @@ use super::layout;
 use crate::downward;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
-use coracle_base::quantity::Amount;
 
 pub(super) struct Projection {
     /// The folder that upstream keeps this kind of volume in.

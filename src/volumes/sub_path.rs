@@ -9,11 +9,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::tree;
 use rustix::fs::{Mode, OFlags, ResolveFlags, fstat};
 use rustix::io::Errno;
 
 use super::mount;
-use coracle_base::tree;
 
 pub(super) fn validate(sub_path: &str) -> Result<()> {
     let path = Path::new(sub_path);

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_base::tree;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::pod::{Place, Ready};
 use super::{blocking, csi};
-use coracle_base::tree;
 
 /// How long a caller waits for a measurement, which goes on behind it.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coracle_base::quantity::Amount;
 use coracle_proto::plugins::device::{
     AllocateRequest, ContainerAllocateRequest, ContainerAllocateResponse, ContainerPreferredAllocationRequest, Device,
     DevicePlugin, PreStartContainerRequest, PreferredAllocationRequest,
@@ -15,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use super::{DevicePlugins, Provider, TIMEOUT, host, is_healthy};
 use crate::plugins::socket::call;
 use crate::spec::{PodExt, Role};
-use coracle_base::quantity::Amount;
 
 /// A pod's devices: by container, then by resource.
 pub type Holdings = BTreeMap<String, BTreeMap<String, Assignment>>;

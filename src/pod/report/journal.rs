@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::{Mutex, watch};
 
@@ -12,7 +13,6 @@ use crate::pod::folders;
 use crate::pod::wish::{Gate, Wish};
 use crate::sources::offline::{self, OfflinePods};
 use crate::spec::{PodExt, StatusExt};
-use coracle_base::state_file;
 
 /// Changes are gathered this long, which keeps the write off a pod's start path.
 const GATHER: Duration = Duration::from_millis(250);

@@ -8,10 +8,7 @@ mod patch;
 
 use std::sync::Arc;
 
-pub use hold::Crowd;
-pub use journal::Journal;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-pub use line::Line;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -21,6 +18,9 @@ use super::wish::{Gate, Wish};
 use crate::api;
 use crate::node::Node;
 use crate::spec::{PodExt, StatusExt};
+pub use hold::Crowd;
+pub use journal::Journal;
+pub use line::Line;
 
 /// Where a pod stands, by its worker's account.
 #[derive(Clone)]

@@ -8,7 +8,6 @@ mod tests;
 use std::net::IpAddr;
 use std::time::Instant;
 
-pub use conditions::OWN_CONDITIONS;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -18,6 +17,7 @@ use super::seen::{Run, Seen};
 use crate::admission::{PendingResize, Refusal};
 use crate::resources::Qos;
 use crate::spec::{PodExt, Role, StatusExt};
+pub use conditions::OWN_CONDITIONS;
 
 pub struct Inputs<'a> {
     pub pod: &'a Pod,

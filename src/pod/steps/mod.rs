@@ -14,8 +14,6 @@ use anyhow::anyhow;
 use coracle_proto::Status;
 use coracle_proto::cri::Cri;
 use k8s_openapi::api::core::v1::Pod;
-pub use pull::Puller;
-pub use resize::Sizes;
 use tokio_util::sync::CancellationToken;
 
 use super::plan::Step;
@@ -30,6 +28,8 @@ use crate::plugins::Devices;
 use crate::resources::{Cgroups, Cpus};
 use crate::sources::Cluster;
 use crate::volumes::{PodVolumes, Volumes};
+pub use pull::Puller;
+pub use resize::Sizes;
 
 /// The parts of the node that steps act through.
 pub struct Equipment {

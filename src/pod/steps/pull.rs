@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use coracle_base::rate_limit::RateLimit;
 use coracle_images::Reference;
 use coracle_proto::cri::{self, PullProgress};
 use tokio::sync::{Semaphore, watch};
@@ -13,7 +14,6 @@ use crate::credentials::Keyring;
 use crate::events::Kind;
 use crate::metrics::series::{RUNTIME_DURATION, RUNTIME_ERRORS, RUNTIME_OPERATIONS};
 use crate::spec::PodExt;
-use coracle_base::rate_limit::RateLimit;
 
 /// A pull's first report of progress comes after this long, and each later one after twice the last wait.
 const FIRST_REPORT: Duration = Duration::from_secs(5);

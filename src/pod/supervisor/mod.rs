@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
@@ -28,7 +29,6 @@ use crate::metrics::series;
 use crate::sources::offline::OfflinePods;
 use crate::sources::{Listing, Source, Update};
 use crate::spec::{MIRROR, PodExt, SEEN};
-use coracle_base::quantity::Amount;
 
 pub struct Supervisor {
     with: Arc<Equipment>,

@@ -9,15 +9,15 @@ mod security;
 
 use std::collections::BTreeMap;
 
-pub use container::container;
 use coracle_proto::cri::label;
-pub use env::{Surroundings, environment};
-pub use hosts::hosts_file;
 use k8s_openapi::api::core::v1::Pod;
-pub use sandbox::{Placement, sandbox};
-pub use security::{container_security, id_mapping};
 
 use crate::spec::PodExt;
+pub use container::container;
+pub use env::{Surroundings, environment};
+pub use hosts::hosts_file;
+pub use sandbox::{Placement, sandbox};
+pub use security::{container_security, id_mapping};
 
 // Annotations on a container, which tell of it when its pod's spec is gone.
 pub const HASH: &str = "io.kubernetes.container.hash";

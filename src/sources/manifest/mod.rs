@@ -9,6 +9,7 @@ mod validate_container;
 use std::collections::HashSet;
 use std::fmt;
 
+use coracle_base::yaml;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
@@ -16,7 +17,6 @@ use serde_json::Value;
 
 use super::Source;
 use crate::spec::{HASH, MIRROR, PodExt, SOURCE};
-use coracle_base::yaml;
 
 #[derive(Clone)]
 pub struct Reader {

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::path::{Component, Path};
 
+use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, ResourceRequirements, SeccompProfile, Volume};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
@@ -11,7 +12,6 @@ use serde_json::Value;
 use super::validate_container;
 use crate::resources;
 use crate::spec::PodExt;
-use coracle_base::quantity::Amount;
 
 /// Fields, with what there is to say of each.
 pub type Remarks = Vec<(String, String)>;

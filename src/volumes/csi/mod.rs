@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::state_file;
+use coracle_base::tree;
 use coracle_proto::plugins::csi::{
     Ability, Node, NodePublishVolumeRequest, NodeStageVolumeRequest, NodeUnpublishVolumeRequest,
     NodeUnstageVolumeRequest,
@@ -28,8 +30,6 @@ use super::source::{Csi, Source};
 use super::usage::Meter;
 use super::{Shared, blocking, layout, mount};
 use crate::objects::path;
-use coracle_base::state_file;
-use coracle_base::tree;
 
 const ATTACH_PATIENCE: Duration = Duration::from_secs(30);
 const TERMS_FORMAT: u32 = 1;

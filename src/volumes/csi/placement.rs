@@ -6,10 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coracle_base::state_file;
 use serde::{Deserialize, Serialize};
 
 use crate::volumes::layout::{self, CSI, PodFolder};
-use coracle_base::state_file;
 
 const NOTE: &str = "vol_data.json";
 

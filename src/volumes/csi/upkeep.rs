@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coracle_base::quantity::Amount;
 use coracle_proto::plugins::csi::{
     Ability, CapacityRange, Node, NodeExpandVolumeRequest, NodeGetVolumeStatsRequest, Unit,
 };
@@ -15,7 +16,6 @@ use crate::events::Kind;
 use crate::spec::PodExt;
 use crate::volumes::source::{claim_path, volume_path};
 use crate::volumes::usage::Figures;
-use coracle_base::quantity::Amount;
 
 const RESIZE_CONDITIONS: [&str; 4] =
     ["Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError"];
