@@ -1,28 +1,8 @@
-//! The kubelet and the command line. `wiring` joins the parts; `pod` is where a pod's life happens.
+//! The command line, and the wiring that builds each part of the node from its configuration.
 
-mod admission;
-mod api;
 mod cli;
-mod config;
-mod credentials;
-mod downward;
-mod events;
-mod footprint;
 mod host;
-mod identity;
-mod logs;
-mod metrics;
-mod node;
-mod objects;
-mod plugins;
-mod pod;
-mod pressure;
-mod probes;
-mod resources;
-mod server;
-mod sources;
-mod spec;
-mod volumes;
+mod settings;
 mod wiring;
 
 use std::process::ExitCode;

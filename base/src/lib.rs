@@ -1,6 +1,8 @@
 //! What all of coracle shares and no crate offers. It knows nothing of pods, images or containers but their ids.
 
 pub mod id;
+pub mod logging;
+pub mod metrics;
 pub mod mount;
 pub mod quantity;
 pub mod rate_limit;

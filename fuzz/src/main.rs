@@ -8,7 +8,7 @@ mod targets;
 
 #[path = "../../images/src/digest.rs"]
 mod digest;
-#[path = "../../src/config/duration.rs"]
+#[path = "../../kubelet/src/config/duration.rs"]
 mod duration;
 #[path = "../../images/src/layer/entries.rs"]
 mod entries;
@@ -22,11 +22,11 @@ mod headers;
 mod limits;
 #[path = "../../runtime/src/keeper/writer/format.rs"]
 mod log_format;
-#[path = "../../src/logs/line.rs"]
+#[path = "../../kubelet/src/logs/line.rs"]
 mod log_line;
 #[path = "../../images/src/manifest.rs"]
 mod manifest;
-#[path = "../../src/credentials/pattern.rs"]
+#[path = "../../kubelet/src/credentials/pattern.rs"]
 mod pattern;
 #[path = "../../images/src/platform.rs"]
 mod platform;

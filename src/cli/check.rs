@@ -6,12 +6,13 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use coracle_base::yaml;
+use coracle_kubelet::config::{self, Config, Flags};
+use coracle_kubelet::sources::Source;
+use coracle_kubelet::sources::manifest::Reader;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::config::{self, Config, Flags, Settings};
-use crate::sources::Source;
-use crate::sources::manifest::Reader;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {

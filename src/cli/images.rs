@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use coracle_images::{Exported, Image, Login, Options, Progress, Reference, Report, Store};
+use coracle_kubelet::config::{Config, Flags};
+use coracle_kubelet::credentials;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use super::local::{Format, Table};
 use super::print;
-use crate::config::{Config, Flags, Settings};
-use crate::credentials;
+use crate::settings::Settings;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -16,9 +16,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use coracle_kubelet::config::{self, Flags};
 
-use crate::config::{self, Flags};
-use crate::{footprint, host, wiring};
+use crate::host::footprint;
+use crate::wiring;
 
 /// A whole Kubernetes node in one binary. With no command it is the node, and takes the kubelet's flags.
 #[derive(Parser)]
@@ -83,7 +84,7 @@ pub fn main() -> ExitCode {
         return print_version();
     }
     let is_daemon = matches!(line.command, None | Some(Command::Runtime(_)));
-    host::init_logging(!is_daemon);
+    coracle_base::logging::init(!is_daemon);
     #[expect(deprecated, reason = "ring has no post-quantum key exchange; the provider that has is far larger")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let outcome = footprint::runtime().map_err(Into::into).and_then(|runtime| {

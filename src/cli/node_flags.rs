@@ -5,9 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Parser;
-
-use crate::config::Flags;
-use crate::server::LOCAL_SOCKET;
+use coracle_kubelet::config::Flags;
+use coracle_kubelet::server::LOCAL_SOCKET;
 
 /// What the packaged service starts with.
 const PACKAGED: &str = "/etc/coracle/kubelet.yaml";

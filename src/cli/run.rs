@@ -7,6 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coracle_base::yaml;
+use coracle_cluster::events::{Event, Kind};
+use coracle_kubelet::config::{Config, Flags};
+use coracle_kubelet::pod::{self, folders};
+use coracle_kubelet::pod_table::{Ending, Entry, Outcome};
+use coracle_kubelet::sources::Source;
+use coracle_kubelet::sources::manifest::{self, Contents, Reader, Reading};
+use coracle_kubelet::spec::{PodExt, StatusExt};
+use coracle_kubelet::{logs, volumes};
 use coracle_proto::cri::Cri;
 use coracle_runtime::cgroups::Driver;
 use coracle_runtime::{Options, Runtime};
@@ -15,14 +23,9 @@ use k8s_openapi::api::core::v1::ContainerStatus;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
-use crate::config::{Config, Flags, Settings};
-use crate::events::{Event, Kind};
-use crate::pod::{self, Ending, Entry, Outcome, folders};
-use crate::sources::Source;
-use crate::sources::manifest::{self, Contents, Reader, Reading};
-use crate::spec::{PodExt, StatusExt};
+use crate::settings::Settings;
+use crate::wiring;
 use crate::wiring::kubelet::{self, Kubelet};
-use crate::{logs, volumes, wiring};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -8,7 +8,7 @@ use coracle_runtime::{Options, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use crate::config::Settings;
+use crate::settings::Settings;
 use crate::wiring;
 
 #[derive(Debug, clap::Args)]

@@ -4,14 +4,13 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use coracle_kubelet::config::Config;
+use coracle_kubelet::node::machine::text;
 use rustix::fs::{AtFlags, CWD, statat};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, OpenTreeFlags, UnmountFlags, open_tree};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::{debug, warn};
-
-use crate::config::Config;
-use crate::node::machine::text;
 
 const SETTINGS: [(&str, &str); 6] = [
     ("vm.overcommit_memory", "1"),
@@ -22,20 +21,6 @@ const SETTINGS: [(&str, &str); 6] = [
     ("kernel.keys.root_maxbytes", "25000000"),
 ];
 const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
-
-pub fn check(config: &Config) -> Result<()> {
-    let swaps = text("/proc/swaps");
-    let swaps: Vec<_> = swaps.lines().skip(1).filter_map(|line| line.split_whitespace().next()).collect();
-    // A box that only runs manifests has no scheduler for swap to mislead, and many come with zram.
-    ensure!(
-        swaps.is_empty() || !config.fail_swap_on || config.kubeconfig.is_none(),
-        "swap is on ({}): turn it off, or set failSwapOn: false",
-        swaps.join(", ")
-    );
-    let v2 = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
-    ensure!(v2 || !config.fail_cgroup_v1, "this host uses cgroup v1, and failCgroupV1 is set");
-    Ok(())
-}
 
 pub fn tune(config: &Config) -> Result<()> {
     for (name, wanted) in SETTINGS {

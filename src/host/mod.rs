@@ -1,21 +1,19 @@
-//! The node as a process on its host: log, lock, kernel settings, systemd, reload and shutdown.
+//! The node as a process on its host: its threads and heap, lock, kernel settings, systemd and restarts.
 
+pub mod footprint;
 mod kernel;
 mod lock;
-mod logging;
-mod logind;
 mod restart;
-pub mod shutdown;
 mod systemd;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_kubelet::config::{self, Config};
 use futures::FutureExt;
 
-use crate::config::{self, Config, Settings};
-pub use kernel::{check, undo};
-pub use logging::{configure_logging, init_logging, set_verbosity};
+use crate::settings::Settings;
+pub use kernel::undo;
 pub use systemd::notify_ready;
 
 /// What a long-running node does to its host before any pod starts. It fails on a host that the configuration rules out.
@@ -23,7 +21,7 @@ pub async fn prepare(live: &config::Live, config: &Arc<Config>, settings: &Setti
     if let Some(path) = &config.lock_file {
         lock::hold(path, config.exit_on_lock_contention).await?;
     }
-    check(config)?;
+    config::check_host(config)?;
     kernel::tune(config)?;
     if config.make_iptables_util_chains {
         tokio::task::spawn_blocking(kernel::make_hint_chains);

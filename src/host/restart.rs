@@ -4,10 +4,11 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use coracle_kubelet::config::{self, Config};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tracing::{error, info};
 
-use crate::config::{self, Config, Settings};
+use crate::settings::Settings;
 
 /// The fields whose readers follow changes.
 const APPLIED_IN_PLACE: [&str; 8] = [
@@ -28,7 +29,7 @@ pub async fn on_change(mut live: config::Live, config: Arc<Config>, settings: Se
     };
     tokio::select! {
         Ok(_) = live.wait_for(needs_restart) => {}
-        Ok(()) = config::settings_changed(&settings) => {}
+        Ok(()) = crate::settings::changed(&settings) => {}
         else => return,
     }
     info!("restarting in place to apply the new configuration; containers go on");

@@ -4,22 +4,24 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_cluster::api;
+use coracle_cluster::events::Recorder;
+use coracle_kubelet::config::{self, CgroupDriver, Config};
+use coracle_kubelet::credentials::Keyring;
+use coracle_kubelet::node::Node;
+use coracle_kubelet::plugins::ExclusiveCpus;
+use coracle_kubelet::pod::{Equipment, Puller, Supervisor};
+use coracle_kubelet::pod_table::Pods;
+use coracle_kubelet::resources::{Cgroups, Cpus};
+use coracle_kubelet::sources::offline::OfflinePods;
+use coracle_kubelet::sources::{self, Cluster, Outlet, Source};
 use coracle_proto::cri::{self, Cri};
 use coracle_runtime::cgroups::Driver;
 use tokio::sync::mpsc;
 
 use super::STATE;
 use super::storage::{self, Storage};
-use crate::api;
-use crate::config::{self, CgroupDriver, Config, Settings};
-use crate::credentials::Keyring;
-use crate::events::Recorder;
-use crate::node::Node;
-use crate::plugins::ExclusiveCpus;
-use crate::pod::{Equipment, Pods, Puller, Supervisor};
-use crate::resources::{Cgroups, Cpus};
-use crate::sources::offline::OfflinePods;
-use crate::sources::{self, Cluster, Outlet, Source};
+use crate::settings::Settings;
 
 pub struct Kubelet {
     pub pods: Pods,

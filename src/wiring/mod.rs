@@ -1,5 +1,6 @@
 //! Where the parts of the node are built and joined.
 
+mod cluster;
 pub mod kubelet;
 pub mod node;
 pub mod runtime;

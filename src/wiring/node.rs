@@ -4,22 +4,24 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use coracle_kubelet::config::{self, Config, Flags};
+use coracle_kubelet::metrics::Metrics;
+use coracle_kubelet::pod_table::{Outcome, Pods};
+use coracle_kubelet::pressure::{Guard, Sensors};
+use coracle_kubelet::sources::files::{self, Folder};
+use coracle_kubelet::sources::manifest::{Contents, Reader};
+use coracle_kubelet::sources::{Source, url};
+use coracle_kubelet::spec::PodExt;
+use coracle_kubelet::{logs, server, shutdown};
 use coracle_proto::cri::Cri;
 use coracle_runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info};
 
 use super::kubelet::{self, Kubelet};
-use super::{runtime, storage};
-use crate::config::{self, Config, Flags, Settings};
-use crate::metrics::Metrics;
-use crate::pod::{Outcome, Pods};
-use crate::pressure::{Guard, Sensors};
-use crate::sources::files::{self, Folder};
-use crate::sources::manifest::{Contents, Reader};
-use crate::sources::{Source, url};
-use crate::spec::PodExt;
-use crate::{footprint, host, identity, logs, server};
+use super::{cluster, runtime, storage};
+use crate::host::{self, footprint};
+use crate::settings::Settings;
 
 /// Runs until a signal, which ends this process and no container.
 pub async fn run(flags: Flags) -> Result<ExitCode> {
@@ -57,7 +59,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         host::notify_ready();
     }
 
-    let client = identity::connect(&config)?;
+    let client = cluster::connect(&config)?;
     let manifests = [Some(Source::File), config.static_pod_url.as_ref().map(|_| Source::Http)];
     let kubelet =
         kubelet::start(&live, &settings, &cri, client.clone(), &manifests.into_iter().flatten().collect::<Vec<_>>())
@@ -75,7 +77,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     let volumes = storage.volumes.clone();
     Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, settings.evict_static_pods)
         .start(node.clone());
-    let certificate = identity::serving_certificate(&config, client.clone(), node.facts())?;
+    let certificate = cluster::serving_certificate(&config, client.clone(), &node)?;
     let metrics = Metrics::new(live.clone(), cri.clone(), node.clone(), pods.clone(), cgroups, storage.volumes.clone());
     let figures: server::Figures = Box::new(move |path, query| {
         let metrics = metrics.clone();
@@ -84,7 +86,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), events: events.clone(), figures }
         .start(client, certificate)
         .await?;
-    host::shutdown::watch(live.clone(), node, pods.clone());
+    shutdown::watch(live.clone(), node, pods.clone());
     tokio::spawn(footprint::trim_when_calm(pods.changes()));
     info!(node = config.node_name, version = config::KUBELET_VERSION, "the node has started");
     logs::rotate(live, cri).await;

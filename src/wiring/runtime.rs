@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use coracle_runtime::{Handler, Options, Runtime};
 
-use crate::config::Settings;
+use crate::settings::Settings;
 
 pub fn options(settings: &Settings, standalone: bool) -> Options {
     let handlers = settings.runtime_handlers.iter();

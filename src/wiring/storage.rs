@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_cluster::api;
+use coracle_cluster::events::Recorder;
+use coracle_kubelet::config::{self};
+use coracle_kubelet::node::Node;
+use coracle_kubelet::objects::Objects;
+use coracle_kubelet::plugins::{Devices, ExclusiveCpus};
+use coracle_kubelet::pod_table::Pods;
+use coracle_kubelet::volumes::Volumes;
 
 use super::STATE;
-use crate::api;
-use crate::config::{self, Settings};
-use crate::events::Recorder;
-use crate::node::Node;
-use crate::objects::Objects;
-use crate::plugins::{Devices, ExclusiveCpus};
-use crate::pod::Pods;
-use crate::volumes::Volumes;
+use crate::settings::Settings;
 
 #[derive(Clone)]
 pub struct Storage {

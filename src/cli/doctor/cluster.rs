@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use coracle_cluster::api::Login;
+use coracle_kubelet::config::Config;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::clock;
 use super::finding::Finding;
-use crate::api::Login;
-use crate::config::Config;
 
 const CHECK: &str = "API server";
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use coracle_kubelet::config::Config;
 use indicatif::HumanBytes;
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
 
 use super::finding::Finding;
-use crate::config::Config;
 use crate::wiring::STATE;
 
 const CHECK: &str = "disk";

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
+use coracle_kubelet::config::{CgroupDriver, Config};
+use coracle_kubelet::node::machine::{number, text};
 use coracle_runtime::cgroups::{Driver, Tree};
 use rustix::io::Errno;
 use rustix::mount::{FsOpenFlags, fsopen};
 
 use super::finding::Finding;
-use crate::config::{CgroupDriver, Config};
-use crate::host;
-use crate::node::machine::{number, text};
 
 /// For mount_setattr.
 const OLDEST: (u32, u32) = (5, 12);
@@ -29,7 +28,7 @@ pub fn examine(config: &Config) -> Vec<Finding> {
         ),
     });
     findings.extend(cgroups(config));
-    if let Err(cause) = host::check(config) {
+    if let Err(cause) = coracle_kubelet::config::check_host(config) {
         let mend = "The node will not start until the host or that field changes. `swapoff -a` lasts until a reboot.";
         findings.push(Finding::fault("host", format!("{cause:#}"), mend));
     }

@@ -10,11 +10,12 @@ mod network;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use coracle_kubelet::config::{Config, Flags};
 
 use self::finding::Finding;
 use super::local::Format;
 use super::node_flags::{NodeFlags, Origin, node_is_running};
-use crate::config::{Config, Flags, Settings};
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {

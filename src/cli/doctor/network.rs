@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
+use coracle_kubelet::config::{AuthorizationMode, Config};
 use coracle_net::{Error, Network};
 
 use super::finding::Finding;
-use crate::config::{AuthorizationMode, Config, Settings};
+use crate::settings::Settings;
 
 pub async fn examine(config: &Config, settings: &Settings, node_is_running: bool) -> Vec<Finding> {
     let mut findings = ports(config, node_is_running);

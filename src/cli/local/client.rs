@@ -4,14 +4,13 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use coracle_kubelet::server::LOCAL_SOCKET;
 use http::header::HOST;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::UnixStream;
-
-use crate::server::LOCAL_SOCKET;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 

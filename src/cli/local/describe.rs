@@ -1,13 +1,13 @@
 //! `coracle describe`.
 
 use anyhow::Result;
+use coracle_kubelet::spec::SOURCE;
 use serde_json::Value;
 
 use super::client::{self, PodName, items, text, title};
 use super::pods::summary;
 use super::table::{Format, Table, age};
 use crate::cli::print;
-use crate::spec::SOURCE;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_kubelet::config::duration;
 use http_body_util::BodyExt;
 
 use super::client::{self, ContainerName};
-use crate::config::duration;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -5,11 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use coracle_kubelet::config::Config;
+use coracle_kubelet::pod::folders;
+use coracle_kubelet::volumes::{self, remove_tree};
 
 use super::Failures;
-use crate::config::Config;
-use crate::pod::folders;
-use crate::volumes::{self, remove_tree};
 use crate::wiring::STATE;
 
 /// In the state folder, which may be a disk that holds other things too. The flags go last: a second try needs them.

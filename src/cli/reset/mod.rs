@@ -8,14 +8,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_kubelet::config::Config;
+use coracle_kubelet::resources;
 use coracle_runtime::cgroups::{Driver, Name, Tree};
 use coracle_runtime::{Options, Runtime};
 
 use super::node_flags::{NodeFlags, Origin, node_is_running};
 use super::print;
-use crate::config::{Config, Settings};
+use crate::host;
+use crate::settings::Settings;
 use crate::wiring::{self, STATE};
-use crate::{host, resources};
 
 const STOP_FIRST: &str = "stop it first, with `systemctl stop coracle` or `rc-service coracle stop`";
 

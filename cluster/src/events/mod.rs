@@ -1,0 +1,156 @@
+//! Events about pods and the node. Recording one never waits; a task sends them to the API server.
+
+mod correlate;
+mod outbox;
+mod send;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
+use tokio::sync::broadcast;
+
+use self::outbox::Outbox;
+
+/// Events that `coracle describe` can still show.
+const RECENT: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Normal,
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub field_path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub subject: Subject,
+    pub kind: Kind,
+    pub reason: String,
+    pub message: String,
+    pub at: Timestamp,
+}
+
+#[derive(Clone)]
+pub struct Recorder {
+    node: Arc<str>,
+    outbox: Option<Arc<Outbox>>,
+    recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
+    live: broadcast::Sender<Arc<Event>>,
+}
+
+impl Recorder {
+    /// With no client, events go only to the log and to [`Recorder::recent`]. A `per_second` of 0 is no limit.
+    pub fn new(client: Option<kube::Client>, node: &str, per_second: u32, burst: u32) -> Self {
+        let node: Arc<str> = node.into();
+        let outbox = client.map(|client| {
+            let outbox = Arc::<Outbox>::default();
+            tokio::spawn(send::run(client, node.clone(), outbox.clone(), per_second, burst));
+            outbox
+        });
+        Self { node, outbox, recent: Arc::default(), live: broadcast::Sender::new(64) }
+    }
+
+    /// The events from now on.
+    pub fn follow(&self) -> broadcast::Receiver<Arc<Event>> {
+        self.live.subscribe()
+    }
+
+    pub fn pod(&self, pod: &Pod, kind: Kind, reason: &str, message: impl Into<String>) {
+        self.record(subject(pod, String::new()), kind, reason, message.into());
+    }
+
+    pub fn container(&self, pod: &Pod, container: &str, kind: Kind, reason: &str, message: impl Into<String>) {
+        let spec = pod.spec.as_ref();
+        let mut inits = spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+        let mut ephemerals = spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
+        let list = if inits.any(|init| init.name == container) {
+            "initContainers"
+        } else if ephemerals.any(|ephemeral| ephemeral.name == container) {
+            "ephemeralContainers"
+        } else {
+            "containers"
+        };
+        self.record(subject(pod, format!("spec.{list}{{{container}}}")), kind, reason, message.into());
+    }
+
+    pub fn node(&self, kind: Kind, reason: &str, message: impl Into<String>) {
+        // kubectl finds a node's events by its name in place of its UID.
+        let name = self.node.to_string();
+        let uid = self.node.to_string();
+        let subject = Subject { kind: "Node".into(), namespace: String::new(), name, uid, field_path: String::new() };
+        self.record(subject, kind, reason, message.into());
+    }
+
+    /// The latest events about the object with this UID, oldest first.
+    pub fn recent(&self, uid: &str) -> Vec<Event> {
+        let recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.iter().filter(|event| event.subject.uid == uid).map(|event| Event::clone(event)).collect()
+    }
+
+    /// Drops what is remembered of a pod that is gone. Strewn over the heap, it would keep far more than its size in use.
+    pub fn forget(&self, uid: &str) {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner).retain(|event| event.subject.uid != uid);
+        self.outbox.iter().for_each(|outbox| outbox.forget(uid));
+    }
+
+    fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
+        let object = format!("{}/{}", subject.namespace, subject.name);
+        let object = object.trim_start_matches('/');
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        // A probe that fails for days is not to wear the disk that holds the log, and a follower shows events itself.
+        let repeated =
+            || recent.iter().any(|old| old.subject == subject && old.reason == reason && old.message == message);
+        if kind == Kind::Warning && self.live.receiver_count() == 0 && !repeated() {
+            tracing::warn!(object, reason, detail = message.as_str(), "event");
+        } else {
+            tracing::debug!(object, reason, detail = message.as_str(), "event");
+        }
+        let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
+        self.outbox.iter().for_each(|outbox| outbox.put(&event));
+        let _ = self.live.send(event.clone());
+        if recent.len() == RECENT {
+            recent.pop_front();
+        }
+        recent.push_back(event);
+    }
+}
+
+fn subject(pod: &Pod, field_path: String) -> Subject {
+    let namespace = pod.metadata.namespace.clone().unwrap_or_else(|| "default".into());
+    let name = pod.metadata.name.clone().unwrap_or_default();
+    let uid = pod.metadata.uid.clone().unwrap_or_default();
+    Subject { kind: "Pod".into(), namespace, name, uid, field_path }
+}
+
+#[cfg(test)]
+fn test_pod() -> Pod {
+    serde_json::from_str(r#"{"metadata": {"name": "web", "namespace": "shop", "uid": "u1"}}"#).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_events_of_a_pod_that_is_gone_are_forgotten() {
+        let events = Recorder::new(None, "edge", 0, 0);
+        let pod = crate::events::test_pod();
+        events.pod(&pod, Kind::Normal, "Started", "it runs");
+        events.node(Kind::Normal, "Starting", "it runs");
+        assert_eq!(events.recent(pod.uid()).len(), 1);
+        events.forget(pod.uid());
+        assert_eq!((events.recent(pod.uid()).len(), events.recent("edge").len()), (0, 1));
+    }
+}

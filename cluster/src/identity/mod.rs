@@ -1,0 +1,18 @@
+//! The node's two certificates: the one that it signs in with, and the one that it serves.
+//!
+//! `store` keeps them in upstream's files, and `request` gets new ones signed by the cluster.
+
+mod client;
+mod kubeconfig;
+mod pair;
+mod request;
+mod serving;
+mod store;
+
+pub use client::{ClientSettings, connect};
+pub use serving::{NodeNames, ServingSettings, serving_certificate};
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is much smaller than aws-lc")]
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

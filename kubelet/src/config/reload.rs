@@ -1,0 +1,100 @@
+//! Keeps the configuration equal to its files, and remembers the last good one.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coracle_base::state_file;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tracing::{error, info, warn};
+
+use super::{Changes, Config, Flags, Live, LogFormat, document, resolve, validate};
+
+const LAST_GOOD: &str = "/var/lib/coracle/last-good-config.json";
+const LAST_GOOD_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize, PartialEq)]
+struct LastGood {
+    file: Option<PathBuf>,
+    folder: Option<PathBuf>,
+    document: Value,
+}
+
+/// Loads the configuration, waiting while its file is missing, and follows it from then on.
+pub async fn watch(flags: Flags) -> Result<Live> {
+    let mut changes = Changes::new(flags.path("config"), flags.path("config-dir"))?;
+    if let Some(file) = flags.path("config").filter(|file| !file.exists()) {
+        info!("waiting for the configuration file {}; kubeadm init or join writes it", file.display());
+        while !file.exists() {
+            changes.next().await;
+        }
+    }
+    let (sender, live) = tokio::sync::watch::channel(Arc::new(blocking(&flags, first).await?));
+    tokio::spawn(async move {
+        loop {
+            changes.next().await;
+            match blocking(&flags, load).await {
+                Ok(config) if config.values == sender.borrow().values => {}
+                Ok(config) => {
+                    let changed: Vec<_> = config.differences(&sender.borrow()).map(|field| field.path).collect();
+                    info!("configuration reloaded: {}", changed.join(", "));
+                    sender.send_replace(Arc::new(config));
+                }
+                Err(cause) => error!("the new configuration is refused, and the last good one stays: {cause:#}"),
+            }
+        }
+    });
+    Ok(live)
+}
+
+async fn blocking(flags: &Flags, work: fn(&Flags) -> Result<Config>) -> Result<Config> {
+    let flags = flags.clone();
+    tokio::task::spawn_blocking(move || work(&flags)).await?
+}
+
+fn last_good(flags: &Flags) -> Option<Value> {
+    let saved: LastGood = state_file::load(Path::new(LAST_GOOD), LAST_GOOD_VERSION)?;
+    (saved.file == flags.path("config") && saved.folder == flags.path("config-dir")).then_some(saved.document)
+}
+
+fn first(flags: &Flags) -> Result<Config> {
+    load(flags).or_else(|cause| {
+        let Some(config) = last_good(flags).and_then(|saved| resolve::resolve(&saved, flags, &mut Vec::new()).ok())
+        else {
+            return Err(cause);
+        };
+        configure_logging(&config);
+        error!("the configuration is refused, and the last good one is used: {cause:#}");
+        Ok(config)
+    })
+}
+
+fn load(flags: &Flags) -> Result<Config> {
+    let file = flags.path("config");
+    let folder = flags.path("config-dir");
+    let mut warnings = Vec::new();
+    let document = document::read(flags, &mut warnings)?;
+    let config = resolve::resolve(&document, flags, &mut warnings).with_context(|| match &file {
+        Some(file) => format!("{} with its drop-ins and flags", file.display()),
+        None => "flags".to_owned(),
+    })?;
+    let saved = last_good(flags);
+    if let Some(before) = saved.as_ref().and_then(|saved| resolve::resolve(saved, flags, &mut Vec::new()).ok()) {
+        validate::can_replace(&config, &before)?;
+    }
+    configure_logging(&config);
+    warnings.iter().for_each(|warning| warn!("{warning}"));
+    if (file.is_some() || folder.is_some())
+        && saved.as_ref() != Some(&document)
+        && let Err(cause) =
+            state_file::save(Path::new(LAST_GOOD), LAST_GOOD_VERSION, &LastGood { file, folder, document })
+    {
+        warn!("cannot remember this configuration in {LAST_GOOD}: {cause:#}");
+    }
+    Ok(config)
+}
+
+fn configure_logging(config: &Config) {
+    coracle_base::logging::configure(config.log_format == LogFormat::Json, config.verbosity);
+}

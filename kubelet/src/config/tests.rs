@@ -1,0 +1,126 @@
+use std::time::Duration;
+
+use clap::{Args, FromArgMatches};
+
+use super::*;
+
+const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+
+/// Loads `files`, of which `main` is the configuration file and the rest are drop-ins.
+fn load(files: &[(&str, &str)], arguments: &str) -> Result<(Config, Vec<String>)> {
+    let folder = tempfile::tempdir()?;
+    let command = Flags::augment_args(clap::Command::new("kubelet").no_binary_name(true));
+    let mut flags = Flags::from_arg_matches(&command.try_get_matches_from(arguments.split_whitespace())?)?;
+    for (name, text) in files {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap())?;
+        std::fs::write(&path, format!("{HEAD}{text}"))?;
+        flags = match *name {
+            "main" => flags.with("config", path.to_str().unwrap()),
+            _ => flags.with("config-dir", folder.path().to_str().unwrap()),
+        };
+    }
+    Config::load(&flags)
+}
+
+#[test]
+fn every_default_is_json_of_its_type() {
+    for field in table::FIELDS {
+        assert_eq!(field.default().is_null(), field.default == "null", "{}", field.name());
+        assert_eq!((field.check)(&field.default()), Ok(()), "{}", field.name());
+    }
+}
+
+#[test]
+fn flags_beat_drop_ins_which_beat_the_file() {
+    let files = [
+        (
+            "main",
+            "maxPods: 10\nclusterDNS: [10.0.0.1, 10.0.0.2]\nkubeReserved: {cpu: 1, memory: 1Mi, pid: '5'}\nport: 1",
+        ),
+        (
+            "20.conf",
+            "maxPods: 30\nkubeReserved: {memory: 2Mi, pid: null}\nfeatureGates: {GracefulNodeShutdown: false, KubeletPSI: true}",
+        ),
+        ("10/deep.conf", "maxPods: 20\nclusterDNS: [10.0.0.3]\nevictionHard: {memory.available: 5%}"),
+        ("30.conf.bak", "maxPods: 40"),
+    ];
+    let (config, warnings) = load(&files, "--port 2 --feature_gates=KubeletPSI=false").unwrap();
+    assert_eq!((config.max_pods, config.port, config.cluster_dns.len()), (30, 2, 1));
+    assert_eq!(config.to_json()["kubeReserved"], json!({"cpu": 1, "memory": "2Mi"}));
+    assert_eq!((config.eviction_hard.len(), config.eviction_hard["memory.available"].of(200)), (5, 10));
+    assert_eq!((config.gate("GracefulNodeShutdown"), config.gate("KubeletPSI"), warnings), (false, false, vec![]));
+}
+
+#[test]
+fn only_a_configuration_file_closes_the_ports() {
+    let open = |config: Config| (config.anonymous_auth, config.token_webhook, config.read_only_port);
+    assert_eq!(open(load(&[("a.conf", "")], "").unwrap().0), (true, false, 10255));
+    assert_eq!(open(load(&[("main", "")], "").unwrap().0), (false, true, 0));
+}
+
+#[test]
+fn zero_in_a_file_is_the_default_unless_it_has_a_meaning() {
+    let text = "syncFrequency: 0s\nmaxPods: 0\nhealthzPort: 0\nresolvConf: ''\ncgroupDriver: ''\nmemorySwap: {}\n\
+                logging: {flushFrequency: 0, options: {json: {infoBufferSize: '0'}}}\ncpuManagerReconcilePeriod: 0s";
+    let (config, warnings) = load(&[("main", text)], "").unwrap();
+    assert_eq!((config.sync_frequency, config.max_pods, config.healthz_port), (Duration::from_secs(60), 110, 0));
+    assert_eq!((config.resolv_conf, warnings), (None, vec![]));
+}
+
+#[test]
+fn reads_the_flags_that_distributions_pass() {
+    let arguments = "--node-labels= --node-ip=10.0.0.1,fd00::1 --eviction-hard=memory.available<1Gi,nodefs.available<5% -v=4 \
+                     --register-with-taints=a=b:NoSchedule,c:NoExecute --fail-swap-on=false --runonce --oom-score-adj -5 \
+                     --manifest-url-header=A:b=c,A:d --hostname-override=Box --cluster-dns=10.0.0.2 --cluster-dns=10.0.0.3";
+    let (config, _) = load(&[], arguments).unwrap();
+    assert_eq!((config.node_ips.len(), config.eviction_hard.len(), config.cluster_dns.len()), (2, 2, 2));
+    assert_eq!((config.verbosity, config.oom_score_adj, config.fail_swap_on, config.run_once), (4, -5, false, true));
+    assert_eq!((config.register_with_taints[1].key.as_str(), config.node_name.as_str()), ("c", "box"));
+    assert_eq!(config.static_pod_url_header["A"], ["b=c", "d"]);
+    assert!(!config.to_json().to_string().contains("b=c"));
+}
+
+#[test]
+fn what_has_no_effect_is_named() {
+    let text = "maxPod: 3\nauthentication: {x509: {clientCaFile: a}}\ntopologyManagerPolicy: restricted";
+    let warnings = load(&[("main", text)], "--containerd=/x --feature-gates=Nope=true").unwrap().1.join("\n");
+    for name in ["maxPod", "authentication.x509.clientCaFile", "topologyManagerPolicy", "--containerd", "Nope"] {
+        assert!(warnings.contains(name), "{name} in {warnings}");
+    }
+}
+
+#[test]
+fn a_bad_value_is_refused_by_name() {
+    for (text, arguments, name) in [
+        ("maxPods: many", "", "main: maxPods"),
+        ("port: 70000", "", "port"),
+        ("authentication: yes", "", "authentication"),
+        ("evictionHard: {memory.availabel: 1Gi}", "", "memory.availabel"),
+        ("evictionSoft: {memory.available: 1Gi}", "", "evictionSoftGracePeriod"),
+        ("imageGCLowThresholdPercent: 90", "", "imageGCLowThresholdPercent"),
+        ("", "--sync-frequency=5", "--sync-frequency"),
+        ("", "--node-labels=node-role.kubernetes.io/master=", "node-role"),
+        ("", "--node-ip=10.0.0.1,10.0.0.2", "--node-ip"),
+    ] {
+        let message = format!("{:#}", load(&[("main", text)], arguments).unwrap_err());
+        assert!(message.contains(name), "{message}");
+    }
+}
+
+#[test]
+fn relative_paths_start_at_the_file() {
+    let path = load(&[("main", "staticPodPath: pods")], "").unwrap().0.static_pod_path.unwrap();
+    assert!(path.starts_with(std::env::temp_dir()) && path.ends_with("pods"), "{path:?}");
+}
+
+#[test]
+fn the_manual_lists_every_setting() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let (prose, tables) = page.split_at(page.find("\n### Honoured").unwrap());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return std::fs::write(path, format!("{prose}{}", reference())).unwrap();
+    }
+    assert!(tables == reference(), "docs/configuration.md is out of date: run this test with UPDATE_DOCS=1");
+}

@@ -1,0 +1,237 @@
+//! Dynamic resource allocation: has drivers prepare a pod's ResourceClaims, and undo that after the last pod.
+//!
+//! A claim is in the ledger before its drivers hear of it, and until they have all let go of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use coracle_proto::grpc;
+use coracle_proto::plugins::dra::{self, DraPlugin, DraPluginBeta};
+use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::ledger::Ledger;
+use super::registry::{DRA_V1, Drivers, Protocol};
+use super::socket::call;
+use crate::locks::Locks;
+use crate::objects::{Server, path};
+use crate::spec::PodExt;
+
+const FORMAT: u32 = 1;
+const TIMEOUT: Duration = Duration::from_secs(45);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Claim {
+    pub namespace: String,
+    pub name: String,
+    /// The devices that each driver has prepared.
+    pub drivers: BTreeMap<String, Vec<Prepared>>,
+    /// The pods that use it, each with its own names for it.
+    pods: BTreeMap<String, BTreeSet<String>>,
+    /// The boot in which all drivers prepared it; empty if they have not.
+    boot_id: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Prepared {
+    /// The claim's requests that it serves; empty for all.
+    requests: Vec<String>,
+    pub pool: String,
+    pub device: String,
+    pub cdi_devices: Vec<String>,
+}
+
+pub(super) struct Claims {
+    server: Server,
+    drivers: Drivers,
+    boot_id: String,
+    /// By the claim's UID.
+    ledger: Ledger<BTreeMap<String, Claim>>,
+    locks: Locks,
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+impl Claim {
+    fn is(&self, pod_uid: &str, name_in_pod: &str) -> bool {
+        self.pods.get(pod_uid).is_some_and(|names| names.contains(name_in_pod))
+    }
+
+    fn request(&self, uid: &str) -> dra::Claims {
+        dra::Claims {
+            claims: vec![dra::Claim { namespace: self.namespace.clone(), uid: uid.into(), name: self.name.clone() }],
+        }
+    }
+}
+
+impl Claims {
+    /// It blocks.
+    pub fn load(file: PathBuf, server: Server, drivers: Drivers, boot_id: String) -> Arc<Self> {
+        Arc::new(Self { server, drivers, boot_id, ledger: Ledger::load(file, FORMAT), locks: Locks::default() })
+    }
+
+    pub async fn prepare(self: &Arc<Self>, pod: &Pod) -> Result<()> {
+        for wanted in pod.spec().resource_claims.iter().flatten() {
+            let known = self.ledger.entries().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
+            let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
+            let Some((uid, claim)) = found else { continue };
+            let alone = self.locks.of(&uid).write_owned().await;
+            let mut book = self.ledger.entries().clone();
+            let entry = book.entry(uid.clone()).or_insert(claim);
+            entry.pods.entry(pod.uid().to_owned()).or_default().insert(wanted.name.clone());
+            self.ledger.entries().insert(uid.clone(), entry.clone());
+            let claims = self.clone();
+            let entry = entry.clone();
+            // The driver's answer is awaited and recorded even if the pod is deleted meanwhile.
+            let prepared = tokio::spawn(async move { (claims.prepare_claim(&uid, entry).await, alone).0 });
+            prepared.await?.with_context(|| format!("claim {}", wanted.name))?;
+        }
+        Ok(())
+    }
+
+    /// `None` if the control plane found that the pod needs no claim under this name.
+    async fn fetch(&self, pod: &Pod, wanted: &PodResourceClaim) -> Result<Option<(String, Claim)>> {
+        let generated = || {
+            let all = pod.status.as_ref()?.resource_claim_statuses.as_ref()?;
+            Some(all.iter().find(|status| status.name == wanted.name)?.resource_claim_name.clone())
+        };
+        let name = wanted.resource_claim_name.clone().map(Some).or_else(generated);
+        let Some(name) = name.with_context(|| format!("the ResourceClaim for {} is not created yet", wanted.name))?
+        else {
+            return Ok(None);
+        };
+        let found = self
+            .server
+            .get(&path("apis/resource.k8s.io/v1", &["namespaces", pod.namespace(), "resourceclaims", &name]))
+            .await;
+        let found = found
+            .and_then(|found| found.context("it does not exist"))
+            .with_context(|| format!("ResourceClaim {name}"))?;
+        let names_pod = |list| items(list).any(|other| other["uid"] == pod.uid());
+        let is_owned = wanted.resource_claim_name.is_some() || names_pod(&found["metadata"]["ownerReferences"]);
+        ensure!(is_owned, "ResourceClaim {name} was not created for this pod");
+        ensure!(names_pod(&found["status"]["reservedFor"]), "the pod is not allowed to use ResourceClaim {name}");
+        let results = items(&found["status"]["allocation"]["devices"]["results"]);
+        let drivers = results.filter_map(|result| Some((result["driver"].as_str()?.to_owned(), Vec::new()))).collect();
+        let uid = found["metadata"]["uid"].as_str().with_context(|| format!("ResourceClaim {name} has no UID"))?;
+        let claim = Claim { namespace: pod.namespace().to_owned(), name, drivers, ..Claim::default() };
+        // Without its drivers there is nothing to record, and the pod can be deleted without them.
+        for driver in claim.drivers.keys() {
+            self.connect(driver).await?;
+        }
+        Ok(Some((uid.to_owned(), claim)))
+    }
+
+    /// Also tells whether the driver speaks v1.
+    async fn connect(&self, name: &str) -> Result<(grpc::Client, bool)> {
+        let driver = self
+            .drivers
+            .find(Protocol::Dra, name)
+            .await
+            .with_context(|| format!("DRA driver {name} is not registered"))?;
+        Ok((grpc::Client::new(&driver.endpoint), driver.versions.iter().any(|version| version == DRA_V1)))
+    }
+
+    async fn prepare_claim(&self, uid: &str, mut claim: Claim) -> Result<()> {
+        self.ledger.save().await?;
+        if claim.boot_id == self.boot_id {
+            return Ok(());
+        }
+        let request = claim.request(uid);
+        for (driver, devices) in &mut claim.drivers {
+            let answer = match self.connect(driver).await? {
+                (client, true) => {
+                    call(driver, TIMEOUT, DraPlugin::node_prepare_resources(&client, request.clone())).await
+                }
+                (client, false) => {
+                    call(driver, TIMEOUT, DraPluginBeta::node_prepare_resources(&client, request.clone())).await
+                }
+            };
+            let answer =
+                answer?.claims.remove(uid).with_context(|| format!("{driver} left the claim out of its answer"))?;
+            ensure!(answer.error.is_empty(), "NodePrepareResources of {driver} failed: {}", answer.error);
+            let prepared = |it: dra::Device| Prepared {
+                requests: it.request_names,
+                pool: it.pool_name,
+                device: it.device_name,
+                cdi_devices: it.cdi_device_ids,
+            };
+            *devices = answer.devices.into_iter().map(prepared).collect();
+        }
+        claim.boot_id = self.boot_id.clone();
+        self.ledger.entries().insert(uid.to_owned(), claim);
+        self.ledger.save().await
+    }
+
+    /// The claims that a container names, each with only the devices that are meant for it.
+    pub fn held_by(&self, pod_uid: &str, container: &Container) -> Vec<Claim> {
+        let book = self.ledger.entries();
+        let narrowed = container.resources.iter().flat_map(|it| it.claims.iter().flatten()).filter_map(|wanted| {
+            let mut claim = book.values().find(|claim| claim.is(pod_uid, &wanted.name))?.clone();
+            if let Some(request) = wanted.request.as_deref().filter(|request| !request.is_empty()) {
+                // A subrequest is written `request/subrequest`.
+                let serves = |name: &String| name.split('/').next() == Some(request);
+                let is_meant = |device: &Prepared| device.requests.is_empty() || device.requests.iter().any(serves);
+                claim.drivers.values_mut().for_each(|devices| devices.retain(is_meant));
+            }
+            Some(claim)
+        });
+        narrowed.collect()
+    }
+
+    pub fn holders(&self) -> Vec<String> {
+        self.ledger.entries().values().flat_map(|claim| claim.pods.keys().cloned()).collect()
+    }
+
+    pub async fn release(self: &Arc<Self>, pod_uid: &str) -> Result<()> {
+        let held: Vec<String> = self
+            .ledger
+            .entries()
+            .iter()
+            .filter(|(_, it)| it.pods.contains_key(pod_uid))
+            .map(|(uid, _)| uid.clone())
+            .collect();
+        for uid in held {
+            let claims = self.clone();
+            let pod_uid = pod_uid.to_owned();
+            tokio::spawn(async move { claims.release_claim(&uid, &pod_uid).await }).await??;
+        }
+        Ok(())
+    }
+
+    async fn release_claim(&self, uid: &str, pod_uid: &str) -> Result<()> {
+        let _alone = self.locks.of(uid).write_owned().await;
+        let Some(mut claim) = self.ledger.entries().get(uid).cloned() else { return Ok(()) };
+        if claim.pods.keys().any(|other| other != pod_uid) {
+            claim.pods.remove(pod_uid);
+            self.ledger.entries().insert(uid.to_owned(), claim);
+            return self.ledger.save().await;
+        }
+        // From here on a new pod must have it prepared again, even after a crash.
+        claim.boot_id.clear();
+        self.ledger.entries().insert(uid.to_owned(), claim.clone());
+        self.ledger.save().await?;
+        for driver in claim.drivers.keys() {
+            let request = claim.request(uid);
+            let answer = match self.connect(driver).await? {
+                (client, true) => call(driver, TIMEOUT, DraPlugin::node_unprepare_resources(&client, request)).await,
+                (client, false) => {
+                    call(driver, TIMEOUT, DraPluginBeta::node_unprepare_resources(&client, request)).await
+                }
+            };
+            let answer =
+                answer?.claims.remove(uid).with_context(|| format!("{driver} left the claim out of its answer"))?;
+            ensure!(answer.error.is_empty(), "NodeUnprepareResources of {driver} failed: {}", answer.error);
+        }
+        self.ledger.entries().remove(uid);
+        self.ledger.save().await
+    }
+}

@@ -1,0 +1,179 @@
+//! Plugins, and the devices that they give to pods.
+//!
+//! - `registry` finds CSI and DRA drivers, and `announce` tells the cluster of them.
+//! - `devices` holds the device plugins and the host devices; `claims` is dynamic resource allocation.
+//! - `pod_resources` tells others who holds what.
+
+mod announce;
+mod claims;
+mod devices;
+mod ledger;
+mod pod_resources;
+mod registry;
+mod socket;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coracle_proto::cri;
+use coracle_proto::plugins::device::ContainerAllocateResponse;
+use k8s_openapi::api::core::v1::Pod;
+
+use self::claims::Claims;
+use self::devices::DevicePlugins;
+pub use self::devices::host::HostDevices;
+pub use self::pod_resources::ExclusiveCpus;
+use self::registry::Registrar;
+pub use self::registry::{Drivers, Protocol};
+use self::socket::FolderWatch;
+pub use self::socket::call;
+use crate::node::Node;
+use crate::objects::Server;
+use crate::pod_table::Pods;
+use crate::spec::PodExt;
+
+/// What a container gets with its devices.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grants {
+    pub envs: Vec<cri::KeyValue>,
+    pub mounts: Vec<cri::Mount>,
+    pub devices: Vec<cri::Device>,
+    pub cdi_devices: Vec<cri::CdiDevice>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Grants {
+    /// Where two plugins name the same thing, the first one's stands.
+    fn add(&mut self, answer: ContainerAllocateResponse) {
+        for (key, value) in answer.envs {
+            if self.envs.iter().all(|known| known.key != key) {
+                self.envs.push(cri::KeyValue { key, value });
+            }
+        }
+        for mount in answer.mounts {
+            if self.mounts.iter().all(|known| known.container_path != mount.container_path) {
+                let container_path = mount.container_path;
+                let host_path = mount.host_path;
+                let readonly = mount.read_only;
+                self.mounts.push(cri::Mount { container_path, host_path, readonly, ..cri::Mount::default() });
+            }
+        }
+        for device in answer.devices {
+            if self.devices.iter().all(|known| known.container_path != device.container_path) {
+                let container_path = device.container_path;
+                let host_path = device.host_path;
+                let permissions = device.permissions;
+                self.devices.push(cri::Device { container_path, host_path, permissions });
+            }
+        }
+        for (key, value) in answer.annotations {
+            self.annotations.entry(key).or_insert(value);
+        }
+        answer.cdi_devices.into_iter().for_each(|device| self.add_cdi(device.name));
+    }
+
+    fn add_cdi(&mut self, name: String) {
+        if self.cdi_devices.iter().all(|known| known.name != name) {
+            self.cdi_devices.push(cri::CdiDevice { name });
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Devices {
+    plugins: Arc<DevicePlugins>,
+    claims: Arc<Claims>,
+    drivers: Drivers,
+}
+
+fn refusal(cause: &str) -> String {
+    format!("Allocate failed due to {cause}, which is unexpected")
+}
+
+impl Devices {
+    /// Reads the assignments in `state`, and offers the host devices. It blocks, and needs a tokio runtime.
+    pub fn open(state: &Path, host: BTreeMap<String, HostDevices>, node: Node, server: Server) -> Result<Self> {
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("read the boot ID")?;
+        let boot_id = boot_id.trim().to_owned();
+        let drivers = Drivers::default();
+        let plugins = DevicePlugins::load(state.join("devices.json"), node, boot_id.clone());
+        plugins.offer_host_devices(host)?;
+        Ok(Self { plugins, claims: Claims::load(state.join("claims.json"), server, drivers.clone(), boot_id), drivers })
+    }
+
+    pub fn drivers(&self) -> Drivers {
+        self.drivers.clone()
+    }
+
+    /// Opens the plugins' sockets and folders. It blocks, and needs a tokio runtime.
+    pub fn serve(&self, root: &Path, pods: Pods, cpus: Arc<dyn ExclusiveCpus>) -> Result<()> {
+        let registrar = Registrar { drivers: self.drivers(), devices: self.plugins.clone() };
+        tokio::spawn(registrar.run(root.join("plugins_registry"), FolderWatch::new()?));
+        // Drivers' manifests mount this folder with the type Directory.
+        std::fs::create_dir_all(root.join("plugins"))
+            .with_context(|| format!("create plugins in {}", root.display()))?;
+        self.plugins.serve()?;
+        pod_resources::serve(&root.join("pod-resources/kubelet.sock"), self.clone(), pods, cpus)
+    }
+
+    /// Keeps the cluster told of this node's drivers.
+    pub fn announce(&self, server: Server, node: Node) {
+        tokio::spawn(announce::withdraw_slices(self.drivers(), server.clone(), node.facts().borrow().name.clone()));
+        tokio::spawn(announce::csi(self.drivers(), server, node));
+    }
+
+    /// Assigns the pod's devices. The error is the message of an `UnexpectedAdmissionError`.
+    pub async fn admit(&self, pod: &Pod) -> Result<(), String> {
+        let Err(error) = Box::pin(self.plugins.admit(pod)).await else { return Ok(()) };
+        self.plugins.release(pod.uid()).await;
+        Err(refusal(&format!("{error:#}")))
+    }
+
+    /// What [`Devices::admit`] would say to a pod that does not fit for lack of `resource`, if that is a device.
+    pub fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
+        self.plugins.shortage(pod, resource).as_deref().map(refusal)
+    }
+
+    /// Has the pod's ResourceClaims prepared, before its sandbox. An error means `FailedPrepareDynamicResources`.
+    pub async fn prepare(&self, pod: &Pod) -> Result<()> {
+        Box::pin(self.claims.prepare(pod)).await
+    }
+
+    /// Call it once for each start of the container.
+    pub async fn grants(&self, pod: &Pod, container: &str) -> Result<Grants> {
+        let mut grants = Grants::default();
+        let Some(container) = pod.containers().find(|candidate| candidate.name == container) else { return Ok(grants) };
+        Box::pin(self.plugins.for_start(pod, container)).await?.into_iter().for_each(|answer| grants.add(answer));
+        // It costs nothing if the claims are prepared, and mends a ledger that was lost under a running sandbox.
+        self.prepare(pod).await?;
+        let claimed =
+            self.claims.held_by(pod.uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
+        claimed.flatten().flat_map(|device| device.cdi_devices).for_each(|name| grants.add_cdi(name));
+        Ok(grants)
+    }
+
+    /// Frees what a pod held, once its containers have stopped. It fails while a DRA driver cannot let go.
+    pub async fn release(&self, uid: &str) -> Result<()> {
+        self.plugins.release(uid).await;
+        self.claims.release(uid).await
+    }
+
+    /// Frees, in the background, what is held by pods other than these.
+    pub fn retain(&self, uids: &BTreeSet<String>) {
+        let holders: BTreeSet<String> = self.plugins.holders().into_iter().chain(self.claims.holders()).collect();
+        for uid in holders.into_iter().filter(|uid| !uids.contains(uid)) {
+            let devices = self.clone();
+            tokio::spawn(async move {
+                let mut pause = Duration::from_secs(1);
+                while let Err(error) = devices.release(&uid).await {
+                    tracing::warn!("cannot free the claims of departed pod {uid}: {error:#}");
+                    tokio::time::sleep(pause).await;
+                    pause = (pause * 2).min(Duration::from_secs(120));
+                }
+            });
+        }
+    }
+}

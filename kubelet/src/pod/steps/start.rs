@@ -1,0 +1,217 @@
+//! From a container's spec to its running process.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use coracle_cluster::events::Kind;
+use coracle_proto::cri;
+use k8s_openapi::api::core::v1::Container;
+
+use super::{Done, Failure, Job, Outcome, because, blocking};
+use crate::pod::translate::{self, Surroundings};
+use crate::pod::{birth, folders};
+use crate::spec::{Member, PodExt};
+use crate::{probes, volumes};
+
+const BAD_CONFIG: &str = "CreateContainerConfigError";
+
+impl Job {
+    pub(super) async fn start(&self, name: &str, attempt: u32, sandbox: String, created: Option<String>) -> Outcome {
+        let members = self.pod.members();
+        let Some(member) = members.iter().find(|member| member.name() == name) else { return Ok(Done::Nothing) };
+        let mut pull = Duration::ZERO;
+        let id = match created {
+            Some(id) => id,
+            None => self.create(member, attempt, sandbox, &mut pull).await?,
+        };
+        let request = cri::StartContainerRequest { container_id: id.clone() };
+        let started =
+            self.call("start_container", Duration::ZERO, self.with.cri.runtime.start_container(request)).await;
+        started.map_err(self.fail(name, "RunContainerError"))?;
+        self.with.events.container(&self.pod, name, Kind::Normal, "Started", format!("Started container {name}"));
+        tracing::info!(pod = self.pod.title(), container = name, attempt, "container started");
+
+        let log = folders::logs(&self.with.config(), &self.pod).join(name).join(format!("{attempt}.log"));
+        let link = folders::log_link(&self.pod, name, &id);
+        let linked = blocking(move || {
+            let made = fs::create_dir_all(folders::LOG_LINKS).and_then(|()| std::os::unix::fs::symlink(log, &link));
+            made.with_context(|| format!("cannot make {}", link.display()))
+        });
+        if let Err(error) = linked.await {
+            tracing::warn!("log shippers will miss a container: {error:#}");
+        }
+
+        if let Some(hook) = member.container.lifecycle.as_ref().and_then(|hooks| hooks.post_start.as_ref()) {
+            let target = self.target(&member.container, id);
+            let hooked = async { probes::run_hook(&target, hook).await.map_err(because("PostStartHookError")) };
+            self.unless_ending(hooked).await.inspect_err(|failure| {
+                if failure.reason != Failure::CANCELLED {
+                    self.with.events.container(
+                        &self.pod,
+                        name,
+                        Kind::Warning,
+                        "FailedPostStartHook",
+                        "PostStartHook failed",
+                    );
+                }
+            })?;
+        }
+        Ok(Done::Started { pull })
+    }
+
+    /// Turns an error into a failure, and tells of it in an event about the container.
+    fn fail<'a>(&'a self, container: &'a str, reason: &'static str) -> impl Fn(anyhow::Error) -> Failure + 'a {
+        move |error| {
+            let failure = because(reason)(error);
+            self.with.events.container(
+                &self.pod,
+                container,
+                Kind::Warning,
+                "Failed",
+                format!("Error: {}", failure.message),
+            );
+            failure
+        }
+    }
+
+    async fn create(
+        &self,
+        member: &Member<'_>,
+        attempt: u32,
+        pod_sandbox_id: String,
+        pull: &mut Duration,
+    ) -> Outcome<String> {
+        let container = &*member.container;
+        let name = member.name();
+        let sandbox_attempt = self.sandboxes.first().map_or(0, |sandbox| sandbox.attempt);
+        let (sandbox, _) = translate::sandbox(&self.pod, sandbox_attempt, &self.placement(), &self.with.config())
+            .map_err(self.fail(name, BAD_CONFIG))?;
+        let configured = async {
+            let wanted = container.image.as_deref().unwrap_or_default();
+            let policy = container.image_pull_policy.as_deref();
+            let began = Instant::now();
+            let image = self.image(name, wanted, policy, &sandbox).await?;
+            *pull = began.elapsed();
+            let mut config = self.configure(member, attempt, &image).await.map_err(self.fail(name, BAD_CONFIG))?;
+            for spec in config.mounts.iter_mut().filter_map(|mount| mount.image.as_mut()) {
+                let sources = self.pod.spec().volumes.iter().flatten().filter_map(|volume| volume.image.as_ref());
+                let mut same = sources.filter(|source| source.reference.as_ref() == Some(&spec.image));
+                let policy = same.next().and_then(|source| source.pull_policy.as_deref());
+                spec.user_specified_image = spec.image.clone();
+                spec.image = self.image(name, &spec.image, policy, &sandbox).await?.id;
+            }
+            Ok(config)
+        };
+        let config = Some(self.unless_ending(configured).await?);
+        let request = cri::CreateContainerRequest { pod_sandbox_id, config, sandbox_config: Some(sandbox) };
+        let created =
+            self.call("create_container", Duration::ZERO, self.with.cri.runtime.create_container(request)).await;
+        let id = created.map_err(self.fail(name, "CreateContainerError"))?.container_id;
+        self.with.events.container(&self.pod, name, Kind::Normal, "Created", format!("Created container: {name}"));
+        Ok(id)
+    }
+
+    async fn configure(
+        &self,
+        member: &Member<'_>,
+        attempt: u32,
+        image: &cri::Image,
+    ) -> anyhow::Result<cri::ContainerConfig> {
+        let with = &self.with;
+        let pod = &self.pod;
+        let container = &*member.container;
+        let facts = with.facts();
+        let placement = self.placement();
+        let objects = self.objects();
+        let volumes = self.holdings.volumes.as_ref().context("the pod's volumes are not set up")?;
+        let target = member.target.map(|name| {
+            let running = self.runs.iter().find(|run| run.name == name && run.is_running());
+            running.map(|run| run.id.as_str()).with_context(|| format!("unable to find target container {name}"))
+        });
+        let mut security =
+            translate::container_security(pod, container, image, placement.ids, target.transpose()?, &with.config())?;
+        security.supplemental_groups.extend(volumes.extra_groups());
+
+        let around =
+            Surroundings { objects: &objects, node: &facts, pod_ips: &self.ips, links: with.cluster.links(pod).await? };
+        let mut env = translate::environment(pod, container, around).await?;
+        let grants = with.devices.grants(pod, &container.name).await?;
+        for cri::KeyValue { key, value } in grants.envs {
+            env.entry(key).or_insert(value);
+        }
+        let (mut mounts, devices) = volumes.mounts(container, &env).await?;
+        let can_recurse = facts.handlers.get(&placement.handler).is_some_and(|can| can.recursive_read_only_mounts);
+        for wanted in container.volume_mounts.iter().flatten() {
+            let recursive = volumes::recursive_read_only(wanted, can_recurse)?;
+            for mount in mounts.iter_mut().filter(|mount| mount.container_path == wanted.mount_path) {
+                mount.recursive_read_only = recursive;
+            }
+        }
+        mounts.extend(grants.mounts);
+        mounts.extend(self.own_files(container, attempt, &mounts).await?);
+        for mount in &mut mounts {
+            mount.uid_mappings = translate::id_mapping(placement.ids);
+            mount.gid_mappings = translate::id_mapping(placement.ids);
+        }
+
+        let mut config = translate::container(pod, container, attempt, &image.id, &env);
+        config.mounts = mounts;
+        config.devices = devices.into_iter().chain(grants.devices).collect();
+        config.cdi_devices = grants.cdi_devices;
+        config.annotations = grants.annotations.into_iter().chain(config.annotations).collect();
+        birth::note(&mut config.annotations, Instant::now());
+        let resources = Some(with.container_resources(pod, container));
+        config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });
+        Ok(config)
+    }
+
+    /// Makes the container's log folder, and the files that the node mounts into it.
+    async fn own_files(
+        &self,
+        container: &Container,
+        attempt: u32,
+        others: &[cri::Mount],
+    ) -> anyhow::Result<Vec<cri::Mount>> {
+        let pod = self.pod.clone();
+        let ips = self.ips.clone();
+        let config = self.with.config();
+        let name = container.name.clone();
+        let message_path = container.termination_message_path.clone();
+        let has_hosts = others.iter().any(|mount| Path::new(&mount.container_path) == Path::new("/etc/hosts"));
+        blocking(move || {
+            let logs = folders::logs(&config, &pod).join(&name);
+            fs::create_dir_all(&logs).with_context(|| format!("cannot make {}", logs.display()))?;
+            let mut mounts = Vec::new();
+            if !has_hosts && (pod.on_host_network() || !ips.is_empty()) {
+                let text = translate::hosts_file(&pod, &ips, &config.cluster_domain)?;
+                mounts.push(share(&folders::pod(&config, pod.uid()).join("etc-hosts"), &text, 0o644, "/etc/hosts")?);
+            }
+            if let Some(inside) = message_path.filter(|path| !path.is_empty()) {
+                mounts.push(share(
+                    &folders::termination_message(&config, pod.uid(), &name, attempt),
+                    b"",
+                    0o666,
+                    &inside,
+                )?);
+            }
+            Ok(mounts)
+        })
+        .await
+    }
+}
+
+/// Writes in place, since running containers have the file itself mounted.
+fn share(file: &Path, text: &[u8], mode: u32, inside: &str) -> anyhow::Result<cri::Mount> {
+    if !fs::read(file).is_ok_and(|present| present == text) {
+        (file.parent().map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| fs::write(file, text))
+            .and_then(|()| fs::set_permissions(file, Permissions::from_mode(mode)))
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    let container_path = inside.to_owned();
+    let host_path = file.to_string_lossy().into_owned();
+    Ok(cri::Mount { container_path, host_path, selinux_relabel: true, ..Default::default() })
+}

@@ -1,0 +1,114 @@
+//! The node's pods, as the rest of the node sees them.
+
+mod outcome;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use tokio::sync::{mpsc, watch};
+
+pub use self::outcome::Outcome;
+use crate::spec::{PodExt, StatusExt};
+
+/// One pod. It is listed from its arrival until nothing of it is left on the node.
+#[derive(Clone)]
+pub struct Entry {
+    /// The pod as it is run, with the resources that it was granted. Its own `status` is the API server's.
+    pub pod: Arc<Pod>,
+    /// The node's latest view, which the API server may not have yet.
+    pub status: Arc<PodStatus>,
+    /// The UID of a static pod's mirror.
+    pub mirror_uid: Option<String>,
+    /// The pod is no longer wanted by its source, and is being cleared away.
+    pub removed: bool,
+    pub history: History,
+}
+
+/// What a pod's status has no place for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    /// Why its volumes or its sandbox cannot be set up, once that has failed several times.
+    pub obstacle: Option<String>,
+    /// Where the time of its first start went.
+    pub timings: Vec<(String, Duration)>,
+}
+
+/// Why the node ends a pod of its own accord. The pod's phase becomes `Failed`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ending {
+    /// Such as `Evicted`.
+    pub reason: String,
+    pub message: String,
+    /// In place of the pod's own grace period, if it is shorter. Zero kills at once.
+    pub grace: Option<Duration>,
+    /// Whether the pod gets the condition `DisruptionTarget`.
+    pub disruption: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Table {
+    pub entries: BTreeMap<String, Entry>,
+    pub synced: bool,
+}
+
+#[derive(Clone)]
+pub struct Pods {
+    pub(crate) table: watch::Sender<Table>,
+    pub(crate) changes: watch::Sender<()>,
+    endings: mpsc::UnboundedSender<(String, Ending)>,
+}
+
+/// The other end of [`Pods::end`].
+pub struct Endings(pub(crate) mpsc::UnboundedReceiver<(String, Ending)>);
+
+impl Pods {
+    pub fn new() -> (Self, Endings) {
+        let (endings, requests) = mpsc::unbounded_channel();
+        (Self { table: watch::Sender::default(), changes: watch::Sender::default(), endings }, Endings(requests))
+    }
+
+    pub fn list(&self) -> Vec<Entry> {
+        self.table.borrow().entries.values().cloned().collect()
+    }
+
+    pub fn get(&self, uid: &str) -> Option<Entry> {
+        self.table.borrow().entries.get(uid).cloned()
+    }
+
+    /// The pod of this name; the newer one while its namesake is being cleared away.
+    pub fn find(&self, namespace: &str, name: &str) -> Option<Entry> {
+        let table = self.table.borrow();
+        let named =
+            table.entries.values().filter(|entry| entry.pod.name() == name && entry.pod.namespace() == namespace);
+        named.min_by_key(|entry| entry.removed).cloned()
+    }
+
+    /// Changes whenever a pod comes or goes, or its spec or status changes.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Returns once every source has listed its pods. Until then, a pod that is not listed may still be wanted.
+    pub async fn synced(&self) {
+        let _ = self.table.subscribe().wait_for(|table| table.synced).await;
+    }
+
+    /// Stops a pod for good, and returns once nothing of it runs.
+    pub async fn end(&self, uid: &str, ending: Ending) {
+        if self.endings.send((uid.to_owned(), ending)).is_ok() {
+            self.stopped(uid).await;
+        }
+    }
+
+    pub(crate) async fn stopped(&self, uid: &str) {
+        let stopped = |table: &Table| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
+        let _ = self.table.subscribe().wait_for(stopped).await;
+    }
+
+    pub(crate) fn edit(&self, edit: impl FnOnce(&mut Table)) {
+        self.table.send_modify(edit);
+        self.changes.send_replace(());
+    }
+}

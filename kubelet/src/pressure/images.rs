@@ -1,0 +1,195 @@
+//! Image garbage collection: by the disk's fullness, and by how long an image has gone unused.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coracle_cluster::events::Kind;
+use coracle_proto::cri;
+use futures::FutureExt;
+
+use super::Guard;
+use super::judge::SLOW_TICK;
+use super::signals::{Readings, Signal};
+use crate::spec::{PodExt, StatusExt};
+
+const PERIOD: Duration = Duration::from_secs(300);
+/// While the disk is above the high threshold, images soon come of age or fall out of use.
+const PERIOD_WHEN_FULL: Duration = Duration::from_secs(20);
+
+/// When each image was seen and used, since the node started.
+#[derive(Default)]
+pub struct History {
+    /// `None` until the first list of images.
+    records: Option<BTreeMap<String, Record>>,
+}
+
+#[derive(Clone, Copy)]
+struct Record {
+    first_seen: Instant,
+    /// Its age is unknown, and taken to be enough.
+    was_there_at_start: bool,
+    last_used: Option<Instant>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Unused {
+    id: String,
+    idle_for: Duration,
+}
+
+impl History {
+    /// The images that may go, least recently used first. `in_use` holds IDs and digests.
+    fn update(
+        &mut self,
+        images: Vec<cri::Image>,
+        in_use: &BTreeSet<String>,
+        min_age: Duration,
+        now: Instant,
+    ) -> Vec<Unused> {
+        let before = self.records.take();
+        let new = Record { first_seen: now, was_there_at_start: before.is_none(), last_used: None };
+        let records = self.records.insert(BTreeMap::new());
+        let mut unused = Vec::new();
+        for image in images {
+            let mut record = before.as_ref().and_then(|before| before.get(&image.id)).copied().unwrap_or(new);
+            if image.repo_digests.iter().chain([&image.id]).any(|name| in_use.contains(name)) {
+                record.last_used = Some(now);
+            } else if !image.pinned && (record.was_there_at_start || now - record.first_seen >= min_age) {
+                unused.push((record, image.id.clone()));
+            }
+            records.insert(image.id, record);
+        }
+        unused.sort_by_key(|(record, _)| (record.last_used, record.first_seen));
+        unused
+            .into_iter()
+            .map(|(it, id)| Unused { id, idle_for: now - it.last_used.unwrap_or(it.first_seen) })
+            .collect()
+    }
+}
+
+fn percent_used(readings: &Readings) -> Option<i64> {
+    let disk = readings.get(&Signal::ImageFs)?;
+    Some(100 - (i128::from(disk.available) * 100 / i128::from(disk.capacity)) as i64)
+}
+
+impl Guard {
+    /// The images of all containers, and those that pods name and have yet to start, or to start again.
+    async fn images_in_use(&self) -> Result<BTreeSet<String>> {
+        let containers = self.cri.runtime.list_containers(cri::ListContainersRequest::default()).await?.containers;
+        let mut in_use: BTreeSet<String> = containers.into_iter().flat_map(|it| [it.image_id, it.image_ref]).collect();
+        let mut names = BTreeSet::new();
+        for entry in self.pods.list().iter().filter(|entry| !entry.status.is_terminal()) {
+            names.extend(entry.pod.members().iter().filter_map(|member| member.container.image.clone()));
+            names.extend(
+                entry.pod.spec().volumes.iter().flatten().filter_map(|it| it.image.as_ref()?.reference.clone()),
+            );
+        }
+        for image in names {
+            let request =
+                cri::ImageStatusRequest { image: Some(cri::ImageSpec { image, ..Default::default() }), verbose: false };
+            // A name that is not valid stands for no image.
+            in_use.extend(self.cri.images.image_status(request).await.ok().and_then(|it| Some(it.image?.id)));
+        }
+        Ok(in_use)
+    }
+
+    /// Removes, least recently used first, the unused images that are `wanted` gone at their turn.
+    async fn remove_images(self: &Arc<Self>, wanted: impl Fn(&Unused, &Readings) -> bool) -> Result<()> {
+        let mut history = self.history.lock().await;
+        let images =
+            self.cri.images.list_images(cri::ListImagesRequest::default()).await.context("list images")?.images;
+        let in_use = self.images_in_use().await.context("list containers")?;
+        let mut readings = self.read().await;
+        for unused in history.update(images, &in_use, self.config.image_minimum_gc_age, Instant::now()) {
+            // Removals take time, in which a new pod may have come to need this image.
+            if wanted(&unused, &readings) && !self.images_in_use().await?.contains(&unused.id) {
+                let image = Some(cri::ImageSpec { image: unused.id.clone(), ..Default::default() });
+                match self.cri.images.remove_image(cri::RemoveImageRequest { image }).await {
+                    Ok(_) => {
+                        tracing::info!("image {} is removed, unused for {}s", unused.id, unused.idle_for.as_secs())
+                    }
+                    Err(status) => tracing::warn!("cannot remove image {}: {}", unused.id, status.message()),
+                }
+                readings = self.read().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn collect(self: &Arc<Self>, wanted: impl Fn(&Unused, &Readings) -> bool) {
+        match tokio::time::timeout(PERIOD, self.remove_images(wanted)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => self.events.node(Kind::Warning, "ImageGCFailed", format!("{error:#}")),
+            Err(_) => self.events.node(Kind::Warning, "ImageGCFailed", "the runtime did not answer in time"),
+        }
+    }
+
+    pub(super) async fn remove_images_while(self: &Arc<Self>, is_short: impl Fn(&Readings) -> bool) {
+        // With the API server away since the start, an image that no known pod names may still be needed.
+        if self.pods.synced().now_or_never().is_some() {
+            self.collect(|_, readings| is_short(readings)).await;
+        }
+    }
+
+    pub(super) fn is_image_disk_full(&self, readings: &Readings) -> bool {
+        let high = self.config.image_gc_high_threshold_percent;
+        high < 100 && percent_used(readings).is_some_and(|used| used >= high.into())
+    }
+
+    pub(super) async fn collect_images(self: Arc<Self>) {
+        let low = i64::from(self.config.image_gc_low_threshold_percent);
+        let max_age = self.config.image_maximum_gc_age;
+        let period = if max_age.is_zero() { PERIOD } else { (max_age / 2).clamp(Duration::from_secs(1), PERIOD) };
+        let is_above_low = |readings: &Readings| percent_used(readings).is_some_and(|used| used > low);
+        let mut has_warned = false;
+        let mut pod_changes = self.pods.changes();
+        loop {
+            pod_changes.mark_unchanged();
+            let was_full = self.is_image_disk_full(&self.read().await);
+            let is_old = |unused: &Unused| !max_age.is_zero() && unused.idle_for > max_age;
+            self.collect(|unused, readings| is_old(unused) || was_full && is_above_low(readings)).await;
+            let readings = self.read().await;
+            let is_full = self.is_image_disk_full(&readings);
+            if is_full && !has_warned {
+                let used = percent_used(&readings).unwrap_or_default();
+                let message = format!("The image file system is {used}% full, and no more images can be removed.");
+                self.events.node(Kind::Warning, "FreeDiskSpaceFailed", message);
+            }
+            has_warned = is_full;
+            // Images come and fall out of use with pods, and an image's age counts from the pass that first sees it.
+            let pods_changed = async {
+                let _ = pod_changes.changed().await;
+                tokio::time::sleep(SLOW_TICK).await;
+            };
+            tokio::select! {
+                () = pods_changed => {}
+                () = tokio::time::sleep(if is_full { period.min(PERIOD_WHEN_FULL) } else { period }) => {}
+                () = self.image_disk_filled.notified(), if !is_full => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_goes_first_and_used_pinned_or_new_images_never() {
+        let mut history = History::default();
+        let start = Instant::now();
+        let mut pass = |second, present: &str, used: &str| {
+            let image = |id: char| cri::Image { id: id.into(), pinned: id == 'p', ..Default::default() };
+            let images = present.chars().map(image).collect();
+            let used = used.chars().map(String::from).collect();
+            let unused = history.update(images, &used, Duration::from_secs(120), start + Duration::from_secs(second));
+            unused.into_iter().map(|it| format!("{}{} ", it.id, it.idle_for.as_secs())).collect::<String>()
+        };
+        assert_eq!(pass(0, "abcp", "ab"), "c0 ");
+        assert_eq!(pass(100, "abcpn", "a"), "c100 b100 ");
+        assert_eq!(pass(200, "abcpn", ""), "c200 b200 a100 ");
+        assert_eq!(pass(220, "abpn", "b"), "n120 a120 ");
+    }
+}

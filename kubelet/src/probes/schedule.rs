@@ -1,0 +1,157 @@
+//! When a running container's probes are tried, and what their answers add up to.
+
+use std::time::Duration;
+
+use coracle_cluster::events::{Kind, Recorder};
+use k8s_openapi::api::core::v1::Probe;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::Target;
+use super::check::{Answer, check};
+use crate::pod_table::Pods;
+use crate::series::{PROBE_DURATION, PROBES};
+use crate::spec::{PodExt, seconds};
+
+/// No failure counts before a container is this old. Upstream takes as long to notice that it runs, and manifests
+/// rely on that.
+const SETTLED: Duration = Duration::from_secs(1);
+/// Until then, readiness is tried at these ages, so that a quick container is Ready quickly.
+const EAGER_MS: [u64; 4] = [0, 50, 200, 500];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finding {
+    Started,
+    Ready(bool),
+    StartupFailed,
+    LivenessFailed,
+}
+
+pub struct Prober {
+    pub target: Target,
+    pub pod_uid: String,
+    pub pods: Pods,
+    pub events: Recorder,
+    pub findings: mpsc::UnboundedSender<(String, Finding)>,
+    /// When the container started.
+    pub began: Instant,
+    /// Cancelled once the pod is ending, when only readiness still matters.
+    pub ending: CancellationToken,
+}
+
+impl Prober {
+    /// Runs until it is dropped. `started` and `ready` are what was last known.
+    pub async fn run(self, started: bool, ready: bool) {
+        let container = &self.target.container;
+        if let Some(probe) = container.startup_probe.as_ref().filter(|_| !started) {
+            let mut tries = Tries::new(probe, self.began, SETTLED);
+            match self.ending.run_until_cancelled(self.next_change("Startup", &mut tries, None)).await {
+                Some(true) => self.tell(Finding::Started),
+                Some(false) => return self.tell(Finding::StartupFailed),
+                None => return,
+            }
+        }
+        let liveness = async {
+            let probe = container.liveness_probe.as_ref()?;
+            let mut tries = Tries::new(probe, self.began, period(probe));
+            self.ending.run_until_cancelled(self.next_change("Liveness", &mut tries, Some(true))).await?;
+            self.tell(Finding::LivenessFailed);
+            Some(())
+        };
+        let readiness = async {
+            if let Some(probe) = &container.readiness_probe {
+                self.follow_readiness(probe, ready).await;
+            }
+        };
+        tokio::join!(liveness, readiness);
+    }
+
+    async fn follow_readiness(&self, probe: &Probe, mut ready: bool) {
+        let ages = EAGER_MS.map(Duration::from_millis).into_iter().filter(|age| *age >= initial_delay(probe));
+        for age in ages.filter(|_| probe.success_threshold.unwrap_or(1) <= 1) {
+            if ready || self.began.elapsed() >= SETTLED {
+                break;
+            }
+            sleep_until(self.began + age).await;
+            let began = Instant::now();
+            let answer = check(&self.target, probe).await;
+            ready = matches!(answer, Ok(Answer::Passed | Answer::Doubtful(_)));
+            if ready {
+                self.record("Readiness", answer, began);
+                self.tell(Finding::Ready(true));
+            }
+        }
+        let mut tries = Tries::new(probe, self.began, if ready { period(probe) } else { SETTLED });
+        loop {
+            ready = self.next_change("Readiness", &mut tries, Some(ready)).await;
+            self.tell(Finding::Ready(ready));
+        }
+    }
+
+    /// Probes until enough answers in a row agree on something other than `known`.
+    async fn next_change(&self, kind: &str, tries: &mut Tries<'_>, known: Option<bool>) -> bool {
+        let mut last = false;
+        let mut in_a_row = 0_i32;
+        loop {
+            tries.clock.tick().await;
+            let began = Instant::now();
+            let Some(passed) = self.record(kind, check(&self.target, tries.probe).await, began) else { continue };
+            (last, in_a_row) = (passed, if passed == last { in_a_row.saturating_add(1) } else { 1 });
+            let needed = if passed {
+                tries.probe.success_threshold.unwrap_or(1)
+            } else {
+                tries.probe.failure_threshold.unwrap_or(3)
+            };
+            if Some(passed) != known && in_a_row >= needed {
+                return passed;
+            }
+        }
+    }
+
+    fn record(&self, kind: &str, answer: anyhow::Result<Answer>, began: Instant) -> Option<bool> {
+        let (passed, event) = match answer {
+            Ok(Answer::Passed) => (Some(true), None),
+            Ok(Answer::Doubtful(why)) => (Some(true), Some(("ProbeWarning", format!("{kind} probe warning: {why}")))),
+            Ok(Answer::Failed(why)) => (Some(false), Some(("Unhealthy", format!("{kind} probe failed: {why}")))),
+            Err(error) => {
+                (None, Some(("Unhealthy", format!("{kind} probe errored and resulted in unknown state: {error:#}"))))
+            }
+        };
+        let pod = self.pods.get(&self.pod_uid)?.pod;
+        let name = &self.target.container.name;
+        if let Some((reason, message)) = event {
+            self.events.container(&pod, name, Kind::Warning, reason, message);
+        }
+        let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
+        PROBES.count(&[name, pod.namespace(), pod.name(), pod.uid(), kind, result]);
+        PROBE_DURATION.observe(&[name, pod.namespace(), pod.name(), kind], began.elapsed());
+        passed
+    }
+
+    fn tell(&self, finding: Finding) {
+        let _ = self.findings.send((self.target.id.clone(), finding));
+    }
+}
+
+struct Tries<'a> {
+    probe: &'a Probe,
+    clock: tokio::time::Interval,
+}
+
+impl<'a> Tries<'a> {
+    /// The first try comes when the container is `least_age` old, and not before the probe's initial delay.
+    fn new(probe: &'a Probe, began: Instant, least_age: Duration) -> Self {
+        let mut clock = tokio::time::interval_at(began + least_age.max(initial_delay(probe)), period(probe));
+        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { probe, clock }
+    }
+}
+
+fn period(probe: &Probe) -> Duration {
+    seconds(probe.period_seconds.filter(|period| *period > 0).unwrap_or(10))
+}
+
+fn initial_delay(probe: &Probe) -> Duration {
+    seconds(probe.initial_delay_seconds.unwrap_or(0))
+}

@@ -1,0 +1,71 @@
+//! The pods that the API server has bound to this node.
+
+use std::time::Duration;
+
+use coracle_cluster::api;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::watcher::Event;
+use tokio::sync::mpsc;
+
+use super::offline::OfflinePods;
+use super::{Listing, Source, Update};
+use crate::spec::{MIRROR, PodExt, SOURCE};
+
+/// How long the API server gets to answer before the offline copy is used, which may hold pods that it has deleted.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub async fn follow(client: api::Client, node: String, offline: Option<OfflinePods>, updates: mpsc::Sender<Update>) {
+    let mut events = api::watch(kube::Api::<Pod>::all(client), &format!("spec.nodeName={node}"));
+    let listing = |pods, complete| Update::Listed(Listing { source: Source::Api, pods, spared: Vec::new(), complete });
+    let mut listed = Vec::new();
+    let mut heard = false;
+    let mut patience = std::pin::pin!(tokio::time::sleep(PATIENCE));
+    loop {
+        let update = tokio::select! {
+            Some(event) = events.next() => match event {
+                Event::Init => {
+                    listed.clear();
+                    continue;
+                }
+                Event::InitApply(pod) => {
+                    listed.push(trimmed(pod));
+                    continue;
+                }
+                Event::InitDone => listing(std::mem::take(&mut listed), true),
+                Event::Apply(pod) => Update::Changed(Box::new(trimmed(pod))),
+                Event::Delete(pod) => Update::Deleted(Box::new(trimmed(pod))),
+            },
+            () = &mut patience, if !heard => listing(without_the_server(offline.clone()).await, false),
+        };
+        heard = true;
+        if updates.send(update).await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn without_the_server(offline: Option<OfflinePods>) -> Vec<Pod> {
+    let Some(copy) = offline else {
+        tracing::warn!(
+            "the API server has not answered, so the cluster's pods wait; with offlineStart: true in \
+             /etc/coracle/config.yaml the node would start those that it last had"
+        );
+        return Vec::new();
+    };
+    let pods = tokio::task::spawn_blocking(move || copy.load()).await.unwrap_or_default();
+    tracing::warn!(
+        "the API server has not answered, so the node goes on with the {} pods that it last had",
+        pods.len()
+    );
+    pods
+}
+
+fn trimmed(mut pod: Pod) -> Pod {
+    pod.metadata.managed_fields = None;
+    // Whatever a user has written there, only the node says where a pod came from.
+    if pod.annotation(MIRROR).is_none() {
+        pod.metadata.annotations.get_or_insert_default().insert(SOURCE.to_owned(), Source::Api.name().to_owned());
+    }
+    pod
+}
