@@ -9,12 +9,14 @@ use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::{self, CgroupDriver, Config};
 use coracle_kubelet::credentials::Keyring;
 use coracle_kubelet::node::Node;
-use coracle_kubelet::plugins::ExclusiveCpus;
-use coracle_kubelet::pod::{Equipment, Puller, Supervisor};
+use coracle_kubelet::pod::steps::{
+    Cleaner, Preparer, Puller, Resizer, RuntimeClient, SandboxCreator, Sizer, Starter, Steps, Stopper,
+};
+use coracle_kubelet::pod::{Supervisor, SupervisorHandles, WorkerHandles};
 use coracle_kubelet::pod_table::Pods;
 use coracle_kubelet::resources::{Cgroups, Cpus};
 use coracle_kubelet::sources::offline::OfflinePods;
-use coracle_kubelet::sources::{self, Cluster, Outlet, Source};
+use coracle_kubelet::sources::{self, Outlet, RuntimeClasses, ServiceLinks, Source};
 use coracle_proto::cri::{self, Cri};
 use coracle_runtime::cgroups::Driver;
 use tokio::sync::mpsc;
@@ -71,18 +73,60 @@ pub async fn start(
         Some(_) => OfflinePods::open(&Path::new(STATE).join("offline"), settings.offline_start)?,
         None => None,
     };
-    let equipment = Equipment {
-        config: live.clone(),
-        cri: cri.clone(),
-        events: events.clone(),
+    let runtime = RuntimeClient { service: cri.runtime.clone(), timeout: config.runtime_request_timeout };
+    let sizer = Sizer { config: config.clone(), cgroups: cgroups.clone(), cpus: cpus.clone() };
+    let steps = Steps {
+        preparer: Preparer {
+            config: config.clone(),
+            runtime_classes: RuntimeClasses::open(client.clone(), offline.clone()).await,
+            cgroups: cgroups.clone(),
+            cpus: cpus.clone(),
+            volumes: storage.volumes.clone(),
+            devices: storage.devices.clone(),
+        },
+        sandbox_creator: SandboxCreator {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            node: node.clone(),
+            devices: storage.devices.clone(),
+        },
+        starter: Starter {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            node: node.clone(),
+            puller: Puller::new(&config, cri, Keyring::new(live.clone(), client.clone())?),
+            services: ServiceLinks::start(client.clone(), offline.clone()),
+            devices: storage.devices.clone(),
+            sizer: sizer.clone(),
+        },
+        resizer: Resizer { runtime: runtime.clone(), sizer: sizer.clone() },
+        stopper: Stopper { runtime: runtime.clone(), node: node.clone() },
+        cleaner: Cleaner {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            cgroups: cgroups.clone(),
+            cpus: cpus.clone(),
+            volumes: storage.volumes.clone(),
+            devices: storage.devices.clone(),
+        },
+    };
+    let for_workers = WorkerHandles {
+        config: config.clone(),
+        runtime,
         node: node.clone(),
-        cluster: Cluster::start(client.clone(), offline.clone()),
+        events: events.clone(),
         objects: storage.objects.clone(),
-        volumes: storage.volumes.clone(),
-        devices: storage.devices.clone(),
+        sizer,
+        steps: Arc::new(steps),
+    };
+    let for_supervisor = SupervisorHandles {
+        config: config.clone(),
+        runtime: cri.runtime.clone(),
+        node: node.clone(),
+        events: events.clone(),
         cgroups: cgroups.clone(),
         cpus: cpus.clone(),
-        puller: Puller::new(&config, Keyring::new(live.clone(), client.clone())?),
+        devices: storage.devices.clone(),
     };
     let (updates, received) = mpsc::channel(4);
     let mut all = manifests.to_vec();
@@ -90,17 +134,9 @@ pub async fn start(
         all.push(Source::Api);
         tokio::spawn(sources::api::follow(client.clone(), config.node_name.clone(), offline.clone(), updates.clone()));
     }
-    tokio::spawn(Supervisor::new(equipment, pods.clone(), client, offline, &all).run(received, endings));
+    tokio::spawn(
+        Supervisor::new(for_supervisor, for_workers, pods.clone(), client, offline, &all).run(received, endings),
+    );
     let outlet = Outlet::new(updates, storage.objects.clone());
     Ok(Kubelet { pods, events, node, cgroups, cpus, storage, outlet })
-}
-
-impl ExclusiveCpus for Cpus {
-    fn allocatable(&self) -> Vec<i64> {
-        self.assignable().into_iter().map(i64::from).collect()
-    }
-
-    fn held_by(&self, pod_uid: &str, container: &str) -> Vec<i64> {
-        self.exclusive(pod_uid, container).into_iter().flatten().map(i64::from).collect()
-    }
 }

@@ -102,6 +102,10 @@ impl Node {
         Self { facts, reported }
     }
 
+    pub fn current(&self) -> Arc<Facts> {
+        self.facts.borrow().clone()
+    }
+
     pub fn facts(&self) -> watch::Receiver<Arc<Facts>> {
         self.facts.clone()
     }

@@ -14,6 +14,7 @@ use super::Devices;
 use super::claims::Claim;
 use super::socket::listen;
 use crate::pod_table::Pods;
+use crate::resources::Cpus;
 use crate::spec::{PodExt, Role, StatusExt};
 
 /// The CPUs that the static policy gives to containers. Both lists are empty under the policy `none`.
@@ -29,6 +30,16 @@ struct Lister {
 }
 
 /// It blocks.
+impl ExclusiveCpus for Cpus {
+    fn allocatable(&self) -> Vec<i64> {
+        self.assignable().into_iter().map(i64::from).collect()
+    }
+
+    fn held_by(&self, pod_uid: &str, container: &str) -> Vec<i64> {
+        self.exclusive(pod_uid, container).into_iter().flatten().map(i64::from).collect()
+    }
+}
+
 pub(super) fn serve(socket: &Path, devices: Devices, pods: Pods, cpus: Arc<dyn ExclusiveCpus>) -> Result<()> {
     tokio::spawn(serve_any_authority(listen(socket)?, vec![lister_routes(Arc::new(Lister { devices, pods, cpus }))]));
     Ok(())

@@ -5,6 +5,7 @@
 //! `status` are pure, and share `progress`. `translate` turns specs into CRI's terms. Others read `pod_table`.
 
 mod birth;
+mod failure;
 pub mod folders;
 mod id_ranges;
 mod last_words;
@@ -14,11 +15,11 @@ mod progress;
 mod report;
 mod seen;
 mod status;
-mod steps;
+pub mod steps;
 mod supervisor;
 mod translate;
 mod wish;
 mod worker;
 
-pub use steps::{Equipment, Puller};
-pub use supervisor::{OWNER, Supervisor, own_name};
+pub use supervisor::{OWNER, Supervisor, SupervisorHandles, own_name};
+pub use worker::WorkerHandles;

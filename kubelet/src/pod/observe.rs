@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::SandboxId;
 use coracle_proto::cri::{self, RuntimeService, label};
 use coracle_proto::{Code, Status};
 use jiff::Timestamp;
@@ -36,8 +37,8 @@ pub async fn observe(
     let sandboxes = sandboxes.into_iter().map(|listed| Sandbox {
         attempt: attempt(&listed),
         ready: listed.state() == cri::PodSandboxState::Ready,
-        stopped: seen.sandboxes.iter().any(|known| known.id == listed.id && known.stopped),
-        id: listed.id,
+        stopped: seen.sandboxes.iter().any(|known| *known.id == listed.id && known.stopped),
+        id: listed.id.into(),
     });
     let sandboxes: Vec<_> = sandboxes.collect();
     if let Some(sandbox) = sandboxes.first().filter(|newest| newest.ready && seen.sandbox() != Some(newest)) {
@@ -46,8 +47,8 @@ pub async fn observe(
     seen.sandboxes = sandboxes;
 
     let now = Instant::now();
-    seen.runs.retain(|run| run.state != State::Created || containers.iter().any(|listed| listed.id == run.id));
-    for run in seen.runs.iter_mut().filter(|run| !containers.iter().any(|listed| listed.id == run.id)) {
+    seen.runs.retain(|run| run.state != State::Created || containers.iter().any(|listed| listed.id == *run.id));
+    for run in seen.runs.iter_mut().filter(|run| !containers.iter().any(|listed| listed.id == *run.id)) {
         run.lost = true;
         if let State::Running { since } = run.state {
             run.state = State::Exited(Exit::unknown(Some(since), now));
@@ -59,7 +60,7 @@ pub async fn observe(
             State::Running { .. } => listed.state() == cri::ContainerState::Running,
             State::Exited(_) => true,
         };
-        if seen.runs.iter().any(|run| run.id == listed.id && !run.lost && unchanged(run)) {
+        if seen.runs.iter().any(|run| *run.id == listed.id && !run.lost && unchanged(run)) {
             continue;
         }
         let request = cri::ContainerStatusRequest { container_id: listed.id.clone(), verbose: false };
@@ -67,7 +68,7 @@ pub async fn observe(
             Err(error) if error.code() == Code::NotFound => continue,
             answer => answer?.status.unwrap_or_default(),
         };
-        let mut run = describe(pod, status, listed.pod_sandbox_id, now).await;
+        let mut run = describe(pod, status, listed.pod_sandbox_id.into(), now).await;
         if let Some(at) = seen.runs.iter().position(|known| known.id == run.id) {
             let known = seen.runs.remove(at);
             (run.startup_passed, run.readiness_passed) = (known.startup_passed, known.readiness_passed);
@@ -82,8 +83,12 @@ pub async fn observe(
 }
 
 /// A sandbox's addresses, with the node's own family first.
-async fn addresses(runtime: &dyn RuntimeService, id: &str, node_ip: Option<IpAddr>) -> Result<Vec<String>, Status> {
-    let request = cri::PodSandboxStatusRequest { pod_sandbox_id: id.to_owned(), verbose: false };
+async fn addresses(
+    runtime: &dyn RuntimeService,
+    id: &SandboxId,
+    node_ip: Option<IpAddr>,
+) -> Result<Vec<String>, Status> {
+    let request = cri::PodSandboxStatusRequest { pod_sandbox_id: id.to_string(), verbose: false };
     let network = runtime.pod_sandbox_status(request).await?.status.and_then(|of| of.network).unwrap_or_default();
     let all = [network.ip].into_iter().chain(network.additional_ips.into_iter().map(|more| more.ip));
     let mut ips: Vec<IpAddr> = all.filter_map(|ip| ip.parse().ok()).collect();
@@ -92,7 +97,7 @@ async fn addresses(runtime: &dyn RuntimeService, id: &str, node_ip: Option<IpAdd
     Ok(ips.iter().map(IpAddr::to_string).collect())
 }
 
-async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: String, now: Instant) -> Run {
+async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: SandboxId, now: Instant) -> Run {
     let time = |nanos: i64| Timestamp::from_nanosecond(nanos.into()).ok().filter(|_| nanos != 0);
     let state = match status.state() {
         cri::ContainerState::Created => State::Created,
@@ -112,7 +117,7 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: String, now:
     let metadata = status.metadata.unwrap_or_default();
     Run {
         began: created.map(|created| now.min(created + starting)),
-        id: status.id,
+        id: status.id.into(),
         name: metadata.name,
         attempt: metadata.attempt,
         sandbox,
@@ -138,7 +143,7 @@ pub fn remember(status: &PodStatus, now: Instant) -> Seen {
         let ran = states.filter_map(|state| recall(state, container.container_id.as_deref()?, now));
         for ((id, state), attempt) in ran.zip((0..=container.restart_count.unsigned_abs()).rev()) {
             runs.push(Run {
-                id: id.split_once("://").map_or(id, |(_, id)| id).to_owned(),
+                id: id.split_once("://").map_or(id, |(_, id)| id).into(),
                 name: container.name.clone(),
                 attempt,
                 state,

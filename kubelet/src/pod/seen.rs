@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use coracle_base::id::{ContainerId, SandboxId};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::LinuxContainerUser;
 
+use super::failure::Reason;
 use crate::resources::Limits;
 
 #[derive(Default)]
@@ -47,14 +49,15 @@ pub enum Lane {
     Resize,
     /// By container name.
     Start(String),
-    /// By the id of a container or a sandbox.
-    Stop(String),
-    Remove(String),
+    Stop(ContainerId),
+    Remove(ContainerId),
+    StopSandbox(SandboxId),
+    RemoveSandbox(SandboxId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sandbox {
-    pub id: String,
+    pub id: SandboxId,
     pub attempt: u32,
     pub ready: bool,
     /// Its network is known to be freed. A sandbox that died by itself still holds it.
@@ -64,9 +67,9 @@ pub struct Sandbox {
 /// One run of a container.
 #[derive(Clone, Debug, Default)]
 pub struct Run {
-    pub id: String,
+    pub id: ContainerId,
     pub name: String,
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub attempt: u32,
     /// Of the parts of the spec whose change needs a restart. Empty when it is not known.
     pub hash: String,
@@ -135,7 +138,7 @@ pub enum StopReason {
 /// A step that failed, and when to try it again.
 #[derive(Clone, Debug)]
 pub struct Setback {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
     pub at: Instant,
     pub delay: Duration,
@@ -197,8 +200,8 @@ impl Seen {
         self.history(name).next()
     }
 
-    pub fn run_mut(&mut self, id: &str) -> Option<&mut Run> {
-        self.runs.iter_mut().find(|run| run.id == id)
+    pub fn run_mut(&mut self, id: &ContainerId) -> Option<&mut Run> {
+        self.runs.iter_mut().find(|run| run.id == *id)
     }
 
     /// Whether the container is being started, which includes its postStart hook.

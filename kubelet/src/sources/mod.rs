@@ -3,10 +3,11 @@
 //! Each source is a task that sends [`Update`]s to the pods' supervisor.
 
 pub mod api;
-mod cluster;
 pub mod files;
 pub mod manifest;
 pub mod offline;
+mod runtime_classes;
+mod service_links;
 pub mod url;
 
 use std::collections::HashMap;
@@ -17,9 +18,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use tokio::sync::mpsc;
 
 use self::manifest::Contents;
+pub use self::runtime_classes::RuntimeClasses;
+pub use self::service_links::ServiceLinks;
 use crate::objects::Objects;
 use crate::spec::{PodExt, SOURCE};
-pub use cluster::Cluster;
 
 /// On a pod from a file: that file.
 pub const MANIFEST: &str = "coracle.io/manifest";

@@ -1,13 +1,14 @@
 //! The copy of the cluster's pods from which the node starts them when it boots without the API server.
 
 use std::collections::HashSet;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use coracle_base::state_file;
+use coracle_base::{state_file, tree};
 use k8s_openapi::api::core::v1::Pod;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub const FORMAT: u32 = 1;
 
@@ -17,11 +18,8 @@ pub struct OfflinePods(Arc<Path>);
 impl OfflinePods {
     /// A copy that is no longer wanted is removed.
     pub fn open(folder: &Path, wanted: bool) -> anyhow::Result<Option<Self>> {
-        if !wanted
-            && let Err(error) = std::fs::remove_dir_all(folder)
-            && error.kind() != ErrorKind::NotFound
-        {
-            return Err(error).with_context(|| format!("cannot remove the offline copy in {}", folder.display()));
+        if !wanted {
+            tree::remove_tree(folder).context("cannot remove the offline copy")?;
         }
         Ok(wanted.then(|| Self(folder.into())))
     }
@@ -30,9 +28,17 @@ impl OfflinePods {
         self.0.join("pods").join(format!("{uid}.json"))
     }
 
-    /// For what pods need to know of the cluster.
-    pub fn beside(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+    /// Keeps something that pods need to know of the cluster.
+    pub async fn save_beside(&self, name: &str, data: impl Serialize + Send + 'static) {
+        let file = self.0.join(name);
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || state_file::save(&file, FORMAT, &data)).await {
+            tracing::warn!("the offline copy is not up to date: {error}");
+        }
+    }
+
+    pub async fn load_beside<T: DeserializeOwned + Send + 'static>(&self, name: &str) -> Option<T> {
+        let file = self.0.join(name);
+        tokio::task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {

@@ -8,6 +8,7 @@ mod stop;
 
 use std::time::{Duration, Instant};
 
+use coracle_base::id::{ContainerId, SandboxId};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::progress;
@@ -29,25 +30,25 @@ pub enum Step {
     Start {
         name: String,
         attempt: u32,
-        sandbox: String,
-        created: Option<String>,
+        sandbox: SandboxId,
+        created: Option<ContainerId>,
     },
     Resize,
     PreStop {
-        id: String,
+        id: ContainerId,
     },
     Stop {
-        id: String,
+        id: ContainerId,
         grace: Duration,
     },
     StopSandbox {
-        id: String,
+        id: SandboxId,
     },
     RemoveContainer {
-        id: String,
+        id: ContainerId,
     },
     RemoveSandbox {
-        id: String,
+        id: SandboxId,
     },
     /// Give back what `Prepare` and `Mount` took.
     Release,
@@ -62,8 +63,10 @@ impl Step {
             Self::Mount => Lane::Volumes,
             Self::Resize => Lane::Resize,
             Self::Start { name, .. } => Lane::Start(name.clone()),
-            Self::PreStop { id } | Self::Stop { id, .. } | Self::StopSandbox { id } => Lane::Stop(id.clone()),
-            Self::RemoveContainer { id } | Self::RemoveSandbox { id } => Lane::Remove(id.clone()),
+            Self::PreStop { id } | Self::Stop { id, .. } => Lane::Stop(id.clone()),
+            Self::StopSandbox { id } => Lane::StopSandbox(id.clone()),
+            Self::RemoveContainer { id } => Lane::Remove(id.clone()),
+            Self::RemoveSandbox { id } => Lane::RemoveSandbox(id.clone()),
         }
     }
 }
@@ -72,7 +75,7 @@ impl Step {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Finished,
-    Condemn { id: String, why: StopReason, deadline: Instant },
+    Condemn { id: ContainerId, why: StopReason, deadline: Instant },
 }
 
 #[derive(Debug, Default)]
@@ -143,7 +146,7 @@ impl<'a> Planner<'a> {
             return;
         }
         // A hook that outlasts its container may never return, and ends with the worker.
-        let idle = seen.busy.iter().all(|lane| matches!(lane, Lane::Stop(_)));
+        let idle = seen.busy.iter().all(|lane| matches!(lane, Lane::Stop(_) | Lane::StopSandbox(_)));
         if !seen.released {
             self.take(Step::Release);
         } else if seen.removed && idle {

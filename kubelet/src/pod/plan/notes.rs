@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Step, Verdict};
+use crate::pod::failure::Reason;
 use crate::pod::seen::{Lane, Seen, Setback, Stopping};
 use crate::spec::PodExt;
 
@@ -59,7 +60,12 @@ impl Seen {
             }
             // A runtime that still shows the container as running is not asked again at once.
             Step::Stop { .. } => {
-                let pause = Setback { reason: "", message: String::new(), at: now, delay: Duration::from_secs(1) };
+                let pause = Setback {
+                    reason: Reason::StillRunning,
+                    message: String::new(),
+                    at: now,
+                    delay: Duration::from_secs(1),
+                };
                 self.setbacks.insert(step.lane(), pause);
             }
             Step::StopSandbox { id } => {

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
 use super::{Step, Verdict, plan};
+use crate::pod::failure::Reason;
 use crate::pod::seen::{Backoff, Exit, Run, Sandbox, Seen, Setback, State, StopReason};
 use crate::pod::status::{Inputs, status};
 use crate::pod::{observe, progress};
@@ -284,7 +285,7 @@ impl World {
             if troubled && self.one_in(10) {
                 self.seen.setbacks.insert(
                     step.lane(),
-                    Setback { reason: "Failed", message: String::new(), at: self.now, delay: TICK * 2 },
+                    Setback { reason: Reason::FailedMount, message: String::new(), at: self.now, delay: TICK * 2 },
                 );
             } else if self.carry_out(&step) {
                 self.seen.complete(&step, self.now);

@@ -1,5 +1,6 @@
 //! The steps that bring a pod up and keep it up.
 
+use coracle_base::id::SandboxId;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Planner, Step};
@@ -44,7 +45,7 @@ impl Planner<'_> {
         }
     }
 
-    fn start_containers(&mut self, sandbox: &str) {
+    fn start_containers(&mut self, sandbox: &SandboxId) {
         let members = self.members;
         let seen = self.seen;
         let passed = progress::inits_passed(members, seen);
@@ -64,7 +65,7 @@ impl Planner<'_> {
         }
     }
 
-    fn start(&mut self, member: &Member, sandbox: &str) -> bool {
+    fn start(&mut self, member: &Member, sandbox: &SandboxId) -> bool {
         let seen = self.seen;
         let name = member.name();
         let latest = seen.latest(name);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Planner, Step, Verdict};
+use crate::pod::failure::Reason;
 use crate::pod::progress;
 use crate::pod::seen::{Lane, Run, StopReason};
 use crate::spec::{PodExt, Role};
@@ -33,7 +34,9 @@ impl Planner<'_> {
             return Some(StopReason::SandboxLost);
         }
         let setback = self.seen.setbacks.get(&Lane::Start(run.name.clone()));
-        if setback.is_some_and(|setback| setback.reason == "PostStartHookError") && !self.seen.is_starting(&run.name) {
+        if setback.is_some_and(|setback| setback.reason == Reason::PostStartHookError)
+            && !self.seen.is_starting(&run.name)
+        {
             return Some(StopReason::PostStartFailed);
         }
         // An ephemeral container may be missing from a copy of the pod that is older than it.
@@ -110,7 +113,8 @@ mod tests {
             sandboxes: vec![Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false }],
             ..Seen::default()
         };
-        let setback = Setback { reason: "PostStartHookError", message: String::new(), at: now, delay: Duration::ZERO };
+        let setback =
+            Setback { reason: Reason::PostStartHookError, message: String::new(), at: now, delay: Duration::ZERO };
         seen.setbacks.insert(Lane::Start("a".into()), setback);
         let why = StopReason::PostStartFailed;
         let deadline = now + pod.grace();

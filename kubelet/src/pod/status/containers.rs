@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{
 };
 
 use super::{Inputs, whole_seconds};
+use crate::pod::failure::Reason;
 use crate::pod::progress;
 use crate::pod::seen::{Exit, Lane, Run, Seen, Setback, State};
 use crate::spec::{Member, PodExt, Role, StatusExt};
@@ -125,15 +126,19 @@ fn setback(inputs: &Inputs, member: &Member) -> Option<ContainerState> {
     let setback = inputs.seen.setbacks.get(&Lane::Start(member.name().to_owned()))?;
     let fresh = inputs.now < setback.at + Setback::SHOWN;
     match setback.reason {
-        "ErrImagePull" if !fresh => {
+        Reason::ErrImagePull if !fresh => {
             let image = member.container.image.as_deref().unwrap_or_default();
             Some(waiting(
                 "ImagePullBackOff",
                 &format!("Back-off pulling image {image:?}: ErrImagePull: {}", setback.message),
             ))
         }
-        "RunContainerError" | "PostStartHookError" if !fresh && inputs.seen.latest(member.name()).is_some() => None,
-        reason => Some(waiting(reason, &setback.message)),
+        Reason::RunContainerError | Reason::PostStartHookError
+            if !fresh && inputs.seen.latest(member.name()).is_some() =>
+        {
+            None
+        }
+        reason => Some(waiting(&reason.to_string(), &setback.message)),
     }
 }
 

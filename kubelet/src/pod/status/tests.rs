@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::pod::failure::Reason;
 use crate::pod::seen::{Backoff, Exit, Lane, Sandbox, Setback, State, StopReason, Stopping};
 use crate::spec::pod;
 
@@ -107,7 +108,7 @@ fn a_failed_pull_shows_before_its_back_off() {
     let mut seen = seen(vec![]);
     seen.setbacks.insert(
         Lane::Start("a".into()),
-        Setback { reason: "ErrImagePull", message: String::new(), at: now, delay: Duration::MAX },
+        Setback { reason: Reason::ErrImagePull, message: String::new(), at: now, delay: Duration::MAX },
     );
     assert_eq!(story(spec, &seen, None, now), "Pending a=ErrImagePull/0 Initialized");
     assert_eq!(story(spec, &seen, None, now + Setback::SHOWN), "Pending a=ImagePullBackOff/0 Initialized");

@@ -1,38 +1,55 @@
 //! Giving back and removing what a pod had.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use coracle_base::id::{ContainerId, SandboxId};
+use coracle_base::tree::remove_tree;
 use coracle_proto::cri;
 
 use super::{Done, Job, Outcome, because, blocking, unless_gone};
+use super::{Reason, RuntimeClient};
+use crate::config::Config;
+use crate::plugins::Devices;
 use crate::pod::folders;
 use crate::pod::seen::Run;
+use crate::resources::{Cgroups, Cpus};
 use crate::series::CGROUP_OPERATION;
 use crate::spec::PodExt;
-use crate::volumes;
+use crate::volumes::Volumes;
 
-const FAILED: &str = "FailedCleanUp";
+const FAILED: Reason = Reason::FailedCleanUp;
 
-impl Job {
-    pub(super) async fn remove_container(&self, id: &str) -> Outcome {
-        let Some(run) = self.runs.iter().find(|run| run.id == id) else { return Ok(Done::Nothing) };
-        self.remove_run(run).await.map(|()| Done::Nothing).map_err(because(FAILED))
+pub struct Cleaner {
+    pub config: Arc<Config>,
+    pub runtime: RuntimeClient,
+    pub cgroups: Cgroups,
+    pub cpus: Arc<Cpus>,
+    pub volumes: Volumes,
+    pub devices: Devices,
+}
+
+impl Cleaner {
+    pub(super) async fn remove_container(&self, job: &Job, id: &ContainerId) -> Outcome {
+        let Some(run) = job.runs.iter().find(|run| run.id == *id) else { return Ok(Done::Nothing) };
+        self.remove_run(job, run).await.map(|()| Done::Nothing).map_err(because(FAILED))
     }
 
-    async fn remove_run(&self, run: &Run) -> anyhow::Result<()> {
+    async fn remove_run(&self, job: &Job, run: &Run) -> anyhow::Result<()> {
         if !run.lost {
-            let request = cri::RemoveContainerRequest { container_id: run.id.clone() };
-            self.call("remove_container", Duration::ZERO, unless_gone(self.with.cri.runtime.remove_container(request)))
+            let request = cri::RemoveContainerRequest { container_id: run.id.to_string() };
+            self.runtime
+                .call("remove_container", Duration::ZERO, unless_gone(self.runtime.service.remove_container(request)))
                 .await?;
         }
-        let config = self.with.config();
+        let config = self.config.clone();
         let prefix = format!("{}.log", run.attempt);
-        let logs = folders::logs(&config, &self.pod).join(&run.name);
-        let message = folders::termination_message(&config, self.pod.uid(), &run.name, run.attempt);
-        let pod = self.pod.clone();
-        let link = folders::log_link(&self.pod, &run.name, &run.id);
+        let logs = folders::logs(&config, &job.pod).join(&run.name);
+        let message = folders::termination_message(&config, job.pod.uid(), &run.name, run.attempt);
+        let pod = job.pod.clone();
+        let link = folders::log_link(&job.pod, &run.name, &run.id);
         let lost = run.lost;
         blocking(move || {
             let files = std::fs::read_dir(logs).into_iter().flatten().flatten();
@@ -49,20 +66,24 @@ impl Job {
         .await
     }
 
-    pub(super) async fn remove_sandbox(&self, pod_sandbox_id: String) -> Outcome {
+    pub(super) async fn remove_sandbox(&self, id: &SandboxId) -> Outcome {
+        let pod_sandbox_id = id.to_string();
         let removing =
-            unless_gone(self.with.cri.runtime.remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id }));
-        self.call("remove_podsandbox", Duration::ZERO, removing).await.map(|()| Done::Nothing).map_err(because(FAILED))
+            unless_gone(self.runtime.service.remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id }));
+        self.runtime
+            .call("remove_podsandbox", Duration::ZERO, removing)
+            .await
+            .map(|()| Done::Nothing)
+            .map_err(because(FAILED))
     }
 
-    pub(super) async fn release(&self) -> Outcome {
-        let with = &self.with;
-        let uid = self.pod.uid();
+    pub(super) async fn release(&self, job: &Job) -> Outcome {
+        let uid = job.pod.uid();
         let cgroup = async {
             let began = Instant::now();
-            with.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;
+            self.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;
             CGROUP_OPERATION.observe(&["destroy"], began.elapsed());
-            let cpus = with.cpus.clone();
+            let cpus = self.cpus.clone();
             let uid = uid.to_owned();
             blocking(move || {
                 cpus.retain(|holder| holder != uid);
@@ -70,23 +91,23 @@ impl Job {
             })
             .await
         };
-        let (volumes, devices, cgroup) = tokio::join!(with.volumes.tear_down(uid), with.devices.release(uid), cgroup);
+        let (volumes, devices, cgroup) = tokio::join!(self.volumes.tear_down(uid), self.devices.release(uid), cgroup);
         volumes.and(devices).and(cgroup).map(|()| Done::Nothing).map_err(because(FAILED))
     }
 
-    pub(super) async fn clear(&self) -> Outcome {
-        for run in &self.runs {
-            self.remove_run(run).await.map_err(because(FAILED))?;
+    pub(super) async fn clear(&self, job: &Job) -> Outcome {
+        for run in &job.runs {
+            self.remove_run(job, run).await.map_err(because(FAILED))?;
         }
-        for sandbox in &self.sandboxes {
-            self.remove_sandbox(sandbox.id.clone()).await?;
+        for sandbox in &job.sandboxes {
+            self.remove_sandbox(&sandbox.id).await?;
         }
-        let config = self.with.config();
-        let pod = self.pod.clone();
+        let config = self.config.clone();
+        let pod = job.pod.clone();
         let removed = blocking(move || {
-            volumes::remove_tree(&folders::logs(&config, &pod))?;
+            remove_tree(&folders::logs(&config, &pod))?;
             folders::remove_dead_log_links(&config, Some(&pod));
-            volumes::remove_tree(&folders::pod(&config, pod.uid()))
+            remove_tree(&folders::pod(&config, pod.uid()))
         });
         removed.await.map(|()| Done::Nothing).map_err(because(FAILED))
     }

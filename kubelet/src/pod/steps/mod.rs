@@ -1,64 +1,52 @@
-//! Carries out the steps of a plan. Each runs as a task of its own, on a copy of what it needs.
+//! Carries out the steps of a plan. Each runs as a task of its own, on a [`Job`]: a copy of what is known of its pod.
+//!
+//! Each kind of step is a struct that holds the parts of the node that it acts through, and no others.
 
 mod clear;
 mod prepare;
 mod pull;
 mod resize;
+mod runtime;
+mod sandbox;
 mod start;
 mod stop;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
 use coracle_cluster::events::{Kind, Recorder};
-use coracle_proto::Status;
-use coracle_proto::cri::Cri;
 use k8s_openapi::api::core::v1::Pod;
 use tokio_util::sync::CancellationToken;
 
+pub use self::clear::Cleaner;
+pub use self::prepare::Preparer;
+pub use self::pull::Puller;
+pub(super) use self::resize::Sizes;
+pub use self::resize::{Resizer, Sizer};
+pub use self::runtime::RuntimeClient;
+use self::runtime::unless_gone;
+pub use self::sandbox::SandboxCreator;
+pub use self::start::Starter;
+pub use self::stop::Stopper;
+use super::failure::{Failure, Reason};
 use super::plan::Step;
 use super::seen::{Run, Sandbox};
 use super::translate::Placement;
-use crate::config::{self, Config};
-use crate::node::{Facts, Node};
-use crate::objects::{Objects, PodObjects};
-use crate::plugins::Devices;
-use crate::resources::{Cgroups, Cpus};
-use crate::series::{RUNTIME_DURATION, RUNTIME_ERRORS, RUNTIME_OPERATIONS};
-use crate::sources::Cluster;
-use crate::volumes::{PodVolumes, Volumes};
-pub use pull::Puller;
-pub use resize::Sizes;
+use crate::objects::PodObjects;
+use crate::volumes::PodVolumes;
 
-/// The parts of the node that steps act through.
-pub struct Equipment {
-    pub config: config::Live,
-    pub cri: Cri,
-    pub events: Recorder,
-    pub node: Node,
-    pub cluster: Cluster,
-    pub objects: Objects,
-    pub volumes: Volumes,
-    pub devices: Devices,
-    pub cgroups: Cgroups,
-    pub cpus: Arc<Cpus>,
-    pub puller: Puller,
-}
-
-impl Equipment {
-    pub fn config(&self) -> Arc<Config> {
-        self.config.borrow().clone()
-    }
-
-    pub fn facts(&self) -> Arc<Facts> {
-        self.node.facts().borrow().clone()
-    }
+pub struct Steps {
+    pub preparer: Preparer,
+    pub sandbox_creator: SandboxCreator,
+    pub starter: Starter,
+    pub resizer: Resizer,
+    pub stopper: Stopper,
+    pub cleaner: Cleaner,
 }
 
 /// What a pod holds of the node while it is up.
 #[derive(Clone, Default)]
-pub struct Holdings {
+pub(super) struct Holdings {
     pub objects: Option<PodObjects>,
     pub placement: Option<Arc<Placement>>,
     pub volumes: Option<Arc<PodVolumes>>,
@@ -66,9 +54,9 @@ pub struct Holdings {
     pub pod_limits: Option<Arc<coracle_runtime::cgroups::Limits>>,
 }
 
-pub struct Job {
-    pub with: Arc<Equipment>,
+pub(super) struct Job {
     pub pod: Arc<Pod>,
+    pub events: Recorder,
     pub holdings: Holdings,
     pub sandboxes: Vec<Sandbox>,
     pub runs: Vec<Run>,
@@ -80,7 +68,7 @@ pub struct Job {
 }
 
 /// What a step leaves for its worker to note.
-pub enum Done {
+pub(super) enum Done {
     Nothing,
     Prepared(Placement, coracle_runtime::cgroups::Limits),
     Mounted(PodVolumes),
@@ -88,91 +76,69 @@ pub enum Done {
     Resized(Sizes),
 }
 
-pub struct Failure {
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Failure {
-    /// The pod ended while the step waited.
-    pub const CANCELLED: &str = "Cancelled";
-    /// The pod cannot have its devices.
-    pub const NOT_ADMITTED: &str = "UnexpectedAdmissionError";
-}
-
 type Outcome<T = Done> = Result<T, Failure>;
 
 /// Gives an error the reason that status and events show.
-fn because<E: Into<anyhow::Error>>(reason: &'static str) -> impl Fn(E) -> Failure {
+fn because<E: Into<anyhow::Error>>(reason: Reason) -> impl Fn(E) -> Failure {
     move |error| Failure { reason, message: format!("{:#}", error.into()) }
 }
 
-impl Job {
-    pub async fn run(self, step: Step) -> Outcome {
+impl Steps {
+    pub(super) async fn run(self: Arc<Self>, step: Step, job: Job) -> Outcome {
+        let job = &job;
         // Boxed, so that a small step does not take the memory of the largest.
         match step {
-            Step::Prepare => Box::pin(self.prepare()).await,
-            Step::Mount => Box::pin(self.mount()).await,
-            Step::CreateSandbox { attempt } => Box::pin(self.create_sandbox(attempt)).await,
+            Step::Prepare => Box::pin(self.preparer.prepare(job)).await,
+            Step::Mount => Box::pin(self.preparer.mount(job)).await,
+            Step::CreateSandbox { attempt } => Box::pin(self.sandbox_creator.create_sandbox(job, attempt)).await,
             Step::Start { name, attempt, sandbox, created } => {
-                Box::pin(self.start(&name, attempt, sandbox, created)).await
+                Box::pin(self.starter.start(job, &name, attempt, sandbox, created)).await
             }
-            Step::Resize => Box::pin(self.resize()).await,
-            Step::PreStop { id } => Box::pin(self.pre_stop(&id)).await,
-            Step::Stop { id, grace } => Box::pin(self.stop(id, grace)).await,
-            Step::StopSandbox { id } => Box::pin(self.stop_sandbox(id)).await,
-            Step::RemoveContainer { id } => Box::pin(self.remove_container(&id)).await,
-            Step::RemoveSandbox { id } => Box::pin(self.remove_sandbox(id)).await,
-            Step::Release => Box::pin(self.release()).await,
-            Step::Clear => Box::pin(self.clear()).await,
+            Step::Resize => Box::pin(self.resizer.resize(job)).await,
+            Step::PreStop { id } => Box::pin(self.stopper.pre_stop(job, &id)).await,
+            Step::Stop { id, grace } => Box::pin(self.stopper.stop(job, &id, grace)).await,
+            Step::StopSandbox { id } => Box::pin(self.stopper.stop_sandbox(job, &id)).await,
+            Step::RemoveContainer { id } => Box::pin(self.cleaner.remove_container(job, &id)).await,
+            Step::RemoveSandbox { id } => Box::pin(self.cleaner.remove_sandbox(&id)).await,
+            Step::Release => Box::pin(self.cleaner.release(job)).await,
+            Step::Clear => Box::pin(self.cleaner.clear(job)).await,
         }
     }
+}
 
+impl Job {
     async fn unless_ending<T>(&self, wait: impl Future<Output = Outcome<T>>) -> Outcome<T> {
-        let cancelled = Failure { reason: Failure::CANCELLED, message: String::new() };
+        let cancelled = Failure { reason: Reason::Cancelled, message: String::new() };
         self.ending.run_until_cancelled(wait).await.unwrap_or(Err(cancelled))
     }
 
-    /// A call to the runtime, which may take `extra` on top of the configured limit.
-    async fn call<T>(
-        &self,
-        name: &str,
-        extra: Duration,
-        call: impl Future<Output = Result<T, Status>>,
-    ) -> anyhow::Result<T> {
-        let began = Instant::now();
-        let limit = self.with.config().runtime_request_timeout + extra;
-        let answer = tokio::time::timeout(limit, call).await;
-        RUNTIME_OPERATIONS.count(&[name]);
-        RUNTIME_DURATION.observe(&[name], began.elapsed());
-        let answer = answer
-            .unwrap_or_else(|_| Err(Status::deadline_exceeded(format!("the runtime gave no answer in {limit:?}"))));
-        answer.inspect_err(|_| RUNTIME_ERRORS.count(&[name])).map_err(|status| anyhow!("{}", status.message()))
-    }
-
     /// Turns an error into a failure, and tells of it in an event about the pod.
-    fn warn<E: Into<anyhow::Error>>(&self, reason: &'static str, prefix: &'static str) -> impl Fn(E) -> Failure {
+    fn warn<E: Into<anyhow::Error>>(&self, reason: Reason, prefix: &'static str) -> impl Fn(E) -> Failure {
         move |error| {
             let failure = because(reason)(error);
-            self.with.events.pod(&self.pod, Kind::Warning, reason, format!("{prefix}{}", failure.message));
+            self.events.pod(&self.pod, Kind::Warning, &reason.to_string(), format!("{prefix}{}", failure.message));
             failure
         }
     }
 
-    fn objects(&self) -> PodObjects {
-        self.holdings.objects.clone().unwrap_or_else(|| self.with.objects.for_pod(&self.pod))
+    /// Turns an error into a failure, and tells of it in an event about the container.
+    fn fail<'a>(&'a self, container: &'a str, reason: Reason) -> impl Fn(anyhow::Error) -> Failure + 'a {
+        move |error| {
+            let failure = because(reason)(error);
+            self.events.container(&self.pod, container, Kind::Warning, "Failed", format!("Error: {}", failure.message));
+            failure
+        }
+    }
+
+    /// A pod holds its objects from `Step::Prepare` until `Step::Release`.
+    fn objects(&self) -> Outcome<&PodObjects> {
+        let released = || Failure { reason: Reason::Cancelled, message: "the pod has ended".to_owned() };
+        self.holdings.objects.as_ref().ok_or_else(released)
     }
 
     fn placement(&self) -> Arc<Placement> {
         self.holdings.placement.clone().unwrap_or_default()
     }
-}
-
-/// A call whose object is already gone has done its work.
-async fn unless_gone<T>(call: impl Future<Output = Result<T, Status>>) -> Result<(), Status> {
-    call.await
-        .map(drop)
-        .or_else(|status| if status.code() == coracle_proto::Code::NotFound { Ok(()) } else { Err(status) })
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> anyhow::Result<T> {

@@ -1,5 +1,6 @@
 //! Gets an image onto the node, as its pull policy says.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
@@ -9,7 +10,7 @@ use coracle_images::Reference;
 use coracle_proto::cri::{self, PullProgress};
 use tokio::sync::{Semaphore, watch};
 
-use super::{Failure, Job, Outcome};
+use super::{Failure, Job, Outcome, Reason, runtime};
 use crate::config::Config;
 use crate::credentials::Keyring;
 use crate::series::{RUNTIME_DURATION, RUNTIME_ERRORS, RUNTIME_OPERATIONS};
@@ -21,38 +22,50 @@ const RAREST_REPORT: Duration = Duration::from_secs(600);
 
 /// What all pulls of the node share.
 pub struct Puller {
+    images: Arc<dyn cri::ImageService>,
+    extras: Option<Arc<dyn cri::Extras>>,
+    timeout: Duration,
     keyring: Keyring,
     turns: Semaphore,
     pace: RateLimit,
 }
 
 impl Puller {
-    pub fn new(config: &Config, keyring: Keyring) -> Self {
+    pub fn new(config: &Config, cri: &cri::Cri, keyring: Keyring) -> Self {
         let unlimited = if config.serialize_image_pulls { 1 } else { Semaphore::MAX_PERMITS };
         let at_once = config.max_parallel_image_pulls.filter(|most| *most > 0).map_or(unlimited, |most| most as usize);
         let pace = RateLimit::per_second(config.registry_pull_qps, config.registry_burst);
-        Self { keyring, turns: Semaphore::new(at_once), pace }
+        Self {
+            images: cri.images.clone(),
+            extras: cri.extras.clone(),
+            timeout: config.runtime_request_timeout,
+            keyring,
+            turns: Semaphore::new(at_once),
+            pace,
+        }
     }
-}
 
-impl Job {
     /// `container` is the one that events are about.
     pub(super) async fn image(
         &self,
+        job: &Job,
         container: &str,
         name: &str,
         policy: Option<&str>,
         sandbox: &cri::PodSandboxConfig,
     ) -> Outcome<cri::Image> {
-        let tell =
-            |kind, reason, message: String| self.with.events.container(&self.pod, container, kind, reason, message);
+        let tell = |kind, reason, message: String| job.events.container(&job.pod, container, kind, reason, message);
         let fail = |event, reason, message: String| {
             tell(Kind::Warning, event, message.clone());
             tell(Kind::Warning, "Failed", format!("Error: {reason}"));
             Failure { reason, message }
         };
         let reference = Reference::parse(name).map_err(|error| {
-            fail("InspectFailed", "InvalidImageName", format!("Failed to apply default image tag {name:?}: {error}"))
+            fail(
+                "InspectFailed",
+                Reason::InvalidImageName,
+                format!("Failed to apply default image tag {name:?}: {error}"),
+            )
         })?;
         let tagged = name.contains('@') || name.rsplit('/').next().is_some_and(|last| last.contains(':'));
         let spec = cri::ImageSpec {
@@ -65,9 +78,9 @@ impl Job {
                 image: Some(cri::ImageSpec { image: image.to_owned(), ..spec.clone() }),
                 verbose: false,
             };
-            let status = self.call("image_status", Duration::ZERO, self.with.cri.images.image_status(request)).await;
+            let status = runtime::call("image_status", self.timeout, self.images.image_status(request)).await;
             status.map(|status| status.image).map_err(|error| {
-                fail("InspectFailed", "ImageInspectError", format!("Failed to inspect image {name:?}: {error}"))
+                fail("InspectFailed", Reason::ImageInspectError, format!("Failed to inspect image {name:?}: {error}"))
             })
         };
         let present = async || {
@@ -81,18 +94,18 @@ impl Job {
         }
         if policy == Some("Never") {
             let message = format!("Container image {name:?} is not present with pull policy of Never");
-            return Err(fail("ErrImageNeverPull", "ErrImageNeverPull", message));
+            return Err(fail("ErrImageNeverPull", Reason::ErrImageNeverPull, message));
         }
         tell(Kind::Normal, "Pulling", format!("Pulling image {name:?}"));
         let queued = Instant::now();
-        let _turn = self.with.puller.turns.acquire().await;
+        let _turn = self.turns.acquire().await;
         // Another pod may have pulled it meanwhile.
         if let Some(image) = present().await? {
             return Ok(image);
         }
-        self.with.puller.pace.wait().await;
+        self.pace.wait().await;
         let began = Instant::now();
-        let pulled = self.pull(container, &reference, &spec, sandbox).await;
+        let pulled = self.pull(job, container, &reference, &spec, sandbox).await;
         RUNTIME_OPERATIONS.count(&["pull_image"]);
         RUNTIME_DURATION.observe(&["pull_image"], began.elapsed());
         let image = match pulled {
@@ -103,7 +116,7 @@ impl Job {
             RUNTIME_ERRORS.count(&["pull_image"]);
             tell(Kind::Warning, "Failed", format!("Failed to pull image {name:?}: {error}"));
             tell(Kind::Warning, "Failed", "Error: ErrImagePull".to_owned());
-            Failure { reason: "ErrImagePull", message: error.to_string() }
+            Failure { reason: Reason::ErrImagePull, message: error.to_string() }
         })?;
         let took = began.elapsed();
         let waited = queued.elapsed();
@@ -118,36 +131,36 @@ impl Job {
     /// Tries each login in turn. There is no time limit: the runtime notices a link that has stalled.
     async fn pull(
         &self,
+        job: &Job,
         container: &str,
         reference: &Reference,
         spec: &cri::ImageSpec,
         sandbox: &cri::PodSandboxConfig,
     ) -> anyhow::Result<String> {
-        let logins =
-            self.with.puller.keyring.logins(&reference.to_string(), &self.pod, &self.pull_secrets().await).await;
+        let logins = self.keyring.logins(&reference.to_string(), &job.pod, &self.pull_secrets(job).await).await;
         let anonymous = logins.is_empty().then_some(None);
         let mut faults = Vec::new();
         for auth in logins.into_iter().map(Some).chain(anonymous) {
             let request =
                 cri::PullImageRequest { image: Some(spec.clone()), auth, sandbox_config: Some(sandbox.clone()) };
             let (progress, reports) = watch::channel(PullProgress::default());
-            let pulling = match &self.with.cri.extras {
+            let pulling = match &self.extras {
                 Some(extras) => extras.pull_with_progress(request, progress),
-                None => self.with.cri.images.pull_image(request),
+                None => self.images.pull_image(request),
             };
             tokio::select! {
                 pulled = pulling => match pulled {
                     Ok(pulled) => return Ok(pulled.image_ref),
                     Err(status) => faults.push(status.message().to_owned()),
                 },
-                () = self.report_progress(container, &spec.user_specified_image, reports) => {}
+                () = self.report_progress(job, container, &spec.user_specified_image, reports) => {}
             }
         }
         faults.dedup();
         Err(anyhow!("{}", faults.join("; ")))
     }
 
-    async fn report_progress(&self, container: &str, name: &str, reports: watch::Receiver<PullProgress>) {
+    async fn report_progress(&self, job: &Job, container: &str, name: &str, reports: watch::Receiver<PullProgress>) {
         let mut wait = FIRST_REPORT;
         loop {
             tokio::time::sleep(wait).await;
@@ -157,16 +170,16 @@ impl Job {
                 let done = indicatif::HumanBytes(done);
                 let total = indicatif::HumanBytes(total);
                 let message = format!("Pulling image {name:?}: {done} of {total}");
-                self.with.events.container(&self.pod, container, Kind::Normal, "Pulling", message);
+                job.events.container(&job.pod, container, Kind::Normal, "Pulling", message);
             }
         }
     }
 
-    async fn pull_secrets(&self) -> Vec<std::sync::Arc<k8s_openapi::api::core::v1::Secret>> {
-        let objects = self.objects();
+    async fn pull_secrets(&self, job: &Job) -> Vec<Arc<k8s_openapi::api::core::v1::Secret>> {
+        let Ok(objects) = job.objects() else { return Vec::new() };
         let mut found = Vec::new();
         let mut missing = Vec::new();
-        for name in self
+        for name in job
             .pod
             .spec()
             .image_pull_secrets
@@ -185,7 +198,7 @@ impl Job {
             let message = format!(
                 "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
             );
-            self.with.events.pod(&self.pod, Kind::Warning, "FailedToRetrieveImagePullSecret", message);
+            job.events.pod(&job.pod, Kind::Warning, "FailedToRetrieveImagePullSecret", message);
         }
         found
     }

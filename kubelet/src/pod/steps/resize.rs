@@ -1,26 +1,42 @@
 //! Changes the cgroups of a running pod to what it has been granted.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use coracle_base::id::ContainerId;
 use coracle_proto::cri;
 use coracle_runtime::cgroups;
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::{Done, Equipment, Job, Outcome};
+use super::{Done, Job, Outcome, Reason, RuntimeClient};
+use crate::config::Config;
 use crate::pod::progress;
 use crate::pod::seen::Run;
-use crate::resources::{self, Limits};
+use crate::resources::{self, Cgroups, Cpus, Limits};
 use crate::series::CGROUP_OPERATION;
 use crate::spec::PodExt;
 
 /// What a pod's cgroup is to have, and those of its running containers that have something else.
 pub struct Sizes {
     pub pod: cgroups::Limits,
-    pub containers: Vec<(String, cri::LinuxContainerResources)>,
+    pub containers: Vec<(ContainerId, cri::LinuxContainerResources)>,
 }
 
-impl Equipment {
+/// Works out the limits of pods and containers.
+#[derive(Clone)]
+pub struct Sizer {
+    pub config: Arc<Config>,
+    pub cgroups: Cgroups,
+    pub cpus: Arc<Cpus>,
+}
+
+pub struct Resizer {
+    pub runtime: RuntimeClient,
+    pub sizer: Sizer,
+}
+
+impl Sizer {
     pub(super) fn container_resources(&self, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
         let cpus = self.cpus.of(pod.uid(), &container.name);
         resources::container_resources(pod, container, &self.config(), self.cgroups.machine(), cpus)
@@ -42,21 +58,20 @@ impl Equipment {
     }
 }
 
-impl Job {
-    pub(super) async fn resize(&self) -> Outcome {
-        let sizes = self.with.sizes(&self.pod, &self.runs);
-        self.apply(&sizes).await.map_err(self.warn("ResizeError", "Pod resize error: "))?;
+impl Resizer {
+    pub(super) async fn resize(&self, job: &Job) -> Outcome {
+        let sizes = self.sizer.sizes(&job.pod, &job.runs);
+        self.apply(job, &sizes).await.map_err(job.warn(Reason::ResizeError, "Pod resize error: "))?;
         Ok(Done::Resized(sizes))
     }
 
     /// The pod's cgroup grows before its containers do, and shrinks after them.
-    async fn apply(&self, sizes: &Sizes) -> anyhow::Result<()> {
-        let with = &self.with;
+    async fn apply(&self, job: &Job, sizes: &Sizes) -> anyhow::Result<()> {
         let began = Instant::now();
         for (id, wanted) in &sizes.containers {
-            self.fits(id, wanted.memory_limit_in_bytes).await?;
+            self.fits(job, id, wanted.memory_limit_in_bytes).await?;
         }
-        let before = self.holdings.pod_limits.as_deref();
+        let before = job.holdings.pod_limits.as_deref();
         let changes = before != Some(&sizes.pod);
         if changes && !sizes.containers.is_empty() {
             let larger = |old: Option<i64>, new: Option<i64>| {
@@ -67,32 +82,34 @@ impl Job {
                 memory: Some(larger(before.and_then(|before| before.memory), sizes.pod.memory)),
                 ..sizes.pod.clone()
             };
-            with.cgroups.ensure_pod(&self.pod, &roomy).await?;
+            self.sizer.cgroups.ensure_pod(&job.pod, &roomy).await?;
         }
         for (id, wanted) in &sizes.containers {
             let request = cri::UpdateContainerResourcesRequest {
-                container_id: id.clone(),
+                container_id: id.to_string(),
                 linux: Some(wanted.clone()),
                 ..Default::default()
             };
-            self.call("update_container", Duration::ZERO, with.cri.runtime.update_container_resources(request)).await?;
+            self.runtime
+                .call("update_container", Duration::ZERO, self.runtime.service.update_container_resources(request))
+                .await?;
         }
         if changes {
-            with.cgroups.ensure_pod(&self.pod, &sizes.pod).await?;
+            self.sizer.cgroups.ensure_pod(&job.pod, &sizes.pod).await?;
             CGROUP_OPERATION.observe(&["update"], began.elapsed());
         }
         Ok(())
     }
 
     /// A memory limit below what is in use would kill the container.
-    async fn fits(&self, id: &str, limit: i64) -> anyhow::Result<()> {
-        let Some(run) = self.runs.iter().find(|run| run.id == id) else { return Ok(()) };
+    async fn fits(&self, job: &Job, id: &ContainerId, limit: i64) -> anyhow::Result<()> {
+        let Some(run) = job.runs.iter().find(|run| run.id == *id) else { return Ok(()) };
         if limit == 0 || run.limits.as_ref().is_some_and(|now| (1..=limit).contains(&now.memory)) {
             return Ok(());
         }
-        let request = cri::ContainerStatsRequest { container_id: id.to_owned() };
+        let request = cri::ContainerStatsRequest { container_id: id.to_string() };
         let stats =
-            self.call("container_stats", Duration::ZERO, self.with.cri.runtime.container_stats(request)).await?;
+            self.runtime.call("container_stats", Duration::ZERO, self.runtime.service.container_stats(request)).await?;
         let used = stats.stats.and_then(|stats| stats.memory?.working_set_bytes).map_or(0, |bytes| bytes.value);
         ensure!(
             used < limit.unsigned_abs(),

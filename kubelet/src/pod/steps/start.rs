@@ -3,39 +3,62 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use coracle_base::id::{ContainerId, SandboxId};
 use coracle_cluster::events::Kind;
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Container;
 
-use super::{Done, Failure, Job, Outcome, because, blocking};
+use super::{Done, Job, Outcome, Puller, Reason, RuntimeClient, Sizer, because, blocking};
+use crate::config::Config;
+use crate::node::Node;
+use crate::plugins::Devices;
 use crate::pod::translate::{self, Surroundings};
 use crate::pod::{birth, folders};
+use crate::sources::ServiceLinks;
 use crate::spec::{Member, PodExt};
 use crate::{probes, volumes};
 
-const BAD_CONFIG: &str = "CreateContainerConfigError";
+const BAD_CONFIG: Reason = Reason::CreateContainerConfigError;
 
-impl Job {
-    pub(super) async fn start(&self, name: &str, attempt: u32, sandbox: String, created: Option<String>) -> Outcome {
-        let members = self.pod.members();
+pub struct Starter {
+    pub config: Arc<Config>,
+    pub runtime: RuntimeClient,
+    pub node: Node,
+    pub puller: Puller,
+    pub services: ServiceLinks,
+    pub devices: Devices,
+    pub sizer: Sizer,
+}
+
+impl Starter {
+    pub(super) async fn start(
+        &self,
+        job: &Job,
+        name: &str,
+        attempt: u32,
+        sandbox: SandboxId,
+        created: Option<ContainerId>,
+    ) -> Outcome {
+        let members = job.pod.members();
         let Some(member) = members.iter().find(|member| member.name() == name) else { return Ok(Done::Nothing) };
         let mut pull = Duration::ZERO;
         let id = match created {
             Some(id) => id,
-            None => self.create(member, attempt, sandbox, &mut pull).await?,
+            None => self.create(job, member, attempt, sandbox, &mut pull).await?,
         };
-        let request = cri::StartContainerRequest { container_id: id.clone() };
+        let request = cri::StartContainerRequest { container_id: id.to_string() };
         let started =
-            self.call("start_container", Duration::ZERO, self.with.cri.runtime.start_container(request)).await;
-        started.map_err(self.fail(name, "RunContainerError"))?;
-        self.with.events.container(&self.pod, name, Kind::Normal, "Started", format!("Started container {name}"));
-        tracing::info!(pod = self.pod.title(), container = name, attempt, "container started");
+            self.runtime.call("start_container", Duration::ZERO, self.runtime.service.start_container(request)).await;
+        started.map_err(job.fail(name, Reason::RunContainerError))?;
+        job.events.container(&job.pod, name, Kind::Normal, "Started", format!("Started container {name}"));
+        tracing::info!(pod = job.pod.title(), container = name, attempt, "container started");
 
-        let log = folders::logs(&self.with.config(), &self.pod).join(name).join(format!("{attempt}.log"));
-        let link = folders::log_link(&self.pod, name, &id);
+        let log = folders::logs(&self.config, &job.pod).join(name).join(format!("{attempt}.log"));
+        let link = folders::log_link(&job.pod, name, &id);
         let linked = blocking(move || {
             let made = fs::create_dir_all(folders::LOG_LINKS).and_then(|()| std::os::unix::fs::symlink(log, &link));
             made.with_context(|| format!("cannot make {}", link.display()))
@@ -45,100 +68,81 @@ impl Job {
         }
 
         if let Some(hook) = member.container.lifecycle.as_ref().and_then(|hooks| hooks.post_start.as_ref()) {
-            let target = self.target(&member.container, id);
-            let hooked = async { probes::run_hook(&target, hook).await.map_err(because("PostStartHookError")) };
-            self.unless_ending(hooked).await.inspect_err(|failure| {
-                if failure.reason != Failure::CANCELLED {
-                    self.with.events.container(
-                        &self.pod,
-                        name,
-                        Kind::Warning,
-                        "FailedPostStartHook",
-                        "PostStartHook failed",
-                    );
+            let target = self.runtime.target(&self.node, &job.pod, &job.ips, &member.container, &id);
+            let hooked = async { probes::run_hook(&target, hook).await.map_err(because(Reason::PostStartHookError)) };
+            job.unless_ending(hooked).await.inspect_err(|failure| {
+                if failure.reason != Reason::Cancelled {
+                    job.events.container(&job.pod, name, Kind::Warning, "FailedPostStartHook", "PostStartHook failed");
                 }
             })?;
         }
         Ok(Done::Started { pull })
     }
 
-    /// Turns an error into a failure, and tells of it in an event about the container.
-    fn fail<'a>(&'a self, container: &'a str, reason: &'static str) -> impl Fn(anyhow::Error) -> Failure + 'a {
-        move |error| {
-            let failure = because(reason)(error);
-            self.with.events.container(
-                &self.pod,
-                container,
-                Kind::Warning,
-                "Failed",
-                format!("Error: {}", failure.message),
-            );
-            failure
-        }
-    }
-
     async fn create(
         &self,
+        job: &Job,
         member: &Member<'_>,
         attempt: u32,
-        pod_sandbox_id: String,
+        sandbox_id: SandboxId,
         pull: &mut Duration,
-    ) -> Outcome<String> {
+    ) -> Outcome<ContainerId> {
         let container = &*member.container;
         let name = member.name();
-        let sandbox_attempt = self.sandboxes.first().map_or(0, |sandbox| sandbox.attempt);
-        let (sandbox, _) = translate::sandbox(&self.pod, sandbox_attempt, &self.placement(), &self.with.config())
-            .map_err(self.fail(name, BAD_CONFIG))?;
+        let sandbox_attempt = job.sandboxes.first().map_or(0, |sandbox| sandbox.attempt);
+        let (sandbox, _) = translate::sandbox(&job.pod, sandbox_attempt, &job.placement(), &self.config)
+            .map_err(job.fail(name, BAD_CONFIG))?;
         let configured = async {
             let wanted = container.image.as_deref().unwrap_or_default();
             let policy = container.image_pull_policy.as_deref();
             let began = Instant::now();
-            let image = self.image(name, wanted, policy, &sandbox).await?;
+            let image = self.puller.image(job, name, wanted, policy, &sandbox).await?;
             *pull = began.elapsed();
-            let mut config = self.configure(member, attempt, &image).await.map_err(self.fail(name, BAD_CONFIG))?;
+            let mut config = self.configure(job, member, attempt, &image).await.map_err(job.fail(name, BAD_CONFIG))?;
             for spec in config.mounts.iter_mut().filter_map(|mount| mount.image.as_mut()) {
-                let sources = self.pod.spec().volumes.iter().flatten().filter_map(|volume| volume.image.as_ref());
+                let sources = job.pod.spec().volumes.iter().flatten().filter_map(|volume| volume.image.as_ref());
                 let mut same = sources.filter(|source| source.reference.as_ref() == Some(&spec.image));
                 let policy = same.next().and_then(|source| source.pull_policy.as_deref());
                 spec.user_specified_image = spec.image.clone();
-                spec.image = self.image(name, &spec.image, policy, &sandbox).await?.id;
+                spec.image = self.puller.image(job, name, &spec.image, policy, &sandbox).await?.id;
             }
             Ok(config)
         };
-        let config = Some(self.unless_ending(configured).await?);
-        let request = cri::CreateContainerRequest { pod_sandbox_id, config, sandbox_config: Some(sandbox) };
+        let config = Some(job.unless_ending(configured).await?);
+        let request =
+            cri::CreateContainerRequest { pod_sandbox_id: sandbox_id.into(), config, sandbox_config: Some(sandbox) };
         let created =
-            self.call("create_container", Duration::ZERO, self.with.cri.runtime.create_container(request)).await;
-        let id = created.map_err(self.fail(name, "CreateContainerError"))?.container_id;
-        self.with.events.container(&self.pod, name, Kind::Normal, "Created", format!("Created container: {name}"));
-        Ok(id)
+            self.runtime.call("create_container", Duration::ZERO, self.runtime.service.create_container(request)).await;
+        let id = created.map_err(job.fail(name, Reason::CreateContainerError))?.container_id;
+        job.events.container(&job.pod, name, Kind::Normal, "Created", format!("Created container: {name}"));
+        Ok(id.into())
     }
 
     async fn configure(
         &self,
+        job: &Job,
         member: &Member<'_>,
         attempt: u32,
         image: &cri::Image,
     ) -> anyhow::Result<cri::ContainerConfig> {
-        let with = &self.with;
-        let pod = &self.pod;
+        let pod = &job.pod;
         let container = &*member.container;
-        let facts = with.facts();
-        let placement = self.placement();
-        let objects = self.objects();
-        let volumes = self.holdings.volumes.as_ref().context("the pod's volumes are not set up")?;
+        let facts = self.node.current();
+        let placement = job.placement();
+        let objects = job.objects().map_err(|failure| anyhow::anyhow!(failure.message))?;
+        let volumes = job.holdings.volumes.as_ref().context("the pod's volumes are not set up")?;
         let target = member.target.map(|name| {
-            let running = self.runs.iter().find(|run| run.name == name && run.is_running());
+            let running = job.runs.iter().find(|run| run.name == name && run.is_running());
             running.map(|run| run.id.as_str()).with_context(|| format!("unable to find target container {name}"))
         });
         let mut security =
-            translate::container_security(pod, container, image, placement.ids, target.transpose()?, &with.config())?;
+            translate::container_security(pod, container, image, placement.ids, target.transpose()?, &self.config)?;
         security.supplemental_groups.extend(volumes.extra_groups());
 
         let around =
-            Surroundings { objects: &objects, node: &facts, pod_ips: &self.ips, links: with.cluster.links(pod).await? };
+            Surroundings { objects, node: &facts, pod_ips: &job.ips, links: self.services.variables(pod).await? };
         let mut env = translate::environment(pod, container, around).await?;
-        let grants = with.devices.grants(pod, &container.name).await?;
+        let grants = self.devices.grants(pod, &container.name).await?;
         for cri::KeyValue { key, value } in grants.envs {
             env.entry(key).or_insert(value);
         }
@@ -151,7 +155,7 @@ impl Job {
             }
         }
         mounts.extend(grants.mounts);
-        mounts.extend(self.own_files(container, attempt, &mounts).await?);
+        mounts.extend(self.own_files(job, container, attempt, &mounts).await?);
         for mount in &mut mounts {
             mount.uid_mappings = translate::id_mapping(placement.ids);
             mount.gid_mappings = translate::id_mapping(placement.ids);
@@ -163,7 +167,7 @@ impl Job {
         config.cdi_devices = grants.cdi_devices;
         config.annotations = grants.annotations.into_iter().chain(config.annotations).collect();
         birth::note(&mut config.annotations, Instant::now());
-        let resources = Some(with.container_resources(pod, container));
+        let resources = Some(self.sizer.container_resources(pod, container));
         config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });
         Ok(config)
     }
@@ -171,13 +175,14 @@ impl Job {
     /// Makes the container's log folder, and the files that the node mounts into it.
     async fn own_files(
         &self,
+        job: &Job,
         container: &Container,
         attempt: u32,
         others: &[cri::Mount],
     ) -> anyhow::Result<Vec<cri::Mount>> {
-        let pod = self.pod.clone();
-        let ips = self.ips.clone();
-        let config = self.with.config();
+        let pod = job.pod.clone();
+        let ips = job.ips.clone();
+        let config = self.config.clone();
         let name = container.name.clone();
         let message_path = container.termination_message_path.clone();
         let has_hosts = others.iter().any(|mount| Path::new(&mount.container_path) == Path::new("/etc/hosts"));

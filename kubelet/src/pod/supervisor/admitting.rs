@@ -62,7 +62,7 @@ impl Supervisor {
     }
 
     async fn decide(&mut self, uid: &str, new: bool) -> Result<(), NotAdmitted> {
-        let (facts, Some(slot)) = (self.with.facts(), self.slots.get(uid)) else { return Ok(()) };
+        let (facts, Some(slot)) = (self.with.node.current(), self.slots.get(uid)) else { return Ok(()) };
         let pod = slot.wish.borrow().pod.clone();
         let mut victims = Vec::new();
         if new {
@@ -70,7 +70,7 @@ impl Supervisor {
                 return Err(NotAdmitted::Until(None));
             }
             victims =
-                admission::admit(&pod, &self.claims_beside(uid), &facts, &self.with.config()).map_err(|refusal| {
+                admission::admit(&pod, &self.claims_beside(uid), &facts, &self.with.config).map_err(|refusal| {
                     let settled = slot.arrived + NODE_LAG;
                     if refusal.may_be_stale() && Instant::now() < settled {
                         NotAdmitted::Until(Some(settled))

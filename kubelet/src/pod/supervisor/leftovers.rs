@@ -10,7 +10,6 @@ use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Supervisor;
-use crate::pod::steps::Equipment;
 use crate::pod::{folders, translate};
 use crate::sources::{MANIFEST, Source};
 use crate::spec::PodExt;
@@ -55,10 +54,10 @@ fn placeholder(namespace: &str, name: &str, uid: &str) -> Pod {
 }
 
 impl Leftovers {
-    pub async fn find(with: &Equipment, guest: bool) -> Self {
+    pub async fn find(runtime: &dyn RuntimeService, guest: bool) -> Self {
         let mut complained = false;
         loop {
-            match Self::ask(&*with.cri.runtime).await {
+            match Self::ask(runtime).await {
                 Ok(found) => return Self { guest, ..found },
                 Err(_) if std::mem::replace(&mut complained, true) => {}
                 Err(status) => tracing::warn!("pods wait for the container runtime: {}", status.message()),
@@ -152,7 +151,7 @@ impl Supervisor {
         if self.leftovers.guest {
             return;
         }
-        let config = self.with.config();
+        let config = self.with.config.clone();
         let names = |folder: &Path| -> Vec<String> {
             let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
             let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));

@@ -13,6 +13,8 @@ use std::time::Instant;
 
 use coracle_base::quantity::Amount;
 use coracle_cluster::api;
+use coracle_cluster::events::Recorder;
+use coracle_proto::cri::RuntimeService;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
@@ -21,18 +23,34 @@ use self::leftovers::Leftovers;
 pub use self::leftovers::{OWNER, own_name};
 use self::mirrors::Mirrors;
 use super::report::{Crowd, Journal, Line, Reporter, Standing};
-use super::steps::Equipment;
 use super::wish::{Gate, Mirror, Wish};
 use super::worker;
+use super::worker::WorkerHandles;
 use crate::admission::Claim;
+use crate::config::Config;
+use crate::node::Node;
+use crate::plugins::Devices;
 use crate::pod_table::{Endings, Entry, Pods};
+use crate::resources::{Cgroups, Cpus};
 use crate::series;
 use crate::sources::offline::OfflinePods;
 use crate::sources::{Listing, Source, Update};
 use crate::spec::{MIRROR, PodExt, SEEN};
 
+/// What admitting pods, and finding those that are left over, takes.
+pub struct SupervisorHandles {
+    pub config: Arc<Config>,
+    pub runtime: Arc<dyn RuntimeService>,
+    pub node: Node,
+    pub events: Recorder,
+    pub cgroups: Cgroups,
+    pub cpus: Arc<Cpus>,
+    pub devices: Devices,
+}
+
 pub struct Supervisor {
-    with: Arc<Equipment>,
+    with: SupervisorHandles,
+    for_workers: Arc<WorkerHandles>,
     pods: Pods,
     client: Option<api::Client>,
     offline: Option<OfflinePods>,
@@ -73,14 +91,16 @@ impl Slot {
 impl Supervisor {
     /// Nothing is cleared away before the one of `sources` that it came from has listed its pods.
     pub fn new(
-        with: Equipment,
+        with: SupervisorHandles,
+        for_workers: WorkerHandles,
         pods: Pods,
         client: Option<api::Client>,
         offline: Option<OfflinePods>,
         sources: &[Source],
     ) -> Self {
         Self {
-            with: Arc::new(with),
+            with,
+            for_workers: Arc::new(for_workers),
             mirrors: Mirrors::new(client.clone()),
             unheard: sources.iter().copied().collect(),
             slots: BTreeMap::new(),
@@ -97,8 +117,8 @@ impl Supervisor {
 
     /// Runs until it is dropped, which stops no container.
     pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut endings: Endings) {
-        let (mut news, _listener) = changes::listen(self.with.cri.runtime.clone());
-        self.leftovers = Leftovers::find(&self.with, self.unheard.contains(&Source::Run)).await;
+        let (mut news, _listener) = changes::listen(self.with.runtime.clone());
+        self.leftovers = Leftovers::find(&*self.with.runtime, self.unheard.contains(&Source::Run)).await;
         let mut facts = self.with.node.facts();
         let mut table = self.pods.changes();
         let mut host_ips = facts.borrow().ips.clone();
@@ -220,7 +240,7 @@ impl Supervisor {
             Entry { pod: pod.clone(), status: status.clone(), mirror_uid: None, removed, history: Default::default() };
         self.pods.edit(|table| drop(table.entries.insert(uid.clone(), entry)));
 
-        let journal = Journal::new(&pod, &self.with.config(), self.offline.as_ref());
+        let journal = Journal::new(&pod, &self.with.config, self.offline.as_ref());
         let wish = Wish { pod, gate: Gate::Shut, removed, ending: None, pending_resize: None, mirror: Mirror::Unknown };
         let (wish, wishes) = watch::channel(wish);
         let (standing, standings) = watch::channel(Standing { status, released: false, natural: true });
@@ -237,7 +257,7 @@ impl Supervisor {
         };
         self.slots.insert(uid.clone(), slot);
 
-        let with = self.with.clone();
+        let with = self.for_workers.clone();
         let pods = self.pods.clone();
         let client = self.client.clone();
         let crowd = self.crowd.clone();

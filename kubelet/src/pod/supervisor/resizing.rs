@@ -75,7 +75,7 @@ impl Supervisor {
             let message = "Resize is infeasible for Guaranteed Pods alongside CPU Manager static policy".to_owned();
             Err(PendingResize { infeasible: true, message })
         } else {
-            admission::resize(&claim, &self.claims_beside(uid), &self.with.facts())
+            admission::resize(&claim, &self.claims_beside(uid), &self.with.node.current())
         };
         match verdict {
             Ok(()) => {

@@ -16,7 +16,7 @@ impl Supervisor {
             is_to_run(slot) && self.pods.get(uid).is_some_and(|entry| entry.status.was_evicted())
         });
         let due: Vec<_> = due.map(|(uid, slot)| (uid.clone(), slot.source, Pod::clone(&slot.wanted))).collect();
-        if due.is_empty() || self.with.facts().pressure != Pressure::default() {
+        if due.is_empty() || self.with.node.current().pressure != Pressure::default() {
             return;
         }
         for (uid, source, pod) in due {

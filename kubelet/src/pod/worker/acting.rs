@@ -7,10 +7,11 @@ use tokio::task::{AbortHandle, Id, JoinError};
 
 use super::Worker;
 use crate::admission::Refusal;
+use crate::pod::failure::{Failure, Reason};
 use crate::pod::plan::Step;
 use crate::pod::progress;
 use crate::pod::seen::{Backoff, Setback};
-use crate::pod::steps::{Done, Failure, Holdings, Job};
+use crate::pod::steps::{Done, Holdings, Job};
 use crate::resources::Limits;
 use crate::spec::PodExt;
 
@@ -35,7 +36,7 @@ impl Worker {
             Step::Prepare => drop(self.holdings.objects.get_or_insert_with(|| self.with.objects.for_pod(&pod))),
             Step::Release => self.holdings = Holdings::default(),
             Step::Start { name, .. } => {
-                let most = self.with.config().max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
+                let most = self.with.config.max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
                 let members = pod.members();
                 let restarted = members.iter().find(|member| member.name() == name).zip(self.seen.latest(name));
                 backoff =
@@ -45,7 +46,7 @@ impl Worker {
         }
         self.seen.begin(&step);
         let job = Job {
-            with: self.with.clone(),
+            events: self.with.events.clone(),
             pod,
             holdings: self.holdings.clone(),
             sandboxes: self.seen.sandboxes.clone(),
@@ -54,7 +55,7 @@ impl Worker {
             began: self.began(),
             ending: self.ending.clone(),
         };
-        let task = self.tasks.spawn(job.run(step.clone()));
+        let task = self.tasks.spawn(self.with.steps.clone().run(step.clone(), job));
         if let Some(replaced) = self.underway.insert(step.lane(), Underway { step, task, backoff, began: now }) {
             replaced.task.abort();
         }
@@ -63,7 +64,7 @@ impl Worker {
     /// Returns whether that was the pod's last step.
     pub(super) fn finish(&mut self, joined: Result<(Id, Result<Done, Failure>), JoinError>) -> bool {
         let (task, outcome) = joined.unwrap_or_else(|error| {
-            (error.id(), Err(Failure { reason: Failure::CANCELLED, message: error.to_string() }))
+            (error.id(), Err(Failure { reason: Reason::Cancelled, message: error.to_string() }))
         });
         let Some((lane, Underway { step, backoff, began, .. })) =
             self.underway.extract_if(|_, of| of.task.id() == task).next()
@@ -73,7 +74,7 @@ impl Worker {
         self.underway.shrink_to_fit();
         let reason = outcome.as_ref().err().map(|failure| failure.reason);
         if let (Step::Start { name, .. }, Some(backoff)) = (&step, backoff)
-            && matches!(reason, None | Some("RunContainerError" | "PostStartHookError"))
+            && matches!(reason, None | Some(Reason::RunContainerError | Reason::PostStartHookError))
         {
             self.seen.backoffs.insert(name.clone(), backoff);
         }
@@ -135,15 +136,15 @@ impl Worker {
         let lane = step.lane();
         let now = Instant::now();
         let starting = matches!(step, Step::Prepare | Step::Mount | Step::CreateSandbox { .. });
-        if self.seen.end.is_some() && (starting || reason == Failure::CANCELLED) {
+        if self.seen.end.is_some() && (starting || reason == Reason::Cancelled) {
             return;
         }
-        if reason == Failure::NOT_ADMITTED && self.seen.runs.is_empty() {
-            return self.refuse(Refusal::new(reason, message));
+        if reason == Reason::UnexpectedAdmissionError && self.seen.runs.is_empty() {
+            return self.refuse(Refusal::new(reason.to_string(), message));
         }
         let before = self.seen.setbacks.get(&lane).filter(|before| before.reason == reason);
         // The other failures have had their event.
-        if matches!(reason, "FailedCleanUp" | Failure::NOT_ADMITTED)
+        if matches!(reason, Reason::FailedCleanUp | Reason::UnexpectedAdmissionError)
             && before.is_none_or(|before| before.message != message)
         {
             tracing::warn!(
@@ -152,7 +153,7 @@ impl Worker {
                 "a step failed, and will be tried again: {step:?}"
             );
         }
-        let (first, longest) = if reason == "ErrImagePull" { PULL_RETRY } else { RETRY };
+        let (first, longest) = if reason == Reason::ErrImagePull { PULL_RETRY } else { RETRY };
         let delay = before.map_or(first, |before| longest.min(before.delay * 2));
         self.seen.setbacks.insert(lane, Setback { reason, message, at: now, delay });
     }

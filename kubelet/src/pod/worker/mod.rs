@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coracle_cluster::events::Kind;
+use coracle_base::id::ContainerId;
+use coracle_cluster::events::{Kind, Recorder};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::{Notify, mpsc, watch};
@@ -17,13 +18,17 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::acting::Underway;
+use super::failure::{Failure, Reason};
 use super::plan::{self, Verdict};
 use super::report::{Journal, Standing};
 use super::seen::{Lane, Seen, StopReason};
-use super::steps::{Done, Equipment, Failure, Holdings};
+use super::steps::{Done, Holdings, RuntimeClient, Sizer, Steps};
 use super::wish::{Gate, Wish};
 use super::{folders, observe};
 use crate::admission::Refusal;
+use crate::config::Config;
+use crate::node::Node;
+use crate::objects::Objects;
 use crate::pod_table::{Ending, Pods};
 use crate::probes::Finding;
 use crate::series::{POD_WORKER, RELIST};
@@ -32,8 +37,19 @@ use crate::spec::{PodExt, StatusExt, seconds};
 /// The wait before a runtime that gave no answer is asked again.
 const RETRY: Duration = Duration::from_secs(1);
 
+/// What the workers of all pods share.
+pub struct WorkerHandles {
+    pub config: Arc<Config>,
+    pub runtime: RuntimeClient,
+    pub node: Node,
+    pub events: Recorder,
+    pub objects: Objects,
+    pub sizer: Sizer,
+    pub steps: Arc<Steps>,
+}
+
 pub struct Worker {
-    with: Arc<Equipment>,
+    with: Arc<WorkerHandles>,
     pods: Pods,
     wish: Wish,
     seen: Seen,
@@ -41,8 +57,7 @@ pub struct Worker {
     holdings: Holdings,
     tasks: JoinSet<Result<Done, Failure>>,
     underway: HashMap<Lane, Underway>,
-    /// By container id.
-    probers: HashMap<String, AbortOnDropHandle<()>>,
+    probers: HashMap<ContainerId, AbortOnDropHandle<()>>,
     findings: mpsc::UnboundedSender<(String, Finding)>,
     ending: CancellationToken,
     /// The first reason for which the node ended the pod.
@@ -59,7 +74,7 @@ pub struct Worker {
 
 /// Runs until nothing of the pod is left. `nudge` says that the runtime has news of it.
 pub async fn run(
-    with: Arc<Equipment>,
+    with: Arc<WorkerHandles>,
     pods: Pods,
     mut wishes: watch::Receiver<Wish>,
     standing: watch::Sender<Standing>,
@@ -67,7 +82,7 @@ pub async fn run(
     nudge: &Notify,
 ) {
     let (findings, mut found) = mpsc::unbounded_channel();
-    let mut cpu_changes = with.cpus.changes();
+    let mut cpu_changes = with.sizer.cpus.changes();
     let wish = wishes.borrow_and_update().clone();
     if let Some(status) = journal.final_status(&wish.pod).await {
         standing.send_modify(|standing| standing.status = Arc::new(status));
@@ -88,7 +103,7 @@ pub async fn run(
                 }
                 stale = true;
             }
-            Some((id, finding)) = found.recv() => worker.take_finding(id, finding),
+            Some((id, finding)) = found.recv() => worker.take_finding(id.into(), finding),
             () = nudge.notified() => stale = true,
             Ok(()) = cpu_changes.changed() => {}
             () = tokio::time::sleep_until(wake.unwrap_or(began).into()), if wake.is_some() => {}
@@ -98,7 +113,7 @@ pub async fn run(
 
 impl Worker {
     fn new(
-        with: Arc<Equipment>,
+        with: Arc<WorkerHandles>,
         pods: Pods,
         wish: Wish,
         standing: watch::Sender<Standing>,
@@ -147,7 +162,7 @@ impl Worker {
         }
         let pod = self.pod();
         let mut seen = std::mem::take(&mut self.seen);
-        let logs = folders::logs(&self.with.config(), &pod);
+        let logs = folders::logs(&self.with.config, &pod);
         let recalled = tokio::task::spawn_blocking(move || {
             observe::recall_from_logs(&pod, &logs, &mut seen, Instant::now());
             seen
@@ -162,9 +177,9 @@ impl Worker {
 
     async fn look(&mut self) -> bool {
         let began = Instant::now();
-        let node_ip = self.with.facts().ips.first().copied();
-        let looking = observe::observe(&*self.with.cri.runtime, &self.wish.pod, &mut self.seen, node_ip);
-        let fault = match tokio::time::timeout(self.with.config().runtime_request_timeout, looking).await {
+        let node_ip = self.with.node.current().ips.first().copied();
+        let looking = observe::observe(&*self.with.runtime.service, &self.wish.pod, &mut self.seen, node_ip);
+        let fault = match tokio::time::timeout(self.with.runtime.timeout, looking).await {
             Ok(outcome) => outcome.err().map(|status| status.message().to_owned()),
             Err(elapsed) => Some(elapsed.to_string()),
         };
@@ -187,7 +202,7 @@ impl Worker {
             if (&before.pod.spec, &before.pod.metadata.annotations) != (&pod.spec, &pod.metadata.annotations) {
                 self.seen.setbacks.retain(|lane, setback| match lane {
                     Lane::Start(name) => {
-                        setback.reason == "ErrImagePull" && image(&before.pod, name) == image(&pod, name)
+                        setback.reason == Reason::ErrImagePull && image(&before.pod, name) == image(&pod, name)
                     }
                     _ => false,
                 });
@@ -245,7 +260,7 @@ impl Worker {
             return deadline;
         }
         self.seen.resize_due = self.holdings.pod_limits.as_deref().is_some_and(|applied| {
-            let sizes = self.with.sizes(&pod, &self.seen.runs);
+            let sizes = self.with.sizer.sizes(&pod, &self.seen.runs);
             *applied != sizes.pod || !sizes.containers.is_empty()
         });
         let plan = loop {

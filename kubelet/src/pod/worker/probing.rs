@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use coracle_base::id::ContainerId;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Worker, instant_of};
@@ -25,7 +26,7 @@ impl Worker {
                 continue;
             }
             let prober = Prober {
-                target: self.with.target(pod, &seen.ips, container, run.id.clone()),
+                target: self.with.runtime.target(&self.with.node, pod, &seen.ips, container, &run.id),
                 pod_uid: pod.uid().to_owned(),
                 pods: self.pods.clone(),
                 events: self.with.events.clone(),
@@ -38,7 +39,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn take_finding(&mut self, id: String, finding: Finding) {
+    pub(super) fn take_finding(&mut self, id: ContainerId, finding: Finding) {
         let pod = self.pod();
         let now = Instant::now();
         let Some(run) = self.seen.run_mut(&id).filter(|run| run.is_running()) else { return };

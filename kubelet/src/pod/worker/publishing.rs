@@ -19,7 +19,7 @@ impl Worker {
     pub(super) fn publish(&mut self, now: Instant) {
         let pod = &self.wish.pod;
         let previous = self.status();
-        let facts = self.with.facts();
+        let facts = self.with.node.current();
         let clock = Timestamp::now();
         let published = self.wish.published().and_then(|pod| pod.status.as_ref());
         let status = match &self.refusal {

@@ -1,37 +1,34 @@
-//! What pods need to know of the cluster: its Services and its RuntimeClasses.
+//! The environment variables that lead a pod to the cluster's Services.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use coracle_base::state_file;
+use anyhow::Context;
 use coracle_cluster::api;
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::runtime::watcher::Event;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::offline::{FORMAT, OfflinePods};
+use super::offline::OfflinePods;
 use crate::spec::PodExt;
 
+const FILE: &str = "services.json";
 /// How long a container waits for the first list of Services.
-const PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// By namespace and name.
 type Services = BTreeMap<String, BTreeMap<String, Address>>;
 
 #[derive(Clone)]
-pub struct Cluster {
+pub struct ServiceLinks {
     client: Option<api::Client>,
     offline: Option<OfflinePods>,
     /// None until they have been listed.
     services: watch::Sender<Option<Services>>,
-    /// The handler of each RuntimeClass, as last heard.
-    handlers: watch::Sender<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -78,19 +75,13 @@ impl k8s_openapi::Metadata for Service {
     }
 }
 
-impl Cluster {
+impl ServiceLinks {
     pub fn start(client: Option<api::Client>, offline: Option<OfflinePods>) -> Self {
-        let handlers = offline.as_ref().and_then(|copy| state_file::load(&copy.beside("runtime-classes.json"), FORMAT));
-        let cluster = Self {
-            client,
-            offline,
-            services: watch::Sender::new(None),
-            handlers: watch::Sender::new(handlers.unwrap_or_default()),
-        };
-        if let Some(client) = cluster.client.clone() {
-            tokio::spawn(cluster.clone().follow_services(client));
+        let links = Self { client, offline, services: watch::Sender::new(None) };
+        if let Some(client) = links.client.clone() {
+            tokio::spawn(links.clone().follow_services(client));
         }
-        cluster
+        links
     }
 
     async fn follow_services(self, client: api::Client) {
@@ -109,36 +100,20 @@ impl Cluster {
                 }
             }
             let all = self.offline.as_ref().filter(|_| listed.is_empty()).and_then(|_| self.services.borrow().clone());
-            if let Some(all) = all {
-                self.save("services.json", all).await;
+            if let Some((copy, all)) = self.offline.as_ref().zip(all) {
+                copy.save_beside(FILE, all).await;
             }
         }
     }
 
-    fn file(&self, name: &str) -> Option<PathBuf> {
-        self.offline.as_ref().map(|copy| copy.beside(name))
-    }
-
-    async fn save(&self, name: &str, data: impl Serialize + Send + 'static) {
-        let Some(file) = self.file(name) else { return };
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || state_file::save(&file, FORMAT, &data)).await {
-            tracing::warn!("the offline copy is not up to date: {error}");
-        }
-    }
-
-    async fn load<T: DeserializeOwned + Send + 'static>(&self, name: &str) -> Option<T> {
-        let file = self.file(name)?;
-        tokio::task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
-    }
-
     /// The variables that lead a pod to the API server and, unless it declines, to the Services of its namespace.
-    pub async fn links(&self, pod: &Pod) -> anyhow::Result<BTreeMap<String, String>> {
+    pub async fn variables(&self, pod: &Pod) -> anyhow::Result<BTreeMap<String, String>> {
         // A static pod may be the API server itself.
         if self.client.is_some() && !pod.is_static() {
             let mut services = self.services.subscribe();
-            let listed = tokio::time::timeout(PATIENCE, services.wait_for(Option::is_some)).await.is_ok();
+            let listed = tokio::time::timeout(FIRST_LIST_TIMEOUT, services.wait_for(Option::is_some)).await.is_ok();
             if !listed {
-                let kept = self.load("services.json").await;
+                let kept = OptionFuture::from(self.offline.as_ref().map(|copy| copy.load_beside(FILE))).await.flatten();
                 let kept = kept.context("services have not yet been read at least once, cannot construct envvars")?;
                 self.services.send_modify(|all| *all = all.take().or(Some(kept)));
             }
@@ -148,26 +123,6 @@ impl Cluster {
         let own = of(pod.namespace()).filter(|_| pod.spec().enable_service_links != Some(false));
         let chosen: BTreeMap<_, _> = of("default").filter(|(name, _)| *name == "kubernetes").chain(own).collect();
         Ok(chosen.into_iter().flat_map(|(name, address)| variables(name, address)).collect())
-    }
-
-    /// The runtime handler of a pod. With no API server, a class's name is its handler's.
-    pub async fn handler(&self, pod: &Pod) -> anyhow::Result<String> {
-        let class = pod.spec().runtime_class_name.clone().unwrap_or_default();
-        let Some(client) = self.client.as_ref().filter(|_| !class.is_empty()) else { return Ok(class) };
-        match api::get(client, &format!("/apis/node.k8s.io/v1/runtimeclasses/{class}")).await {
-            Ok(found) => {
-                let handler =
-                    found["handler"].as_str().with_context(|| format!("RuntimeClass {class:?} has no handler"))?;
-                self.handlers.send_modify(|all| drop(all.insert(class, handler.to_owned())));
-                let all = self.handlers.borrow().clone();
-                self.save("runtime-classes.json", all).await;
-                Ok(handler.to_owned())
-            }
-            Err(error) => {
-                let known = self.handlers.borrow().get(&class).cloned().filter(|_| api::status(&error) != Some(404));
-                known.ok_or_else(|| anyhow!("RuntimeClass {class:?}: {}", api::describe(&error)))
-            }
-        }
     }
 }
 
