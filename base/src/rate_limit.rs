@@ -20,12 +20,12 @@ impl RateLimit {
         Self::new(Duration::from_secs(1).checked_div(rate).unwrap_or_default(), burst, Instant::now())
     }
 
-    /// Books the next token and says how long it is until then, unless that is longer than `patience`.
-    fn book(&self, now: Instant, patience: Duration) -> Option<Duration> {
+    /// Books the next token and says how long it is until then, unless that is longer than `longest_wait`.
+    fn reserve(&self, now: Instant, longest_wait: Duration) -> Option<Duration> {
         let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
         let later = now.max(*full_at) + self.refill;
         let wait = (later - now).saturating_sub(self.refill * self.burst);
-        (wait <= patience).then(|| {
+        (wait <= longest_wait).then(|| {
             *full_at = later;
             wait
         })
@@ -33,12 +33,12 @@ impl RateLimit {
 
     /// Takes a token if there is one.
     pub fn take(&self, now: Instant) -> bool {
-        self.book(now, Duration::ZERO).is_some()
+        self.reserve(now, Duration::ZERO).is_some()
     }
 
     /// Waits for a token. Callers are served in order.
     pub async fn wait(&self) {
-        if let Some(wait) = self.book(Instant::now(), Duration::MAX).filter(|wait| !wait.is_zero()) {
+        if let Some(wait) = self.reserve(Instant::now(), Duration::MAX).filter(|wait| !wait.is_zero()) {
             tokio::time::sleep(wait).await;
         }
     }
@@ -51,16 +51,16 @@ mod tests {
     #[test]
     fn a_burst_passes_and_the_rest_is_spaced() {
         let now = Instant::now();
-        let allowance = RateLimit::new(Duration::from_millis(100), 2, now);
-        assert_eq!([(); 4].map(|()| allowance.book(now, Duration::MAX).unwrap().as_millis()), [0, 0, 100, 200]);
-        assert!(!allowance.take(now + Duration::from_millis(299)));
-        assert!(allowance.take(now + Duration::from_millis(300)));
+        let limit = RateLimit::new(Duration::from_millis(100), 2, now);
+        assert_eq!([(); 4].map(|()| limit.reserve(now, Duration::MAX).unwrap().as_millis()), [0, 0, 100, 200]);
+        assert!(!limit.take(now + Duration::from_millis(299)));
+        assert!(limit.take(now + Duration::from_millis(300)));
     }
 
     #[test]
     fn a_rate_of_zero_is_no_limit() {
-        let allowance = RateLimit::per_second(0, 0);
+        let limit = RateLimit::per_second(0, 0);
         let now = Instant::now();
-        assert!((0..100).all(|_| allowance.take(now)));
+        assert!((0..100).all(|_| limit.take(now)));
     }
 }

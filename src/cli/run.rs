@@ -10,7 +10,7 @@ use coracle_base::yaml;
 use coracle_cluster::events::{Event, Kind};
 use coracle_kubelet::config::{Config, Flags};
 use coracle_kubelet::pod::{self, folders};
-use coracle_kubelet::pod_table::{Ending, Entry, Outcome};
+use coracle_kubelet::pod_table::{Entry, Outcome, Termination};
 use coracle_kubelet::sources::Source;
 use coracle_kubelet::sources::manifest::{self, Contents, Reader, Reading};
 use coracle_kubelet::spec::{PodExt, StatusExt};
@@ -123,7 +123,7 @@ struct Foreground<'a> {
 
 impl Foreground<'_> {
     async fn run(mut self) -> Result<u8> {
-        let Kubelet { pods, events, outlet, .. } = self.kubelet;
+        let Kubelet { pods, events, manifest_sink, .. } = self.kubelet;
         let mut changes = pods.changes();
         let mut events = events.follow();
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
@@ -137,7 +137,7 @@ impl Foreground<'_> {
         let mut interrupted = false;
         let mut told = HashSet::new();
         let mut given_up = HashSet::new();
-        outlet.list(Source::Run, self.contents.clone(), Vec::new()).await;
+        manifest_sink.list(Source::Run, self.contents.clone(), Vec::new()).await;
         pods.synced().await;
         while !pods.list().is_empty() {
             for entry in pods.list().into_iter().filter(|entry| !entry.removed) {
@@ -153,7 +153,7 @@ impl Foreground<'_> {
                 }
                 if entry.status.is_terminal() && self.contents.pods.extract_if(.., |pod| pod.uid() == uid).count() > 0 {
                     self.followers.remove(&uid).unwrap_or_default().join_all().await;
-                    outlet.list(Source::Run, self.contents.clone(), Vec::new()).await;
+                    manifest_sink.list(Source::Run, self.contents.clone(), Vec::new()).await;
                 }
             }
             tokio::select! {
@@ -176,7 +176,7 @@ impl Foreground<'_> {
         let pods = self.kubelet.pods.clone();
         let uid = uid.to_owned();
         let ending =
-            Ending { reason: "Stopped".into(), message: "coracle run is ending".into(), grace, disruption: false };
+            Termination { reason: "Stopped".into(), message: "coracle run is ending".into(), grace, disruption: false };
         tokio::spawn(async move { pods.end(&uid, ending).await });
     }
 

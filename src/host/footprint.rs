@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 /// A burst is over when nothing has changed for this long.
-const CALM: Duration = Duration::from_secs(3);
+const IDLE_AFTER: Duration = Duration::from_secs(3);
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     // SAFETY: mallopt only sets the allocator's parameters, and no other thread exists yet.
@@ -23,12 +23,12 @@ pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .build()
 }
 
-pub async fn trim_when_calm(mut changes: watch::Receiver<()>) {
+pub async fn trim_when_idle(mut changes: watch::Receiver<()>) {
     loop {
         // A node that is never calm is trimmed all the same.
         for _ in 0..20 {
             changes.mark_unchanged();
-            tokio::time::sleep(CALM).await;
+            tokio::time::sleep(IDLE_AFTER).await;
             if !changes.has_changed().unwrap_or(false) {
                 break;
             }

@@ -16,7 +16,7 @@ use coracle_kubelet::pod::{Supervisor, SupervisorHandles, WorkerHandles};
 use coracle_kubelet::pod_table::Pods;
 use coracle_kubelet::resources::{Cgroups, Cpus};
 use coracle_kubelet::sources::offline::OfflinePods;
-use coracle_kubelet::sources::{self, Outlet, RuntimeClasses, ServiceLinks, Source};
+use coracle_kubelet::sources::{self, ManifestSink, RuntimeClasses, ServiceLinks, Source};
 use coracle_proto::cri::{self, Cri};
 use coracle_runtime::cgroups::Driver;
 use tokio::sync::mpsc;
@@ -33,7 +33,7 @@ pub struct Kubelet {
     pub cpus: Arc<Cpus>,
     pub storage: Storage,
     /// Takes the pods of manifests.
-    pub outlet: Outlet,
+    pub manifest_sink: ManifestSink,
 }
 
 pub fn configured_driver(config: &Config) -> Driver {
@@ -67,7 +67,7 @@ pub async fn start(
     let capacity = node.facts().borrow().capacity.clone();
     let cgroups = Cgroups::open(&config, driver(cri, &config).await, &capacity).await?;
     let cpus = Arc::new(Cpus::open(&config, Path::new(STATE).join("cpus.json"))?);
-    let (pods, endings) = Pods::new();
+    let (pods, terminations) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let offline = match &client {
         Some(_) => OfflinePods::open(&Path::new(STATE).join("offline"), settings.offline_start)?,
@@ -135,8 +135,8 @@ pub async fn start(
         tokio::spawn(sources::api::follow(client.clone(), config.node_name.clone(), offline.clone(), updates.clone()));
     }
     tokio::spawn(
-        Supervisor::new(for_supervisor, for_workers, pods.clone(), client, offline, &all).run(received, endings),
+        Supervisor::new(for_supervisor, for_workers, pods.clone(), client, offline, &all).run(received, terminations),
     );
-    let outlet = Outlet::new(updates, storage.objects.clone());
-    Ok(Kubelet { pods, events, node, cgroups, cpus, storage, outlet })
+    let manifest_sink = ManifestSink::new(updates, storage.objects.clone());
+    Ok(Kubelet { pods, events, node, cgroups, cpus, storage, manifest_sink })
 }

@@ -87,7 +87,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         .start(client, certificate)
         .await?;
     shutdown::watch(live.clone(), node, pods.clone());
-    tokio::spawn(footprint::trim_when_calm(pods.changes()));
+    tokio::spawn(footprint::trim_when_idle(pods.changes()));
     info!(node = config.node_name, version = config::KUBELET_VERSION, "the node has started");
     logs::rotate(live, cri).await;
     std::future::pending().await
@@ -110,15 +110,15 @@ async fn open_cri(config: &Config, settings: &Settings, runtime: &mut Option<Run
 async fn follow_manifests(config: &std::sync::Arc<Config>, kubelet: &Kubelet) {
     let reader = Reader { node: config.node_name.clone(), standalone: config.kubeconfig.is_none() };
     if let Some(address) = config.static_pod_url.clone() {
-        tokio::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.outlet.clone()));
+        tokio::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.manifest_sink.clone()));
     }
     match config.static_pod_path.clone() {
         Some(path) => drop(tokio::spawn(files::follow(
             Folder::new(path, reader),
             config.file_check_frequency,
-            kubelet.outlet.clone(),
+            kubelet.manifest_sink.clone(),
         ))),
-        None => kubelet.outlet.list(Source::File, Contents::default(), Vec::new()).await,
+        None => kubelet.manifest_sink.list(Source::File, Contents::default(), Vec::new()).await,
     }
 }
 

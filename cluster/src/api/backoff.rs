@@ -7,7 +7,7 @@ use tokio::time::Instant;
 const FIRST: Duration = Duration::from_millis(200);
 const LONGEST: Duration = Duration::from_secs(7);
 /// After this long without a failure, the next one counts as the first.
-const FORGOTTEN: Duration = Duration::from_secs(120);
+const RESET_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Backoff {
@@ -17,7 +17,7 @@ pub struct Backoff {
 
 impl Backoff {
     pub async fn wait(&mut self) {
-        if self.last.replace(Instant::now()).is_some_and(|last| last.elapsed() > FORGOTTEN) {
+        if self.last.replace(Instant::now()).is_some_and(|last| last.elapsed() > RESET_AFTER) {
             self.reset();
         }
         tokio::time::sleep(self.next()).await;

@@ -24,14 +24,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(70);
 /// Callers within this time of a failed dial share its error.
 const REDIAL_AFTER: Duration = Duration::from_millis(500);
 /// So many requests are at the server at once, since a small one drops its watchers when a full node's all come
-/// together. A request gives up its turn after `TURN`, so that a slow link is still filled.
+/// together. A request gives up its turn after `PERMIT_TIME`, so that a slow link is still filled.
 const AT_ONCE: usize = 3;
-const TURN: Duration = Duration::from_millis(100);
+const PERMIT_TIME: Duration = Duration::from_millis(100);
 
 pub struct Connections {
     login: watch::Sender<Option<Login>>,
-    allowance: RateLimit,
-    turns: Semaphore,
+    rate_limit: RateLimit,
+    in_flight: Semaphore,
     state: Mutex<State>,
 }
 
@@ -47,8 +47,8 @@ impl Connections {
     pub fn new(per_second: u32, burst: u32) -> Arc<Self> {
         Arc::new(Self {
             login: <_>::default(),
-            allowance: RateLimit::per_second(per_second, burst),
-            turns: Semaphore::new(AT_ONCE),
+            rate_limit: RateLimit::per_second(per_second, burst),
+            in_flight: Semaphore::new(AT_ONCE),
             state: <_>::default(),
         })
     }
@@ -73,17 +73,17 @@ impl Connections {
         let agent = concat!("kubelet/v1.34 coracle/", env!("CARGO_PKG_VERSION"));
         request.headers_mut().insert(http::header::USER_AGENT, HeaderValue::from_static(agent));
         if counts_against_rate(request.uri()) {
-            self.allowance.wait().await;
+            self.rate_limit.wait().await;
         }
         let method = request.method().clone();
         let started = Instant::now();
         let answer = async {
             let link = self.link().await?;
-            let turn = if counts_against_rate(request.uri()) { self.turns.acquire().await.ok() } else { None };
+            let permit = if counts_against_rate(request.uri()) { self.in_flight.acquire().await.ok() } else { None };
             let answer = tokio::time::timeout(ANSWER_TIMEOUT, Sender::clone(&link.sender).oneshot(request));
             let mut answer = std::pin::pin!(answer);
-            let prompt = tokio::time::timeout(TURN, &mut answer).await;
-            drop(turn);
+            let prompt = tokio::time::timeout(PERMIT_TIME, &mut answer).await;
+            drop(permit);
             let answer = if let Ok(answer) = prompt { answer } else { answer.await };
             if !matches!(&answer, Ok(Ok(response)) if response.status() != StatusCode::UNAUTHORIZED) {
                 self.state.lock().await.links.retain(|other| !Arc::ptr_eq(other, &link));

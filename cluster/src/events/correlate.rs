@@ -32,7 +32,7 @@ pub struct Series {
 }
 
 struct History {
-    allowance: RateLimit,
+    rate_limit: RateLimit,
     series: Vec<Series>,
 }
 
@@ -54,7 +54,7 @@ impl Correlator {
                 .map(|(key, _)| *key);
             self.objects.remove(&oldest?);
         }
-        let fresh = || History { allowance: RateLimit::new(REFILL, BURST, now), series: Vec::new() };
+        let fresh = || History { rate_limit: RateLimit::new(REFILL, BURST, now), series: Vec::new() };
         let history = self.objects.entry(object).or_insert_with(fresh);
 
         let reason = self.hasher.hash_one(&event.reason);
@@ -75,7 +75,7 @@ impl Correlator {
             history.series.remove(0);
         }
         history.series.push(series);
-        history.allowance.take(now).then_some(series)
+        history.rate_limit.take(now).then_some(series)
     }
 
     pub fn forget(&mut self, uid: &str) {

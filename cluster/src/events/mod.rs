@@ -149,8 +149,8 @@ mod tests {
         let pod = crate::events::test_pod();
         events.pod(&pod, Kind::Normal, "Started", "it runs");
         events.node(Kind::Normal, "Starting", "it runs");
-        assert_eq!(events.recent(pod.uid()).len(), 1);
-        events.forget(pod.uid());
-        assert_eq!((events.recent(pod.uid()).len(), events.recent("edge").len()), (0, 1));
+        assert_eq!(events.recent("u1").len(), 1);
+        events.forget("u1");
+        assert_eq!((events.recent("u1").len(), events.recent("edge").len()), (0, 1));
     }
 }

@@ -28,7 +28,7 @@ struct Contents {
     lines: VecDeque<u8>,
 }
 
-pub struct Letter {
+pub struct QueuedEvent {
     pub event: Event,
     pub series: Series,
     pub recorded: Instant,
@@ -60,16 +60,16 @@ impl Outbox {
         self.lock().correlator.forget(uid);
     }
 
-    pub async fn next(&self) -> Letter {
+    pub async fn next(&self) -> QueuedEvent {
         loop {
-            if let Some(letter) = self.take() {
-                return letter;
+            if let Some(queued) = self.take() {
+                return queued;
             }
             self.filled.notified().await;
         }
     }
 
-    fn take(&self) -> Option<Letter> {
+    fn take(&self) -> Option<QueuedEvent> {
         let mut contents = self.lock();
         let (recorded, series) = contents.heads.pop_front()?;
         let line = (&mut contents.lines).lines().next()?.ok()?;
@@ -77,7 +77,7 @@ impl Outbox {
         if behind == 0 {
             (contents.heads, contents.lines) = Default::default();
         }
-        Some(Letter { event: serde_json::from_str(&line).ok()?, series, recorded, behind })
+        Some(QueuedEvent { event: serde_json::from_str(&line).ok()?, series, recorded, behind })
     }
 }
 
@@ -94,7 +94,7 @@ mod tests {
         Event { subject, kind: Kind::Warning, reason: "Failed".into(), message: message.into(), at: Timestamp::now() }
     }
 
-    fn drain(outbox: &Outbox) -> Vec<Letter> {
+    fn drain(outbox: &Outbox) -> Vec<QueuedEvent> {
         std::iter::from_fn(|| outbox.take()).collect()
     }
 
@@ -109,9 +109,9 @@ mod tests {
             outbox.put(&event);
             waiting.push_back(event);
             for _ in 0..draw.usize(..3).min(waiting.len()) {
-                let letter = outbox.take().unwrap();
+                let queued = outbox.take().unwrap();
                 let event = waiting.pop_front().unwrap();
-                assert_eq!((format!("{:?}", letter.event), letter.behind), (format!("{event:?}"), waiting.len()));
+                assert_eq!((format!("{:?}", queued.event), queued.behind), (format!("{event:?}"), waiting.len()));
             }
         }
     }
@@ -126,7 +126,7 @@ mod tests {
         assert_eq!((contents.heads.capacity(), contents.lines.capacity()), (0, 0));
         drop(contents);
         [CAPACITY - 2, CAPACITY - 1].into_iter().for_each(|uid| outbox.put(&event(uid, "down")));
-        assert_eq!(drain(&outbox).iter().map(|letter| letter.series.count).collect::<Vec<_>>(), [2, 1]);
+        assert_eq!(drain(&outbox).iter().map(|queued| queued.series.count).collect::<Vec<_>>(), [2, 1]);
     }
 
     #[test]

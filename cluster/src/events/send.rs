@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Event;
 use super::correlate::Series;
-use super::outbox::{Letter, Outbox};
+use super::outbox::{Outbox, QueuedEvent};
 use crate::api;
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
@@ -21,12 +21,12 @@ const TRIES: u32 = 12;
 const RETRY: Duration = Duration::from_secs(10);
 
 pub async fn run(client: kube::Client, node: Arc<str>, outbox: Arc<Outbox>, per_second: u32, burst: u32) {
-    let allowance = RateLimit::per_second(per_second, burst);
+    let rate_limit = RateLimit::per_second(per_second, burst);
     loop {
-        let Letter { event, series, recorded, behind } = outbox.next().await;
+        let QueuedEvent { event, series, recorded, behind } = outbox.next().await;
         let head_start = HEAD_START + FOR_EACH_OTHER * behind.min(BURST) as u32;
         tokio::time::sleep_until((recorded + head_start).into()).await;
-        allowance.wait().await;
+        rate_limit.wait().await;
         for attempt in 1..=TRIES {
             match write(&client, &node, &event, &series).await {
                 Ok(()) => break,

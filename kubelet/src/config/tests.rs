@@ -124,3 +124,22 @@ fn the_manual_lists_every_setting() {
     }
     assert!(tables == reference(), "docs/configuration.md is out of date: run this test with UPDATE_DOCS=1");
 }
+
+/// The reference part of docs/configuration.md.
+fn reference() -> String {
+    let code = |prefix: &str, text: &str| if text.is_empty() { String::new() } else { format!("`{prefix}{text}`") };
+    let names = |field: &schema::Field| format!("| {} | {} |", code("", field.path), code("--", field.flag));
+    let mut text = String::from("\n### Honoured\n\n| field | flag | default |\n|---|---|---|\n");
+    for field in table::FIELDS.iter().filter(|field| field.ignored.is_empty()) {
+        let default = Some(field.default()).filter(|value| !value.is_null()).map(|value| value.to_string());
+        let default = default.unwrap_or_default().replace('"', "").replace(',', ", ").replace(':', ": ");
+        text += &format!("{} {} |\n", names(field), code("", &default.replace(": //", "://")));
+    }
+    text += "\n### Accepted, with no effect\n\n| field | flag | why |\n|---|---|---|\n";
+    for field in table::FIELDS.iter().filter(|field| !field.ignored.is_empty()) {
+        text += &format!("{} {} |\n", names(field), field.ignored);
+    }
+    let gates = gates::GATES.map(|gate| format!("- `{gate}`\n")).concat();
+    text + "\n### Feature gates\n\nThese can be turned off. Any other gate gives a warning, and switches nothing.\n\n"
+        + &gates
+}

@@ -20,7 +20,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use self::offline::OfflineCopy;
 use self::references::References;
 pub use self::requests::{Server, path};
-use self::shared::{Kind, Shared, Shelf};
+use self::shared::{Cache, Kind, Shared};
 pub use self::tokens::Token;
 use self::tokens::Tokens;
 use crate::spec::PodExt;
@@ -31,8 +31,8 @@ pub struct Objects(Arc<Store>);
 struct Store {
     server: Server,
     copy: OfflineCopy,
-    config_maps: Shelf<ConfigMap>,
-    secrets: Shelf<Secret>,
+    config_maps: Cache<ConfigMap>,
+    secrets: Cache<Secret>,
     holds: Mutex<Vec<Weak<Hold>>>,
 }
 
@@ -55,8 +55,8 @@ impl Objects {
         let server = Server(client);
         let copy = OfflineCopy::new();
         Self(Arc::new(Store {
-            config_maps: Shelf::new(server.clone(), copy.clone()),
-            secrets: Shelf::new(server.clone(), copy.clone()),
+            config_maps: Cache::new(server.clone(), copy.clone()),
+            secrets: Cache::new(server.clone(), copy.clone()),
             holds: Mutex::default(),
             server,
             copy,
@@ -126,13 +126,13 @@ impl Objects {
 }
 
 impl<K: Kind> Held<K> {
-    fn new(shelf: &Shelf<K>, namespace: &str, names: BTreeSet<&str>) -> Self {
-        Self(Mutex::new(names.into_iter().map(|name| (name.to_owned(), shelf.share(namespace, name))).collect()))
+    fn new(cache: &Cache<K>, namespace: &str, names: BTreeSet<&str>) -> Self {
+        Self(Mutex::new(names.into_iter().map(|name| (name.to_owned(), cache.share(namespace, name))).collect()))
     }
 
-    fn hold(&self, shelf: &Shelf<K>, namespace: &str, name: &str) -> Arc<Shared<K>> {
+    fn hold(&self, cache: &Cache<K>, namespace: &str, name: &str) -> Arc<Shared<K>> {
         let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        held.entry(name.to_owned()).or_insert_with(|| shelf.share(namespace, name)).clone()
+        held.entry(name.to_owned()).or_insert_with(|| cache.share(namespace, name)).clone()
     }
 
     fn changes(&self) -> Vec<BoxFuture<'static, ()>> {

@@ -49,7 +49,7 @@ pub(super) enum Known<K> {
 }
 
 /// The objects of one kind.
-pub(super) struct Shelf<K> {
+pub(super) struct Cache<K> {
     server: Server,
     copy: OfflineCopy,
     contents: Mutex<Contents<K>>,
@@ -73,7 +73,7 @@ struct Slot<K> {
     copy: OfflineCopy,
 }
 
-impl<K: Kind> Shelf<K> {
+impl<K: Kind> Cache<K> {
     pub fn new(server: Server, copy: OfflineCopy) -> Self {
         let contents = Contents { in_use: BTreeMap::new(), from_manifests: BTreeMap::new() };
         Self { server, copy, contents: Mutex::new(contents) }

@@ -21,7 +21,7 @@ pub struct IdRange {
 /// A pod's range, which is its own until its folder in `pods` is removed. Blocks.
 pub fn claim(pods: &Path, uid: &str, length: u32) -> anyhow::Result<IdRange> {
     static CHOOSING: Mutex<()> = Mutex::new(());
-    let _turn = CHOOSING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = CHOOSING.lock().unwrap_or_else(PoisonError::into_inner);
     let file = pods.join(uid).join(FILE);
     if let Some(range) = state_file::load(&file, FORMAT) {
         return Ok(range);

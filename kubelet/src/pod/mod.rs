@@ -1,24 +1,24 @@
 //! A pod's life on the node.
 //!
-//! The `supervisor` admits pods and keeps a `worker` for each. A worker loops: `observe` the runtime into `seen`,
+//! The `supervisor` admits pods and keeps a `worker` for each. A worker loops: `observe` the runtime into `observed`,
 //! `plan`, start the `steps`, work out the `status`, and leave it to `report` to tell the API server. `plan` and
 //! `status` are pure, and share `progress`. `translate` turns specs into CRI's terms. Others read `pod_table`.
 
-mod birth;
+mod desired;
 mod failure;
 pub mod folders;
 mod id_ranges;
-mod last_words;
 mod observe;
+mod observed;
 mod plan;
 mod progress;
 mod report;
-mod seen;
+mod start_time;
 mod status;
 pub mod steps;
 mod supervisor;
+mod termination_message;
 mod translate;
-mod wish;
 mod worker;
 
 pub use supervisor::{OWNER, Supervisor, SupervisorHandles, own_name};

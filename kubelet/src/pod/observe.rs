@@ -11,8 +11,8 @@ use coracle_proto::{Code, Status};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, LinuxContainerUser, Pod, PodStatus};
 
-use super::seen::{Exit, Run, Sandbox, Seen, State};
-use super::{birth, last_words, translate};
+use super::observed::{Exit, Observed, Run, Sandbox, State};
+use super::{start_time, termination_message, translate};
 use crate::resources::Limits;
 use crate::spec::{PodExt, StatusExt};
 
@@ -20,7 +20,7 @@ use crate::spec::{PodExt, StatusExt};
 pub async fn observe(
     runtime: &dyn RuntimeService,
     pod: &Pod,
-    seen: &mut Seen,
+    seen: &mut Observed,
     node_ip: Option<IpAddr>,
 ) -> Result<(), Status> {
     let label_selector = [(label::POD_UID.to_owned(), pod.uid().to_owned())].into();
@@ -33,7 +33,7 @@ pub async fn observe(
     let attempt = |sandbox: &cri::PodSandbox| sandbox.metadata.as_ref().map_or(0, |metadata| metadata.attempt);
     sandboxes.sort_by_key(|sandbox| Reverse((attempt(sandbox), sandbox.created_at)));
     let ready = sandboxes.first().filter(|newest| newest.state() == cri::PodSandboxState::Ready);
-    seen.began = seen.began.or_else(|| birth::read(&ready?.annotations));
+    seen.began = seen.began.or_else(|| start_time::read(&ready?.annotations));
     let sandboxes = sandboxes.into_iter().map(|listed| Sandbox {
         attempt: attempt(&listed),
         ready: listed.state() == cri::PodSandboxState::Ready,
@@ -106,14 +106,14 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: SandboxId, n
         cri::ContainerState::Exited => State::Exited(Exit {
             code: status.exit_code,
             reason: status.reason.clone(),
-            message: last_words::read(&status, pod.members().len()).await,
+            message: termination_message::read(&status, pod.members().len()).await,
             started: time(status.started_at),
             finished: time(status.finished_at),
             noticed: now,
         }),
     };
     let starting = Duration::from_nanos(status.started_at.saturating_sub(status.created_at).try_into().unwrap_or(0));
-    let created = birth::read(&status.annotations).filter(|_| matches!(state, State::Running { .. }));
+    let created = start_time::read(&status.annotations).filter(|_| matches!(state, State::Running { .. }));
     let metadata = status.metadata.unwrap_or_default();
     Run {
         began: created.map(|created| now.min(created + starting)),
@@ -136,11 +136,11 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: SandboxId, n
 }
 
 /// What an earlier status tells of a pod. The runs count as lost until the runtime shows them.
-pub fn remember(status: &PodStatus, now: Instant) -> Seen {
+pub fn from_status(status: &PodStatus, now: Instant) -> Observed {
     let mut runs = Vec::new();
     for container in status.containers() {
         let states = [&container.state, &container.last_state].into_iter().flatten();
-        let ran = states.filter_map(|state| recall(state, container.container_id.as_deref()?, now));
+        let ran = states.filter_map(|state| run_state(state, container.container_id.as_deref()?, now));
         for ((id, state), attempt) in ran.zip((0..=container.restart_count.unsigned_abs()).rev()) {
             runs.push(Run {
                 id: id.split_once("://").map_or(id, |(_, id)| id).into(),
@@ -156,10 +156,10 @@ pub fn remember(status: &PodStatus, now: Instant) -> Seen {
             });
         }
     }
-    Seen { runs, ips: status.pod_ips.iter().flatten().map(|ip| ip.ip.clone()).collect(), ..Seen::default() }
+    Observed { runs, ips: status.pod_ips.iter().flatten().map(|ip| ip.ip.clone()).collect(), ..Observed::default() }
 }
 
-fn recall<'a>(state: &'a ContainerState, current: &'a str, now: Instant) -> Option<(&'a str, State)> {
+fn run_state<'a>(state: &'a ContainerState, current: &'a str, now: Instant) -> Option<(&'a str, State)> {
     if let Some(running) = &state.running {
         return Some((
             current,
@@ -179,7 +179,7 @@ fn recall<'a>(state: &'a ContainerState, current: &'a str, now: Instant) -> Opti
 }
 
 /// Adds the runs of which nothing is left but a log, so that none is repeated and no log is overwritten.
-pub fn recall_from_logs(pod: &Pod, logs: &Path, seen: &mut Seen, now: Instant) {
+pub fn add_runs_from_logs(pod: &Pod, logs: &Path, seen: &mut Observed, now: Instant) {
     for member in pod.members() {
         let files = std::fs::read_dir(logs.join(member.name())).into_iter().flatten().flatten();
         let attempts = files.filter_map(|file| file.file_name().to_str()?.split_once(".log")?.0.parse::<u32>().ok());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 
-use super::seen::{Run, Seen, StopReason};
+use super::observed::{Observed, Run, StopReason};
 use crate::resources;
 use crate::spec::{Member, PodExt, RestartPolicy, Role};
 
@@ -25,14 +25,14 @@ pub fn is_outdated(member: &Member, run: &Run) -> bool {
 }
 
 /// Whether the container runs and is past its postStart hook and its startup probe.
-pub fn has_started(member: &Member, run: &Run, seen: &Seen) -> bool {
+pub fn has_started(member: &Member, run: &Run, seen: &Observed) -> bool {
     run.is_running()
         && !seen.is_starting(member.name())
         && (member.container.startup_probe.is_none() || run.startup_passed)
 }
 
 /// Whether a run that has exited is to be followed by another.
-pub fn runs_again(pod: &Pod, member: &Member, run: &Run, seen: &Seen) -> bool {
+pub fn runs_again(pod: &Pod, member: &Member, run: &Run, seen: &Observed) -> bool {
     let policy = pod.restart_policy();
     let why = run.stopping.as_ref().map(|stopping| stopping.why);
     let cut_short = matches!(why, Some(StopReason::Liveness | StopReason::Startup | StopReason::SandboxLost));
@@ -51,12 +51,12 @@ pub fn runs_again(pod: &Pod, member: &Member, run: &Run, seen: &Seen) -> bool {
 }
 
 /// Whether the run belongs to the newest sandbox.
-fn in_sandbox(run: &Run, seen: &Seen) -> bool {
+fn in_sandbox(run: &Run, seen: &Observed) -> bool {
     seen.sandboxes.first().is_some_and(|sandbox| sandbox.id == run.sandbox)
 }
 
 /// How many of the init containers are behind the pod, in its newest sandbox.
-pub fn inits_passed(members: &[Member], seen: &Seen) -> usize {
+pub fn inits_passed(members: &[Member], seen: &Observed) -> usize {
     let inits = members.iter().take_while(|member| matches!(member.role, Role::Init | Role::Sidecar)).count();
     let current = |member: &Member| seen.latest(member.name()).filter(|run| in_sandbox(run, seen));
     let Some((at, member, run)) = (members.iter().enumerate().rev())
@@ -73,7 +73,7 @@ pub fn inits_passed(members: &[Member], seen: &Seen) -> usize {
 }
 
 /// Whether the pod has done all that it ever will.
-pub fn is_finished(pod: &Pod, members: &[Member], seen: &Seen) -> bool {
+pub fn is_finished(pod: &Pod, members: &[Member], seen: &Observed) -> bool {
     let over = |member: &Member| {
         seen.latest(member.name()).filter(|run| run.exit().is_some() && !runs_again(pod, member, run, seen))
     };
@@ -86,7 +86,7 @@ pub fn is_finished(pod: &Pod, members: &[Member], seen: &Seen) -> bool {
 }
 
 /// The back-off between this run's exit and the next run. A new image gets a fresh chance.
-pub fn wait(member: &Member, run: &Run, seen: &Seen) -> Duration {
+pub fn wait(member: &Member, run: &Run, seen: &Observed) -> Duration {
     let blameless = is_outdated(member, run) || (member.role == Role::Init && run.succeeded());
     run.exit().filter(|_| !blameless).map_or(Duration::ZERO, |exit| seen.wait_after(&run.name, exit))
 }

@@ -30,14 +30,14 @@ pub struct Entry {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     /// Why its volumes or its sandbox cannot be set up, once that has failed several times.
-    pub obstacle: Option<String>,
+    pub blocked_by: Option<String>,
     /// Where the time of its first start went.
     pub timings: Vec<(String, Duration)>,
 }
 
 /// Why the node ends a pod of its own accord. The pod's phase becomes `Failed`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Ending {
+pub struct Termination {
     /// Such as `Evicted`.
     pub reason: String,
     pub message: String,
@@ -57,16 +57,19 @@ pub(crate) struct Table {
 pub struct Pods {
     pub(crate) table: watch::Sender<Table>,
     pub(crate) changes: watch::Sender<()>,
-    endings: mpsc::UnboundedSender<(String, Ending)>,
+    terminations: mpsc::UnboundedSender<(String, Termination)>,
 }
 
 /// The other end of [`Pods::end`].
-pub struct Endings(pub(crate) mpsc::UnboundedReceiver<(String, Ending)>);
+pub struct TerminationRequests(pub(crate) mpsc::UnboundedReceiver<(String, Termination)>);
 
 impl Pods {
-    pub fn new() -> (Self, Endings) {
-        let (endings, requests) = mpsc::unbounded_channel();
-        (Self { table: watch::Sender::default(), changes: watch::Sender::default(), endings }, Endings(requests))
+    pub fn new() -> (Self, TerminationRequests) {
+        let (terminations, requests) = mpsc::unbounded_channel();
+        (
+            Self { table: watch::Sender::default(), changes: watch::Sender::default(), terminations },
+            TerminationRequests(requests),
+        )
     }
 
     pub fn list(&self) -> Vec<Entry> {
@@ -96,8 +99,8 @@ impl Pods {
     }
 
     /// Stops a pod for good, and returns once nothing of it runs.
-    pub async fn end(&self, uid: &str, ending: Ending) {
-        if self.endings.send((uid.to_owned(), ending)).is_ok() {
+    pub async fn end(&self, uid: &str, ending: Termination) {
+        if self.terminations.send((uid.to_owned(), ending)).is_ok() {
             self.stopped(uid).await;
         }
     }

@@ -55,8 +55,9 @@ impl Entry {
                     Some(format!("container {name} cannot start: {}", said(&waiting.reason, &waiting.message)))
                 });
                 let serving = phase == "Running" && self.pod.restart_policy() == RestartPolicy::Always;
-                let failed =
-                    stuck.or_else(|| self.history.obstacle.clone()).map(|cause| Outcome::Failed { cause, code: None });
+                let failed = stuck
+                    .or_else(|| self.history.blocked_by.clone())
+                    .map(|cause| Outcome::Failed { cause, code: None });
                 failed.or(serving.then_some(Outcome::Serving))
             }
         }

@@ -14,7 +14,7 @@ use super::judge::Rule;
 use super::ranking::{self, Candidate};
 use super::signals::{Resource, Signal};
 use crate::pod::folders;
-use crate::pod_table::Ending;
+use crate::pod_table::Termination;
 use crate::resources::Qos;
 use crate::series::EVICTIONS;
 use crate::spec::{self, PodExt, StatusExt};
@@ -71,7 +71,7 @@ impl Guard {
         self.evict(
             &pod,
             rule.signal.name(),
-            Ending { reason: "Evicted".into(), message, grace: Some(grace), disruption: true },
+            Termination { reason: "Evicted".into(), message, grace: Some(grace), disruption: true },
         )
         .await;
         if resource.is_on_disk() {
@@ -81,7 +81,7 @@ impl Guard {
     }
 
     /// Returns once the pod has stopped and its volumes are gone, so that the next reading shows what that freed.
-    pub(super) async fn evict(&self, pod: &Pod, signal: &str, ending: Ending) {
+    pub(super) async fn evict(&self, pod: &Pod, signal: &str, ending: Termination) {
         self.events.pod(pod, Kind::Warning, "Evicted", &ending.message);
         EVICTIONS.count(&[signal]);
         tracing::info!("pod {} is evicted for {signal}", pod.title());

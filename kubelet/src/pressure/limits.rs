@@ -15,7 +15,7 @@ use super::evict::PROMPT;
 use super::footprint::DiskUse;
 use super::judge::SLOW_TICK;
 use super::signals::Signal;
-use crate::pod_table::Ending;
+use crate::pod_table::Termination;
 use crate::resources;
 use crate::spec::PodExt;
 
@@ -106,8 +106,12 @@ impl Guard {
     }
 
     async fn evict_over(&self, pod: Arc<Pod>, Bound { signal, message, .. }: Bound) {
-        self.evict(&pod, signal, Ending { reason: "Evicted".into(), message, grace: Some(PROMPT), disruption: false })
-            .await;
+        self.evict(
+            &pod,
+            signal,
+            Termination { reason: "Evicted".into(), message, grace: Some(PROMPT), disruption: false },
+        )
+        .await;
         self.remove_remains(&pod).await;
     }
 }

@@ -50,7 +50,7 @@ pub struct Access {
     config: Arc<Config>,
     client: Option<api::Client>,
     users: Cache<Option<User>>,
-    verdicts: Cache<bool>,
+    decisions: Cache<bool>,
     token_reviews: Semaphore,
 }
 
@@ -63,7 +63,7 @@ impl Access {
             warn!("authorization.mode is Webhook and there is no API server, so port {} refuses everyone", config.port);
         }
         let token_reviews = Semaphore::new(PARALLEL_TOKEN_REVIEWS);
-        Ok(Self { config, client, users: Cache::new(), verdicts: Cache::new(), token_reviews })
+        Ok(Self { config, client, users: Cache::new(), decisions: Cache::new(), token_reviews })
     }
 
     /// Passes if the caller has the method's verb on one of the node's `subresources`.
@@ -131,7 +131,7 @@ impl Access {
         if let Some(known) = self.users.get(token) {
             return Ok(known);
         }
-        let _turn = self.token_reviews.acquire().await?;
+        let _permit = self.token_reviews.acquire().await?;
         let status = self.review("authentication.k8s.io/v1/tokenreviews", json!({"token": token})).await?;
         let user = if status["authenticated"] == true { Some(User::deserialize(&status["user"])?) } else { None };
         self.users.put(token, user.clone(), self.config.token_webhook_cache_ttl);
@@ -148,12 +148,12 @@ impl Access {
             "resourceAttributes": {"verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": node},
         });
         let key = spec.to_string();
-        if let Some(known) = self.verdicts.get(&key) {
+        if let Some(known) = self.decisions.get(&key) {
             return Ok(known);
         }
         let status = self.review("authorization.k8s.io/v1/subjectaccessreviews", spec).await?;
         let allowed = status["allowed"] == true && status["denied"] != true;
-        self.verdicts.put(
+        self.decisions.put(
             &key,
             allowed,
             if allowed { self.config.cache_authorized_ttl } else { self.config.cache_unauthorized_ttl },

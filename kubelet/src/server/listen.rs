@@ -44,7 +44,7 @@ pub fn spawn(server: Arc<Server>, address: SocketAddr, port: Port, guard: Option
     let both =
         address.ip().is_unspecified().then(|| bind((Ipv6Addr::UNSPECIFIED, address.port()).into()).ok()).flatten();
     let socket = both.map_or_else(|| bind(address), Ok).with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(Arc::new(Listener { server, port, guard }).accept(Door::Tcp(socket)));
+    tokio::spawn(Arc::new(Listener { server, port, guard }).accept(ListeningSocket::Tcp(socket)));
     Ok(())
 }
 
@@ -72,17 +72,17 @@ pub fn spawn_local(server: Arc<Server>, path: &Path) -> io::Result<()> {
     let socket = UnixSocket::new_stream()?;
     socket.bind(path)?;
     std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
-    let door = Door::Unix(socket.listen(CONNECTION_LIMIT as u32)?);
-    tokio::spawn(Arc::new(Listener { server, port: Port::Local, guard: None }).accept(door));
+    let socket = ListeningSocket::Unix(socket.listen(CONNECTION_LIMIT as u32)?);
+    tokio::spawn(Arc::new(Listener { server, port: Port::Local, guard: None }).accept(socket));
     Ok(())
 }
 
-enum Door {
+enum ListeningSocket {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
 
-impl Door {
+impl ListeningSocket {
     async fn accept(&self) -> io::Result<(Box<dyn Socket>, String)> {
         match self {
             Self::Tcp(listener) => {
@@ -106,17 +106,17 @@ fn check_head<B>(request: &http::Request<B>) -> Result<(), Refusal> {
 }
 
 impl Listener {
-    async fn accept(self: Arc<Self>, door: Door) {
-        let places = Arc::new(Semaphore::new(CONNECTION_LIMIT));
-        while let Ok(place) = places.clone().acquire_owned().await {
-            match door.accept().await {
+    async fn accept(self: Arc<Self>, socket: ListeningSocket) {
+        let permits = Arc::new(Semaphore::new(CONNECTION_LIMIT));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
+            match socket.accept().await {
                 Ok((connection, from)) => {
                     let listener = self.clone();
                     tokio::spawn(async move {
                         if let Err(error) = listener.serve(connection).await {
                             debug!("connection from {from}: {error:#}");
                         }
-                        drop(place);
+                        drop(permit);
                     });
                 }
                 Err(error) => {

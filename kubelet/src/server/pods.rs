@@ -66,7 +66,7 @@ pub fn history(entry: &Entry, events: &Recorder) -> Outcome {
     let timing = |(step, took): &(String, Duration)| json!({"step": step, "seconds": took.as_secs_f64()});
     let timings: Vec<_> = entry.history.timings.iter().map(timing).collect();
     reply::json(
-        &json!({"obstacle": entry.history.obstacle, "timings": timings, "events": events.recent(entry.pod.uid())}),
+        &json!({"obstacle": entry.history.blocked_by, "timings": timings, "events": events.recent(entry.pod.uid())}),
     )
 }
 

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use self::logind::Logind;
 use crate::config::{self, Config, ShutdownPeriod};
 use crate::node::Node;
-use crate::pod_table::{Ending, Pods};
+use crate::pod_table::{Pods, Termination};
 use crate::resources::priority;
 use crate::spec::PodExt;
 
@@ -89,7 +89,7 @@ impl Shutdown {
         self.node.report(|reported| reported.shutting_down = true);
         let pods = self.pods.list();
         for (index, period) in self.periods.iter().enumerate() {
-            let ending = Ending {
+            let ending = Termination {
                 reason: "Terminated".into(),
                 message: "Pod was terminated in response to imminent node shutdown.".into(),
                 grace: Some(period.grace),

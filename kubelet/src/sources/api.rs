@@ -13,14 +13,14 @@ use super::{Listing, Source, Update};
 use crate::spec::{MIRROR, PodExt, SOURCE};
 
 /// How long the API server gets to answer before the offline copy is used, which may hold pods that it has deleted.
-const PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn follow(client: api::Client, node: String, offline: Option<OfflinePods>, updates: mpsc::Sender<Update>) {
     let mut events = api::watch(kube::Api::<Pod>::all(client), &format!("spec.nodeName={node}"));
     let listing = |pods, complete| Update::Listed(Listing { source: Source::Api, pods, spared: Vec::new(), complete });
     let mut listed = Vec::new();
-    let mut heard = false;
-    let mut patience = std::pin::pin!(tokio::time::sleep(PATIENCE));
+    let mut answered = false;
+    let mut timeout = std::pin::pin!(tokio::time::sleep(FIRST_LIST_TIMEOUT));
     loop {
         let update = tokio::select! {
             Some(event) = events.next() => match event {
@@ -36,9 +36,9 @@ pub async fn follow(client: api::Client, node: String, offline: Option<OfflinePo
                 Event::Apply(pod) => Update::Changed(Box::new(trimmed(pod))),
                 Event::Delete(pod) => Update::Deleted(Box::new(trimmed(pod))),
             },
-            () = &mut patience, if !heard => listing(without_the_server(offline.clone()).await, false),
+            () = &mut timeout, if !answered => listing(without_the_server(offline.clone()).await, false),
         };
-        heard = true;
+        answered = true;
         if updates.send(update).await.is_err() {
             return;
         }

@@ -13,7 +13,7 @@ use inotify::{EventMask, EventStream, Inotify, WatchMask};
 use tokio::time::Instant;
 
 use super::manifest::{self, Contents, Reader};
-use super::{MANIFEST, Outlet, Source};
+use super::{MANIFEST, ManifestSink, Source};
 use crate::spec::PodExt;
 
 /// The events of one save come within this time.
@@ -67,7 +67,7 @@ pub struct Folder {
 }
 
 /// Follows the folder by its events, and looks every `period` for what gives none, such as the target of a link.
-pub async fn follow(mut folder: Folder, period: Duration, outlet: Outlet) {
+pub async fn follow(mut folder: Folder, period: Duration, manifest_sink: ManifestSink) {
     let events = Inotify::init().and_then(|inotify| inotify.into_event_stream(vec![0; 1024]));
     let mut events =
         events.inspect_err(|error| tracing::warn!("manifests are read only every {period:?}: {error}")).ok();
@@ -81,7 +81,7 @@ pub async fn follow(mut folder: Folder, period: Duration, outlet: Outlet) {
         match &outcome {
             Ok(true) => {
                 let (contents, spared) = folder.contents();
-                outlet.list(Source::File, contents, spared).await;
+                manifest_sink.list(Source::File, contents, spared).await;
             }
             Err(error) if last_fault != Some(error.kind()) => {
                 tracing::warn!("cannot list {}; its pods stay as they are: {error}", folder.path.display());

@@ -71,7 +71,7 @@ pub struct Listing {
 
 /// Takes what manifests hold to where it belongs.
 #[derive(Clone)]
-pub struct Outlet {
+pub struct ManifestSink {
     updates: mpsc::Sender<Update>,
     objects: Objects,
     local: Arc<Mutex<HashMap<Source, LocalObjects>>>,
@@ -79,7 +79,7 @@ pub struct Outlet {
 
 type LocalObjects = (Vec<ConfigMap>, Vec<Secret>);
 
-impl Outlet {
+impl ManifestSink {
     pub fn new(updates: mpsc::Sender<Update>, objects: Objects) -> Self {
         Self { updates, objects, local: Arc::default() }
     }

@@ -6,13 +6,13 @@ use anyhow::{Context, ensure};
 use coracle_base::yaml;
 
 use super::manifest::{self, Contents, Reader, Reading};
-use super::{Outlet, Source};
+use super::{ManifestSink, Source};
 use crate::config::Config;
 
 /// For a connection, and for each silence of the server.
-const PATIENCE: Duration = Duration::from_secs(10);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader, outlet: Outlet) {
+pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader, manifest_sink: ManifestSink) {
     // A URL may carry a login or a token.
     let shown = url::Url::parse(&url)
         .map_or_else(|_| "staticPodURL".to_owned(), |url| url.origin().ascii_serialization() + url.path());
@@ -30,7 +30,9 @@ pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader,
                 // A list that is wholly broken says nothing of the pods that already run.
                 if read.faults.is_empty() || !read.contents.pods.is_empty() {
                     contents = read.replacing(contents);
-                    outlet.list(Source::Http, manifest::first_of_each(contents.clone(), |_| {}), Vec::new()).await;
+                    manifest_sink
+                        .list(Source::Http, manifest::first_of_each(contents.clone(), |_| {}), Vec::new())
+                        .await;
                 }
                 last_body = Some(body);
             }
@@ -50,8 +52,10 @@ async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config)
     let client = match client {
         Some(client) => client,
         None => {
-            let builder =
-                reqwest::Client::builder().connect_timeout(PATIENCE).read_timeout(PATIENCE).pool_max_idle_per_host(0);
+            let builder = reqwest::Client::builder()
+                .connect_timeout(NETWORK_TIMEOUT)
+                .read_timeout(NETWORK_TIMEOUT)
+                .pool_max_idle_per_host(0);
             client.insert(builder.build().context("cannot set up TLS")?)
         }
     };

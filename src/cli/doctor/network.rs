@@ -10,7 +10,7 @@ use crate::settings::Settings;
 
 pub async fn examine(config: &Config, settings: &Settings, node_is_running: bool) -> Vec<Finding> {
     let mut findings = ports(config, node_is_running);
-    findings.extend(open_door(config));
+    findings.extend(anonymous_access(config));
     // Another runtime has its own settings for CNI.
     if config.external_runtime().is_none() {
         findings.push(pod_network(config, settings).await);
@@ -50,11 +50,11 @@ fn ports(config: &Config, node_is_running: bool) -> Vec<Finding> {
 }
 
 /// Without a configuration file, these are the kubelet's defaults.
-fn open_door(config: &Config) -> Option<Finding> {
+fn anonymous_access(config: &Config) -> Option<Finding> {
     let unguarded = config.anonymous_auth && config.authorization_mode == AuthorizationMode::AlwaysAllow;
     (config.enable_server && unguarded).then(|| {
-        let door = SocketAddr::new(config.address, config.port);
-        let detail = format!("whoever reaches {door} may run commands in the containers");
+        let socket = SocketAddr::new(config.address, config.port);
+        let detail = format!("whoever reaches {socket} may run commands in the containers");
         Finding::warning(
             "access",
             detail,

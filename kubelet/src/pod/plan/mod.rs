@@ -1,6 +1,6 @@
 //! What to do next for one pod, and when to look again. No I/O happens here.
 
-mod notes;
+mod record;
 #[cfg(test)]
 mod simulation;
 mod start;
@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use coracle_base::id::{ContainerId, SandboxId};
 use k8s_openapi::api::core::v1::Pod;
 
+use super::observed::{FailedStep, Observed, Run, State, StepKey, StopReason};
 use super::progress;
-use super::seen::{Lane, Run, Seen, Setback, State, StopReason};
 use crate::spec::{Member, PodExt};
 
 /// The runs of a container that are kept, with their logs: the current one and the one before.
@@ -57,31 +57,31 @@ pub enum Step {
 }
 
 impl Step {
-    pub fn lane(&self) -> Lane {
+    pub fn key(&self) -> StepKey {
         match self {
-            Self::Prepare | Self::CreateSandbox { .. } | Self::Release | Self::Clear => Lane::Pod,
-            Self::Mount => Lane::Volumes,
-            Self::Resize => Lane::Resize,
-            Self::Start { name, .. } => Lane::Start(name.clone()),
-            Self::PreStop { id } | Self::Stop { id, .. } => Lane::Stop(id.clone()),
-            Self::StopSandbox { id } => Lane::StopSandbox(id.clone()),
-            Self::RemoveContainer { id } => Lane::Remove(id.clone()),
-            Self::RemoveSandbox { id } => Lane::RemoveSandbox(id.clone()),
+            Self::Prepare | Self::CreateSandbox { .. } | Self::Release | Self::Clear => StepKey::Pod,
+            Self::Mount => StepKey::Volumes,
+            Self::Resize => StepKey::Resize,
+            Self::Start { name, .. } => StepKey::Start(name.clone()),
+            Self::PreStop { id } | Self::Stop { id, .. } => StepKey::Stop(id.clone()),
+            Self::StopSandbox { id } => StepKey::StopSandbox(id.clone()),
+            Self::RemoveContainer { id } => StepKey::Remove(id.clone()),
+            Self::RemoveSandbox { id } => StepKey::RemoveSandbox(id.clone()),
         }
     }
 }
 
-/// A decision that takes no time: it is noted in [`Seen`], and the pod is planned again.
+/// A decision that takes no time: it is noted in [`Observed`], and the pod is planned again.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum Decision {
     Finished,
-    Condemn { id: ContainerId, why: StopReason, deadline: Instant },
+    StopContainer { id: ContainerId, why: StopReason, deadline: Instant },
 }
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    pub verdicts: Vec<Verdict>,
-    /// A step whose lane is busy replaces the one in it.
+    pub decisions: Vec<Decision>,
+    /// A step whose key is busy replaces the one in it.
     pub steps: Vec<Step>,
     pub wake: Option<Instant>,
 }
@@ -89,28 +89,28 @@ pub struct Plan {
 struct Planner<'a> {
     pod: &'a Pod,
     members: &'a [Member<'a>],
-    seen: &'a Seen,
+    seen: &'a Observed,
     now: Instant,
     plan: Plan,
 }
 
-pub fn plan(pod: &Pod, seen: &Seen, now: Instant) -> Plan {
+pub fn plan(pod: &Pod, seen: &Observed, now: Instant) -> Plan {
     let members = pod.members();
     let mut planner = Planner { pod, members: &members, seen, now, plan: Plan::default() };
     if seen.end.is_none() && progress::is_finished(pod, &members, seen) {
-        planner.plan.verdicts.push(Verdict::Finished);
+        planner.plan.decisions.push(Decision::Finished);
     } else {
-        planner.condemn();
+        planner.decide_stops();
     }
-    if planner.plan.verdicts.is_empty() {
+    if planner.plan.decisions.is_empty() {
         planner.stop_containers();
         planner.stop_sandboxes();
         match seen.end {
-            None => planner.go_forward(),
-            Some(_) => planner.wind_up(),
+            None => planner.bring_up(),
+            Some(_) => planner.tear_down(),
         }
-        for setback in seen.setbacks.values() {
-            planner.is_due(setback.at + Setback::SHOWN);
+        for failed_step in seen.failed_steps.values() {
+            planner.is_due(failed_step.at + FailedStep::SHOWN);
         }
     }
     planner.plan
@@ -125,11 +125,15 @@ impl<'a> Planner<'a> {
         time <= self.now
     }
 
-    /// Adds the step unless its lane is busy or waits to retry, and says whether it did.
+    /// Adds the step unless its key is busy or waits to retry, and says whether it did.
     fn take(&mut self, step: Step) -> bool {
-        let lane = step.lane();
-        let free = !self.seen.busy.contains(&lane)
-            && self.seen.setbacks.get(&lane).is_none_or(|setback| self.is_due(setback.at + setback.delay));
+        let key = step.key();
+        let free = !self.seen.busy.contains(&key)
+            && self
+                .seen
+                .failed_steps
+                .get(&key)
+                .is_none_or(|failed_step| self.is_due(failed_step.at + failed_step.delay));
         if free {
             self.plan.steps.push(step);
         }
@@ -140,13 +144,13 @@ impl<'a> Planner<'a> {
         self.members.iter().find(|member| member.name() == run.name)
     }
 
-    fn wind_up(&mut self) {
+    fn tear_down(&mut self) {
         let seen = self.seen;
-        if !seen.has_stopped() || seen.busy.contains(&Lane::Resize) || seen.busy.contains(&Lane::Volumes) {
+        if !seen.has_stopped() || seen.busy.contains(&StepKey::Resize) || seen.busy.contains(&StepKey::Volumes) {
             return;
         }
         // A hook that outlasts its container may never return, and ends with the worker.
-        let idle = seen.busy.iter().all(|lane| matches!(lane, Lane::Stop(_) | Lane::StopSandbox(_)));
+        let idle = seen.busy.iter().all(|key| matches!(key, StepKey::Stop(_) | StepKey::StopSandbox(_)));
         if !seen.released {
             self.take(Step::Release);
         } else if seen.removed && idle {
@@ -186,7 +190,7 @@ impl<'a> Planner<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pod::seen::Exit;
+    use crate::pod::observed::Exit;
     use crate::spec::pod;
 
     #[test]
@@ -197,7 +201,7 @@ mod tests {
             let state = State::Exited(Exit::unknown(None, now));
             Run { id: id.into(), name: "a".into(), attempt, state, ..Run::default() }
         });
-        let seen = Seen { runs: runs.into(), ..Seen::default() };
+        let seen = Observed { runs: runs.into(), ..Observed::default() };
         assert_eq!(plan(&pod, &seen, now).steps, [Step::RemoveContainer { id: "a1".into() }, Step::Prepare]);
     }
 }

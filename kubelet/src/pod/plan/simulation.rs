@@ -4,13 +4,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::{ContainerId, SandboxId};
 use fastrand::Rng;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 
-use super::{Step, Verdict, plan};
+use super::{Decision, Step, plan};
 use crate::pod::failure::Reason;
-use crate::pod::seen::{Backoff, Exit, Run, Sandbox, Seen, Setback, State, StopReason};
+use crate::pod::observed::{Backoff, Exit, FailedStep, Observed, Run, Sandbox, State, StopReason};
 use crate::pod::status::{Inputs, status};
 use crate::pod::{observe, progress};
 use crate::spec::{PodExt, RestartPolicy, Role, StatusExt};
@@ -22,14 +23,14 @@ struct World {
     pod: Pod,
     now: Instant,
     /// The runtime's truth and the worker's notes in one, since the worker observes before each plan.
-    seen: Seen,
-    underway: Vec<Step>,
+    seen: Observed,
+    running: Vec<Step>,
     status: PodStatus,
     deleted: bool,
     cleared: bool,
     starts: HashMap<String, u32>,
     /// When each container that ignores its signal is killed.
-    kills: HashMap<String, Instant>,
+    kills: HashMap<ContainerId, Instant>,
 }
 
 fn random_pod(random: &mut Rng) -> Pod {
@@ -56,7 +57,7 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let pod = random_pod(&mut random);
-        let seen = Seen::default();
+        let seen = Observed::default();
         let status = PodStatus::default();
         let starts = HashMap::new();
         let kills = HashMap::new();
@@ -65,7 +66,7 @@ impl World {
             pod,
             now: Instant::now(),
             seen,
-            underway: Vec::new(),
+            running: Vec::new(),
             status,
             deleted: false,
             cleared: false,
@@ -78,7 +79,7 @@ impl World {
         self.random.u32(..chances) == 0
     }
 
-    fn exit(&mut self, id: &str, code: i32) {
+    fn exit(&mut self, id: &ContainerId, code: i32) {
         let exit = Exit { code, ..Exit::unknown(None, self.now) };
         if let Some(run) = self.seen.run_mut(id).filter(|run| run.is_running()) {
             run.state = State::Exited(exit);
@@ -93,12 +94,12 @@ impl World {
             } else if self.one_in(3) {
                 self.seen.run_mut(&run.id).unwrap().startup_passed = true;
             } else if run.name.starts_with("main") && self.one_in(100) {
-                let verdict = Verdict::Condemn {
+                let decision = Decision::StopContainer {
                     id: run.id.clone(),
                     why: StopReason::Liveness,
                     deadline: self.now + self.pod.grace(),
                 };
-                self.seen.accept(&self.pod, verdict, self.now);
+                self.seen.apply_decision(&self.pod, decision, self.now);
             }
         }
         if self.one_in(150) {
@@ -111,13 +112,13 @@ impl World {
 
     /// The worker's notes are lost. After a reboot, so is all that the runtime had, and only the status is left.
     fn restart_daemon(&mut self) {
-        let Seen { mut runs, mut sandboxes, .. } = std::mem::take(&mut self.seen);
-        (self.underway, self.kills) = Default::default();
+        let Observed { mut runs, mut sandboxes, .. } = std::mem::take(&mut self.seen);
+        (self.running, self.kills) = Default::default();
         runs.iter_mut().for_each(|run| run.stopping = None);
         sandboxes.iter_mut().for_each(|sandbox| sandbox.stopped = false);
-        self.seen = Seen { runs, sandboxes, ..Seen::default() };
+        self.seen = Observed { runs, sandboxes, ..Observed::default() };
         if self.one_in(4) {
-            self.seen = observe::remember(&self.status, self.now);
+            self.seen = observe::from_status(&self.status, self.now);
             for run in self.seen.runs.clone() {
                 self.exit(&run.id, 137);
             }
@@ -133,7 +134,9 @@ impl World {
             Step::CreateSandbox { attempt } => {
                 assert!(self.seen.is_quiet() && self.seen.sandbox().is_none());
                 let id = format!("sandbox{}", self.random.u64(..));
-                self.seen.sandboxes.insert(0, Sandbox { id, attempt: *attempt, ready: true, stopped: false });
+                self.seen
+                    .sandboxes
+                    .insert(0, Sandbox { id: id.into(), attempt: *attempt, ready: true, stopped: false });
             }
             Step::Start { .. } if self.seen.end.is_some() => {}
             Step::Start { name, attempt, sandbox, .. } => self.start(name, *attempt, sandbox),
@@ -164,7 +167,7 @@ impl World {
         true
     }
 
-    fn start(&mut self, name: &str, attempt: u32, sandbox: &str) {
+    fn start(&mut self, name: &str, attempt: u32, sandbox: &SandboxId) {
         let members = self.pod.members();
         let at = members.iter().position(|member| member.name() == name).unwrap();
         let member = &members[at];
@@ -177,7 +180,7 @@ impl World {
         assert!(self.seen.mounted && !self.status.is_terminal());
         *starts += 1;
         for earlier in members[..at].iter().filter(|_| member.role != Role::Ephemeral) {
-            let run = self.seen.latest(earlier.name()).filter(|run| run.sandbox == sandbox);
+            let run = self.seen.latest(earlier.name()).filter(|run| run.sandbox == *sandbox);
             match earlier.role {
                 Role::Init => {
                     assert!(run.is_some_and(Run::succeeded), "{name} starts before {} is done", earlier.name())
@@ -194,32 +197,32 @@ impl World {
         let state = State::Running { since: Timestamp::UNIX_EPOCH };
         self.seen.runs.insert(
             0,
-            Run { id, name: name.to_owned(), sandbox: sandbox.to_owned(), attempt, state, ..Run::default() },
+            Run { id: id.into(), name: name.to_owned(), sandbox: sandbox.to_owned(), attempt, state, ..Run::default() },
         );
     }
 
-    fn think(&mut self) {
+    fn sync(&mut self) {
         if self.deleted && !self.seen.removed {
             self.seen.removed = true;
             self.seen.end_by(self.now + self.pod.grace());
         }
         let steps = loop {
             let plan = plan(&self.pod, &self.seen, self.now);
-            if plan.verdicts.is_empty() {
-                let awaited = plan.wake.is_some() || !plan.steps.is_empty() || !self.underway.is_empty();
+            if plan.decisions.is_empty() {
+                let awaited = plan.wake.is_some() || !plan.steps.is_empty() || !self.running.is_empty();
                 assert!(
                     awaited || self.status.is_terminal() || !self.seen.is_quiet() || self.seen.has_stopped(),
                     "the pod is stuck"
                 );
                 break plan.steps;
             }
-            plan.verdicts.into_iter().for_each(|verdict| self.seen.accept(&self.pod, verdict, self.now));
+            plan.decisions.into_iter().for_each(|decision| self.seen.apply_decision(&self.pod, decision, self.now));
         };
         for step in steps {
             self.check_stop_order(&step);
             self.seen.begin(&step);
-            self.underway.retain(|other| other.lane() != step.lane());
-            self.underway.push(step);
+            self.running.retain(|other| other.key() != step.key());
+            self.running.push(step);
         }
         self.publish();
     }
@@ -277,25 +280,25 @@ impl World {
         if troubled {
             self.mishaps();
         }
-        self.think();
-        for step in self.underway.clone() {
-            if !self.underway.contains(&step) || (troubled && self.random.bool()) {
+        self.sync();
+        for step in self.running.clone() {
+            if !self.running.contains(&step) || (troubled && self.random.bool()) {
                 continue;
             }
             if troubled && self.one_in(10) {
-                self.seen.setbacks.insert(
-                    step.lane(),
-                    Setback { reason: Reason::FailedMount, message: String::new(), at: self.now, delay: TICK * 2 },
+                self.seen.failed_steps.insert(
+                    step.key(),
+                    FailedStep { reason: Reason::FailedMount, message: String::new(), at: self.now, delay: TICK * 2 },
                 );
             } else if self.carry_out(&step) {
                 self.seen.complete(&step, self.now);
             } else {
                 continue;
             }
-            self.seen.busy.remove(&step.lane());
-            self.underway.retain(|other| *other != step);
+            self.seen.busy.remove(&step.key());
+            self.running.retain(|other| *other != step);
             if !self.cleared {
-                self.think();
+                self.sync();
             }
         }
     }

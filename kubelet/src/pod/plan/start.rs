@@ -4,8 +4,8 @@ use coracle_base::id::SandboxId;
 use k8s_openapi::api::core::v1::Pod;
 
 use super::{Planner, Step};
+use crate::pod::observed::{Run, State, StepKey};
 use crate::pod::progress;
-use crate::pod::seen::{Lane, Run, State};
 use crate::spec::{Member, PodExt, Role};
 
 /// A pod that may wait long for a volume takes no address meanwhile. Any other gets its network and its volumes at once.
@@ -17,7 +17,7 @@ fn volumes_may_hold_up(pod: &Pod) -> bool {
 }
 
 impl Planner<'_> {
-    pub(super) fn go_forward(&mut self) {
+    pub(super) fn bring_up(&mut self) {
         let seen = self.seen;
         self.collect();
         if !seen.prepared {
@@ -31,11 +31,11 @@ impl Planner<'_> {
         if seen.resize_due && !seen.runs.iter().any(|run| run.is_running() && run.stopping.is_some()) {
             self.take(Step::Resize);
         }
-        if seen.busy.contains(&Lane::Resize) || self.plan.steps.contains(&Step::Resize) {
+        if seen.busy.contains(&StepKey::Resize) || self.plan.steps.contains(&Step::Resize) {
             return;
         }
         match seen.sandbox() {
-            Some(_) if seen.busy.contains(&Lane::Pod) || !seen.mounted => {}
+            Some(_) if seen.busy.contains(&StepKey::Pod) || !seen.mounted => {}
             Some(sandbox) => self.start_containers(&sandbox.id),
             None if !seen.mounted && volumes_may_hold_up(self.pod) => {}
             None if seen.is_quiet() && seen.sandboxes.iter().all(|sandbox| sandbox.stopped) => {

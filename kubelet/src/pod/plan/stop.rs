@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::{Planner, Step, Verdict};
+use super::{Decision, Planner, Step};
 use crate::pod::failure::Reason;
+use crate::pod::observed::{Run, StepKey, StopReason};
 use crate::pod::progress;
-use crate::pod::seen::{Lane, Run, StopReason};
 use crate::spec::{PodExt, Role};
 
 /// However late its signal comes, a container gets this long before it is killed.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
 
 impl Planner<'_> {
-    pub(super) fn condemn(&mut self) {
+    pub(super) fn decide_stops(&mut self) {
         let seen = self.seen;
         for run in seen.runs.iter().filter(|run| run.is_running()) {
             let (why, deadline) = match seen.end {
@@ -20,21 +20,21 @@ impl Planner<'_> {
                     (StopReason::PodEnding, end)
                 }
                 None if run.stopping.is_none() => {
-                    let Some(why) = self.fault_of(run) else { continue };
+                    let Some(why) = self.stop_reason(run) else { continue };
                     (why, self.now + self.pod.grace())
                 }
                 _ => continue,
             };
-            self.plan.verdicts.push(Verdict::Condemn { id: run.id.clone(), why, deadline });
+            self.plan.decisions.push(Decision::StopContainer { id: run.id.clone(), why, deadline });
         }
     }
 
-    fn fault_of(&self, run: &Run) -> Option<StopReason> {
+    fn stop_reason(&self, run: &Run) -> Option<StopReason> {
         if self.seen.sandbox().is_none_or(|sandbox| sandbox.id != run.sandbox) {
             return Some(StopReason::SandboxLost);
         }
-        let setback = self.seen.setbacks.get(&Lane::Start(run.name.clone()));
-        if setback.is_some_and(|setback| setback.reason == Reason::PostStartHookError)
+        let failed_step = self.seen.failed_steps.get(&StepKey::Start(run.name.clone()));
+        if failed_step.is_some_and(|failed_step| failed_step.reason == Reason::PostStartHookError)
             && !self.seen.is_starting(&run.name)
         {
             return Some(StopReason::PostStartFailed);
@@ -57,7 +57,7 @@ impl Planner<'_> {
                 }
                 continue;
             }
-            let least = if seen.abrupt { Duration::ZERO } else { LEAST_GRACE };
+            let least = if seen.kill_at_once { Duration::ZERO } else { LEAST_GRACE };
             let grace = stopping.deadline.saturating_duration_since(self.now).max(least);
             if stopping.signalled.is_none_or(|given| stopping.deadline < given) {
                 self.plan.steps.push(Step::Stop { id, grace });
@@ -79,7 +79,7 @@ impl Planner<'_> {
 
     pub(super) fn stop_sandboxes(&mut self) {
         let seen = self.seen;
-        if seen.busy.contains(&Lane::Pod) {
+        if seen.busy.contains(&StepKey::Pod) {
             return;
         }
         for (at, sandbox) in seen.sandboxes.iter().enumerate().filter(|(_, sandbox)| !sandbox.stopped) {
@@ -99,8 +99,8 @@ mod tests {
     use std::time::Instant;
 
     use super::*;
+    use crate::pod::observed::{FailedStep, Observed, Sandbox, State};
     use crate::pod::plan::plan;
-    use crate::pod::seen::{Sandbox, Seen, Setback, State};
     use crate::spec::pod;
 
     #[test]
@@ -108,18 +108,18 @@ mod tests {
         let pod = pod("containers: [{name: a}]");
         let now = Instant::now();
         let state = State::Running { since: jiff::Timestamp::UNIX_EPOCH };
-        let mut seen = Seen {
+        let mut seen = Observed {
             runs: vec![Run { id: "a0".into(), name: "a".into(), sandbox: "s".into(), state, ..Run::default() }],
             sandboxes: vec![Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false }],
-            ..Seen::default()
+            ..Observed::default()
         };
-        let setback =
-            Setback { reason: Reason::PostStartHookError, message: String::new(), at: now, delay: Duration::ZERO };
-        seen.setbacks.insert(Lane::Start("a".into()), setback);
+        let failed_step =
+            FailedStep { reason: Reason::PostStartHookError, message: String::new(), at: now, delay: Duration::ZERO };
+        seen.failed_steps.insert(StepKey::Start("a".into()), failed_step);
         let why = StopReason::PostStartFailed;
         let deadline = now + pod.grace();
-        assert_eq!(plan(&pod, &seen, now).verdicts, [Verdict::Condemn { id: "a0".into(), why, deadline }]);
-        seen.busy.insert(Lane::Start("a".into()));
-        assert!(plan(&pod, &seen, now).verdicts.is_empty());
+        assert_eq!(plan(&pod, &seen, now).decisions, [Decision::StopContainer { id: "a0".into(), why, deadline }]);
+        seen.busy.insert(StepKey::Start("a".into()));
+        assert!(plan(&pod, &seen, now).decisions.is_empty());
     }
 }

@@ -5,18 +5,18 @@ use serde_json::json;
 
 use super::delete;
 use crate::node::Node;
-use crate::pod::wish::{Gate, Mirror, Wish};
+use crate::pod::desired::{Admission, DesiredPod, Mirror};
 use crate::sources::MANIFEST;
 use crate::spec::{MIRROR, PodExt};
 
 /// Takes one step towards a mirror of this version of the pod. Returns whether there is one.
-pub async fn keep(client: &api::Client, node: &Node, wish: &Wish) -> kube::Result<bool> {
-    match &wish.mirror {
+pub async fn keep(client: &api::Client, node: &Node, desired: &DesiredPod) -> kube::Result<bool> {
+    match &desired.mirror {
         // The pod's namesake keeps its mirror until it has stopped.
-        _ if wish.gate == Gate::Shut => {}
+        _ if desired.admission == Admission::Pending => {}
         Mirror::Unknown => {}
-        Mirror::Absent => create(client, node, wish).await?,
-        Mirror::Present(mirror) if wish.published().is_some() && mirror.metadata.deletion_timestamp.is_none() => {
+        Mirror::Absent => create(client, node, desired).await?,
+        Mirror::Present(mirror) if desired.published().is_some() && mirror.metadata.deletion_timestamp.is_none() => {
             return Ok(true);
         }
         Mirror::Present(mirror) => delete(client, mirror).await?,
@@ -24,8 +24,8 @@ pub async fn keep(client: &api::Client, node: &Node, wish: &Wish) -> kube::Resul
     Ok(false)
 }
 
-async fn create(client: &api::Client, node: &Node, wish: &Wish) -> kube::Result<()> {
-    let pod = &wish.pod;
+async fn create(client: &api::Client, node: &Node, desired: &DesiredPod) -> kube::Result<()> {
+    let pod = &desired.pod;
     let mut facts = node.facts();
     let Ok(node) = facts.wait_for(|facts| facts.uid.is_some()).await.map(|facts| facts.clone()) else { return Ok(()) };
     let mut annotations = pod.metadata.annotations.clone().unwrap_or_default();

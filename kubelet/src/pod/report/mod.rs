@@ -1,8 +1,8 @@
 //! Tells the API server of one pod: its status, its mirror and its final deletion. No local step waits for this.
 
-mod hold;
-mod journal;
-mod line;
+mod checkpoint;
+mod delay;
+mod eviction_queue;
 mod mirror;
 mod patch;
 
@@ -13,23 +13,23 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::hold::Hold;
-use self::line::Place;
-use super::wish::{Gate, Wish};
+use self::delay::StatusDelay;
+use self::eviction_queue::QueuePosition;
+use super::desired::{Admission, DesiredPod};
 use crate::node::Node;
 use crate::spec::{PodExt, StatusExt};
-pub use hold::Crowd;
-pub use journal::Journal;
-pub use line::Line;
+pub use checkpoint::Checkpoint;
+pub use delay::DelayedStatuses;
+pub use eviction_queue::EvictionQueue;
 
 /// Where a pod stands, by its worker's account.
 #[derive(Clone)]
-pub struct Standing {
+pub struct ActualState {
     pub status: Arc<PodStatus>,
     /// Its volumes, devices and cgroup are given back.
     pub released: bool,
     /// If it has ended, that was not the node's doing.
-    pub natural: bool,
+    pub ended_by_itself: bool,
 }
 
 /// The last status that the API server took.
@@ -44,63 +44,66 @@ struct Sent {
 pub struct Reporter<'a> {
     client: api::Client,
     node: Node,
-    journal: &'a Journal,
+    checkpoint: &'a Checkpoint,
     sent: Option<Sent>,
     deleted: bool,
 }
 
 impl<'a> Reporter<'a> {
-    pub fn new(client: api::Client, node: Node, journal: &'a Journal) -> Self {
-        Self { client, node, journal, sent: None, deleted: false }
+    pub fn new(client: api::Client, node: Node, checkpoint: &'a Checkpoint) -> Self {
+        Self { client, node, checkpoint, sent: None, deleted: false }
     }
 
     /// Runs until it is dropped.
     pub async fn run(
         self,
-        crowd: Crowd,
-        line: Line,
-        wishes: watch::Receiver<Wish>,
-        standings: watch::Receiver<Standing>,
+        delayed: DelayedStatuses,
+        queue: EvictionQueue,
+        desired_changes: watch::Receiver<DesiredPod>,
+        actual_changes: watch::Receiver<ActualState>,
     ) {
-        let place = Place::default();
-        tokio::join!(place.stand(line, standings.clone()), self.follow(&place, crowd, wishes, standings));
+        let position = QueuePosition::default();
+        tokio::join!(
+            position.enqueue(queue, actual_changes.clone()),
+            self.follow(&position, delayed, desired_changes, actual_changes)
+        );
     }
 
     async fn follow(
         mut self,
-        place: &Place,
-        crowd: Crowd,
-        mut wishes: watch::Receiver<Wish>,
-        mut standings: watch::Receiver<Standing>,
+        position: &QueuePosition,
+        delayed: DelayedStatuses,
+        mut desired_changes: watch::Receiver<DesiredPod>,
+        mut actual_changes: watch::Receiver<ActualState>,
     ) {
-        let mut hold = Hold::new(crowd);
+        let mut delay = StatusDelay::new(delayed);
         let mut backoff = api::Backoff::default();
         let mut complained = false;
         loop {
-            let wish = wishes.borrow_and_update().clone();
-            let standing = standings.borrow_and_update().clone();
-            let held = hold.until(hold::is_passing(&wish.pod, &standing), Instant::now());
-            let outcome = Box::pin(self.report(&wish, &standing, held.is_some(), place)).await;
-            if standing.status.was_evicted() {
-                place.leave();
+            let desired = desired_changes.borrow_and_update().clone();
+            let actual = actual_changes.borrow_and_update().clone();
+            let held = delay.until(delay::is_transient(&desired.pod, &actual), Instant::now());
+            let outcome = Box::pin(self.report(&desired, &actual, held.is_some(), position)).await;
+            if actual.status.was_evicted() {
+                position.leave();
             }
             let retry = outcome.is_err();
             if let Err(error) = outcome {
-                let pod = wish.pod.title();
+                let pod = desired.pod.title();
                 let cause = api::describe(&error);
                 // The transport logs a server that is away.
                 if api::status(&error).is_some() && !std::mem::replace(&mut complained, true) {
                     tracing::warn!(pod, cause, "the API server refuses a pod's status or mirror");
                 }
             }
-            drop((wish, standing));
+            drop((desired, actual));
             if !retry {
                 backoff.reset();
                 complained = false;
             }
             tokio::select! {
-                Ok(()) = wishes.changed() => {}
-                Ok(()) = standings.changed() => {}
+                Ok(()) = desired_changes.changed() => {}
+                Ok(()) = actual_changes.changed() => {}
                 () = tokio::time::sleep_until(held.unwrap_or_else(Instant::now)), if held.is_some() => {}
                 () = backoff.wait(), if retry => {}
                 else => return,
@@ -108,28 +111,34 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    async fn report(&mut self, wish: &Wish, standing: &Standing, held: bool, place: &Place) -> kube::Result<()> {
-        if wish.removed || self.deleted {
+    async fn report(
+        &mut self,
+        desired: &DesiredPod,
+        actual: &ActualState,
+        held: bool,
+        position: &QueuePosition,
+    ) -> kube::Result<()> {
+        if desired.removed || self.deleted {
             return Ok(());
         }
-        if wish.pod.is_static() && !mirror::keep(&self.client, &self.node, wish).await? {
+        if desired.pod.is_static() && !mirror::keep(&self.client, &self.node, desired).await? {
             return Ok(());
         }
-        let undecided = wish.gate == Gate::Shut && !standing.status.is_terminal();
-        let Some(object) = wish.published().filter(|_| !held && !undecided && standing.status.start_time.is_some())
+        let undecided = desired.admission == Admission::Pending && !actual.status.is_terminal();
+        let Some(object) = desired.published().filter(|_| !held && !undecided && actual.status.start_time.is_some())
         else {
             return Ok(());
         };
-        if standing.status.is_terminal() {
-            self.journal.write(wish, standing).await;
+        if actual.status.is_terminal() {
+            self.checkpoint.write(desired, actual).await;
         }
-        if self.is_behind(object, &standing.status) {
-            if standing.status.was_evicted() {
-                place.turn().await;
+        if self.is_behind(object, &actual.status) {
+            if actual.status.was_evicted() {
+                position.wait_for_front().await;
             }
-            self.send(object, &standing.status).await?;
+            self.send(object, &actual.status).await?;
         }
-        if standing.released && object.metadata.deletion_timestamp.is_some() {
+        if actual.released && object.metadata.deletion_timestamp.is_some() {
             delete(&self.client, object).await?;
             self.deleted = true;
         }

@@ -3,8 +3,8 @@
 use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 
 use super::{Inputs, whole_seconds};
+use crate::pod::observed::StepKey;
 use crate::pod::progress;
-use crate::pod::seen::Lane;
 use crate::spec::{Member, PodExt, Role, StatusExt};
 
 /// The conditions that only the node writes. It may add `DisruptionTarget`, which others write too.
@@ -114,8 +114,8 @@ fn resizing(inputs: &Inputs, status: &PodStatus) -> Option<Finding> {
             (&granted.requests, &granted.limits) != (&applied.requests, &applied.limits)
         })
     });
-    behind.then(|| match inputs.seen.setbacks.get(&Lane::Resize) {
-        Some(setback) => finding(true, "Error", setback.message.clone()),
+    behind.then(|| match inputs.seen.failed_steps.get(&StepKey::Resize) {
+        Some(failed_step) => finding(true, "Error", failed_step.message.clone()),
         None => finding(true, "", ""),
     })
 }

@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::{
 
 use super::{Inputs, whole_seconds};
 use crate::pod::failure::Reason;
+use crate::pod::observed::{Exit, FailedStep, Observed, Run, State, StepKey};
 use crate::pod::progress;
-use crate::pod::seen::{Exit, Lane, Run, Seen, Setback, State};
 use crate::spec::{Member, PodExt, Role, StatusExt};
 
 /// A container's runs, newest first. One whose postStart hook has not returned does not count yet.
-pub fn shown_runs<'a>(member: &'a Member, seen: &'a Seen) -> impl Iterator<Item = &'a Run> {
+pub fn shown_runs<'a>(member: &'a Member, seen: &'a Observed) -> impl Iterator<Item = &'a Run> {
     seen.history(member.name()).filter(|run| !(run.is_running() && seen.is_starting(member.name())))
 }
 
@@ -99,7 +99,7 @@ fn before_first_run(inputs: &Inputs, members: &[Member], member: &Member) -> Con
     if seen.has_stopped() && was_due {
         return terminated(&Exit::unknown(None, inputs.now), None);
     }
-    setback(inputs, member)
+    failed_step(inputs, member)
         .unwrap_or_else(|| waiting(if inits > 0 { "PodInitializing" } else { "ContainerCreating" }, ""))
 }
 
@@ -119,18 +119,18 @@ fn between_runs(inputs: &Inputs, member: &Member, run: &Run) -> Option<Container
     });
     // The API server refuses to see a container that ended for good run again.
     let interrupted = run.stopping.is_some().then(|| waiting("ContainerCreating", ""));
-    setback(inputs, member).or(backing_off).or(interrupted)
+    failed_step(inputs, member).or(backing_off).or(interrupted)
 }
 
-fn setback(inputs: &Inputs, member: &Member) -> Option<ContainerState> {
-    let setback = inputs.seen.setbacks.get(&Lane::Start(member.name().to_owned()))?;
-    let fresh = inputs.now < setback.at + Setback::SHOWN;
-    match setback.reason {
+fn failed_step(inputs: &Inputs, member: &Member) -> Option<ContainerState> {
+    let failed_step = inputs.seen.failed_steps.get(&StepKey::Start(member.name().to_owned()))?;
+    let fresh = inputs.now < failed_step.at + FailedStep::SHOWN;
+    match failed_step.reason {
         Reason::ErrImagePull if !fresh => {
             let image = member.container.image.as_deref().unwrap_or_default();
             Some(waiting(
                 "ImagePullBackOff",
-                &format!("Back-off pulling image {image:?}: ErrImagePull: {}", setback.message),
+                &format!("Back-off pulling image {image:?}: ErrImagePull: {}", failed_step.message),
             ))
         }
         Reason::RunContainerError | Reason::PostStartHookError
@@ -138,7 +138,7 @@ fn setback(inputs: &Inputs, member: &Member) -> Option<ContainerState> {
         {
             None
         }
-        reason => Some(waiting(&reason.to_string(), &setback.message)),
+        reason => Some(waiting(&reason.to_string(), &failed_step.message)),
     }
 }
 

@@ -12,21 +12,21 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::seen::{Run, Seen};
+use super::observed::{Observed, Run};
 use crate::admission::{PendingResize, Refusal};
-use crate::pod_table::Ending;
+use crate::pod_table::Termination;
 use crate::resources::Qos;
 use crate::spec::{PodExt, Role, StatusExt};
 pub use conditions::OWN_CONDITIONS;
 
 pub struct Inputs<'a> {
     pub pod: &'a Pod,
-    pub seen: &'a Seen,
+    pub seen: &'a Observed,
     /// The last status, whose times are kept.
     pub previous: &'a PodStatus,
     /// The API server's, which has the readiness gates and remembers when a static pod began.
     pub published: Option<&'a PodStatus>,
-    pub ending: Option<&'a Ending>,
+    pub ending: Option<&'a Termination>,
     pub pending_resize: Option<&'a PendingResize>,
     pub host_ips: &'a [IpAddr],
     pub runtime_name: &'a str,

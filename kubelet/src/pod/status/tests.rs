@@ -2,31 +2,38 @@ use std::time::Duration;
 
 use super::*;
 use crate::pod::failure::Reason;
-use crate::pod::seen::{Backoff, Exit, Lane, Sandbox, Setback, State, StopReason, Stopping};
+use crate::pod::observed::{Backoff, Exit, FailedStep, Sandbox, State, StepKey, StopReason, Stopping};
 use crate::spec::pod;
 
 fn run(name: &str, attempt: u32, exit_code: Option<i32>, now: Instant) -> Run {
     let exited = |code| State::Exited(Exit { code, reason: "Ended".into(), ..Exit::unknown(None, now) });
     let state = exit_code.map_or(State::Running { since: Timestamp::UNIX_EPOCH }, exited);
-    Run { id: format!("{name}{attempt}"), name: name.into(), sandbox: "s".into(), attempt, state, ..Run::default() }
-}
-
-fn seen(runs: Vec<Run>) -> Seen {
-    Seen {
-        runs,
-        sandboxes: vec![Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false }],
-        ..Seen::default()
+    Run {
+        id: format!("{name}{attempt}").into(),
+        name: name.into(),
+        sandbox: "s".into(),
+        attempt,
+        state,
+        ..Run::default()
     }
 }
 
-fn stopped(runs: Vec<Run>, now: Instant) -> Seen {
-    let mut seen = Seen { end: Some(now), ..seen(runs) };
+fn seen(runs: Vec<Run>) -> Observed {
+    Observed {
+        runs,
+        sandboxes: vec![Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false }],
+        ..Observed::default()
+    }
+}
+
+fn stopped(runs: Vec<Run>, now: Instant) -> Observed {
+    let mut seen = Observed { end: Some(now), ..seen(runs) };
     (seen.sandboxes[0].ready, seen.sandboxes[0].stopped) = (false, true);
     seen
 }
 
 /// The phase, each container's state and restarts, and the conditions that hold.
-fn story(spec: &str, seen: &Seen, ending: Option<&Ending>, now: Instant) -> String {
+fn story(spec: &str, seen: &Observed, ending: Option<&Termination>, now: Instant) -> String {
     let pod = &pod(spec);
     let previous = &PodStatus::default();
     let clock = Timestamp::UNIX_EPOCH;
@@ -61,11 +68,11 @@ fn the_status_tells_upstreams_story() {
     let mut looping = seen(vec![run("a", 1, Some(1), now), run("a", 0, Some(1), now)]);
     looping.backoffs.insert("a".into(), Backoff::after(Duration::ZERO, Duration::MAX, now));
     let mut hooked = seen(vec![run("a", 0, None, now)]);
-    hooked.busy.insert(Lane::Start("a".into()));
+    hooked.busy.insert(StepKey::Start("a".into()));
     let stopping = Some(Stopping { why: StopReason::PodEnding, deadline: now, hook_done: true, signalled: None });
     let cut_short = stopped(vec![Run { stopping, ..run("i", 0, Some(0), now) }], now);
     for (spec, seen, want) in [
-        (one, Seen::default(), "Pending a=ContainerCreating/0 Initialized"),
+        (one, Observed::default(), "Pending a=ContainerCreating/0 Initialized"),
         (one, hooked, "Pending a=ContainerCreating/0 Initialized"),
         (one, seen(vec![run("a", 0, None, now)]), "Running a=running/0 Initialized Ready ContainersReady"),
         (
@@ -94,8 +101,8 @@ fn the_status_tells_upstreams_story() {
 fn an_evicted_pod_fails_once_it_has_stopped_however_its_containers_exit() {
     let now = Instant::now();
     let spec = "containers: [{name: a}]";
-    let ending = Ending { reason: "Evicted".into(), message: String::new(), grace: None, disruption: true };
-    let stopping = Seen { end: Some(now), ..seen(vec![run("a", 0, Some(0), now)]) };
+    let ending = Termination { reason: "Evicted".into(), message: String::new(), grace: None, disruption: true };
+    let stopping = Observed { end: Some(now), ..seen(vec![run("a", 0, Some(0), now)]) };
     assert_eq!(story(spec, &stopping, Some(&ending), now), "Running a=Ended/0 Initialized");
     let stopped = stopped(stopping.runs, now);
     assert_eq!(story(spec, &stopped, Some(&ending), now), "Failed Evicted a=Ended/0 Initialized DisruptionTarget");
@@ -106,10 +113,10 @@ fn a_failed_pull_shows_before_its_back_off() {
     let now = Instant::now();
     let spec = "containers: [{name: a}]";
     let mut seen = seen(vec![]);
-    seen.setbacks.insert(
-        Lane::Start("a".into()),
-        Setback { reason: Reason::ErrImagePull, message: String::new(), at: now, delay: Duration::MAX },
+    seen.failed_steps.insert(
+        StepKey::Start("a".into()),
+        FailedStep { reason: Reason::ErrImagePull, message: String::new(), at: now, delay: Duration::MAX },
     );
     assert_eq!(story(spec, &seen, None, now), "Pending a=ErrImagePull/0 Initialized");
-    assert_eq!(story(spec, &seen, None, now + Setback::SHOWN), "Pending a=ImagePullBackOff/0 Initialized");
+    assert_eq!(story(spec, &seen, None, now + FailedStep::SHOWN), "Pending a=ImagePullBackOff/0 Initialized");
 }

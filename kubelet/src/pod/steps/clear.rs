@@ -14,7 +14,7 @@ use super::{Reason, RuntimeClient};
 use crate::config::Config;
 use crate::plugins::Devices;
 use crate::pod::folders;
-use crate::pod::seen::Run;
+use crate::pod::observed::Run;
 use crate::resources::{Cgroups, Cpus};
 use crate::series::CGROUP_OPERATION;
 use crate::spec::PodExt;

@@ -29,8 +29,8 @@ pub use self::sandbox::SandboxCreator;
 pub use self::start::Starter;
 pub use self::stop::Stopper;
 use super::failure::{Failure, Reason};
+use super::observed::{Run, Sandbox};
 use super::plan::Step;
-use super::seen::{Run, Sandbox};
 use super::translate::Placement;
 use crate::objects::PodObjects;
 use crate::volumes::PodVolumes;
@@ -46,7 +46,7 @@ pub struct Steps {
 
 /// What a pod holds of the node while it is up.
 #[derive(Clone, Default)]
-pub(super) struct Holdings {
+pub(super) struct Acquired {
     pub objects: Option<PodObjects>,
     pub placement: Option<Arc<Placement>>,
     pub volumes: Option<Arc<PodVolumes>>,
@@ -57,7 +57,7 @@ pub(super) struct Holdings {
 pub(super) struct Job {
     pub pod: Arc<Pod>,
     pub events: Recorder,
-    pub holdings: Holdings,
+    pub acquired: Acquired,
     pub sandboxes: Vec<Sandbox>,
     pub runs: Vec<Run>,
     pub ips: Vec<String>,
@@ -133,11 +133,11 @@ impl Job {
     /// A pod holds its objects from `Step::Prepare` until `Step::Release`.
     fn objects(&self) -> Outcome<&PodObjects> {
         let released = || Failure { reason: Reason::Cancelled, message: "the pod has ended".to_owned() };
-        self.holdings.objects.as_ref().ok_or_else(released)
+        self.acquired.objects.as_ref().ok_or_else(released)
     }
 
     fn placement(&self) -> Arc<Placement> {
-        self.holdings.placement.clone().unwrap_or_default()
+        self.acquired.placement.clone().unwrap_or_default()
     }
 }
 

@@ -11,8 +11,8 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::{Done, Job, Outcome, Reason, RuntimeClient};
 use crate::config::Config;
+use crate::pod::observed::Run;
 use crate::pod::progress;
-use crate::pod::seen::Run;
 use crate::resources::{self, Cgroups, Cpus, Limits};
 use crate::series::CGROUP_OPERATION;
 use crate::spec::PodExt;
@@ -39,7 +39,7 @@ pub struct Resizer {
 impl Sizer {
     pub(super) fn container_resources(&self, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
         let cpus = self.cpus.of(pod.uid(), &container.name);
-        resources::container_resources(pod, container, &self.config(), self.cgroups.machine(), cpus)
+        resources::container_resources(pod, container, &self.config, self.cgroups.machine(), cpus)
     }
 
     pub fn sizes(&self, pod: &Pod, runs: &[Run]) -> Sizes {
@@ -53,7 +53,7 @@ impl Sizer {
         let exclusive = self.cpus.has_exclusive(pod.uid());
         Sizes {
             containers: differing.collect(),
-            pod: resources::pod_limits(pod, &self.config(), self.cgroups.machine(), exclusive),
+            pod: resources::pod_limits(pod, &self.config, self.cgroups.machine(), exclusive),
         }
     }
 }
@@ -71,7 +71,7 @@ impl Resizer {
         for (id, wanted) in &sizes.containers {
             self.fits(job, id, wanted.memory_limit_in_bytes).await?;
         }
-        let before = job.holdings.pod_limits.as_deref();
+        let before = job.acquired.pod_limits.as_deref();
         let changes = before != Some(&sizes.pod);
         if changes && !sizes.containers.is_empty() {
             let larger = |old: Option<i64>, new: Option<i64>| {

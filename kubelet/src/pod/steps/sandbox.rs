@@ -11,7 +11,7 @@ use super::{Done, Failure, Job, Outcome, Reason, RuntimeClient};
 use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
-use crate::pod::{birth, translate};
+use crate::pod::{start_time, translate};
 use crate::spec::PodExt;
 
 pub struct SandboxCreator {
@@ -50,7 +50,7 @@ impl SandboxCreator {
                 placement.handler
             );
             let (mut config, warnings) = translate::sandbox(pod, attempt, &placement, &self.config)?;
-            birth::note(&mut config.annotations, job.began);
+            start_time::annotate(&mut config.annotations, job.began);
             for (reason, message) in warnings {
                 job.events.pod(pod, Kind::Warning, reason, message);
             }

@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
 use crate::pod::translate::{self, Surroundings};
-use crate::pod::{birth, folders};
+use crate::pod::{folders, start_time};
 use crate::sources::ServiceLinks;
 use crate::spec::{Member, PodExt};
 use crate::{probes, volumes};
@@ -130,7 +130,7 @@ impl Starter {
         let facts = self.node.current();
         let placement = job.placement();
         let objects = job.objects().map_err(|failure| anyhow::anyhow!(failure.message))?;
-        let volumes = job.holdings.volumes.as_ref().context("the pod's volumes are not set up")?;
+        let volumes = job.acquired.volumes.as_ref().context("the pod's volumes are not set up")?;
         let target = member.target.map(|name| {
             let running = job.runs.iter().find(|run| run.name == name && run.is_running());
             running.map(|run| run.id.as_str()).with_context(|| format!("unable to find target container {name}"))
@@ -166,7 +166,7 @@ impl Starter {
         config.devices = devices.into_iter().chain(grants.devices).collect();
         config.cdi_devices = grants.cdi_devices;
         config.annotations = grants.annotations.into_iter().chain(config.annotations).collect();
-        birth::note(&mut config.annotations, Instant::now());
+        start_time::annotate(&mut config.annotations, Instant::now());
         let resources = Some(self.sizer.container_resources(pod, container));
         config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });
         Ok(config)

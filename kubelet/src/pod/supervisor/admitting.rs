@@ -1,13 +1,13 @@
-//! Opens the gate for pods that are admitted, in the order of their creation.
+//! Admits pods in the order of their creation.
 
 use std::time::{Duration, Instant};
 
 use coracle_cluster::events::Kind;
 
-use super::{Slot, Supervisor};
+use super::{ManagedPod, Supervisor};
 use crate::admission::{self, Claim, Refusal};
-use crate::pod::wish::Gate;
-use crate::pod_table::Ending;
+use crate::pod::desired::Admission;
+use crate::pod_table::Termination;
 use crate::resources::Qos;
 use crate::sources::Source;
 use crate::spec::{PodExt, StatusExt};
@@ -20,13 +20,15 @@ impl Supervisor {
     pub(super) async fn admit(&mut self) -> Option<Instant> {
         let mut wake = None;
         for (uid, new, stopped) in self.waiting() {
-            let undecided = self.slots.get(&uid).is_some_and(|slot| slot.claim.is_none());
+            let undecided = self.managed_pods.get(&uid).is_some_and(|managed| managed.claim.is_none());
             let decision = if stopped || !undecided { Ok(()) } else { self.decide(&uid, new).await };
             match decision {
                 Err(NotAdmitted::Until(time)) => wake = wake.into_iter().chain(time).min(),
-                Err(NotAdmitted::Refused(refusal)) => self.edit(&uid, |wish| wish.gate = Gate::Refused(refusal)),
-                Ok(()) if self.slots.get(&uid).is_some_and(|slot| slot.after.is_empty()) => {
-                    self.edit(&uid, |wish| wish.gate = Gate::Open);
+                Err(NotAdmitted::Refused(refusal)) => {
+                    self.edit(&uid, |desired| desired.admission = Admission::Refused(refusal))
+                }
+                Ok(()) if self.managed_pods.get(&uid).is_some_and(|managed| managed.after.is_empty()) => {
+                    self.edit(&uid, |desired| desired.admission = Admission::Admitted);
                 }
                 Ok(()) => {}
             }
@@ -34,24 +36,24 @@ impl Supervisor {
         wake
     }
 
-    /// Lets go of what stopped pods held, and lists the pods at the gate: the UID, whether new, whether stopped.
+    /// Lets go of what stopped pods held, and lists the pods at the admission: the UID, whether new, whether stopped.
     fn waiting(&mut self) -> Vec<(String, bool, bool)> {
         let table = self.pods.table.borrow();
         let stopped = |uid: &String| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
         let mut waiting = Vec::new();
         // Both maps have the same keys, and this runs at every change of any pod.
-        for ((uid, slot), entry) in self.slots.iter_mut().zip(table.entries.values()) {
+        for ((uid, managed), entry) in self.managed_pods.iter_mut().zip(table.entries.values()) {
             debug_assert_eq!(uid, entry.pod.uid());
-            slot.claim.take_if(|_| entry.status.is_terminal());
-            slot.after.retain(|other| !stopped(other));
-            if slot.wish.borrow().gate == Gate::Shut && !slot.removed() {
+            managed.claim.take_if(|_| entry.status.is_terminal());
+            managed.after.retain(|other| !stopped(other));
+            if managed.desired.borrow().admission == Admission::Pending && !managed.removed() {
                 // Pods that ran before have their place already.
                 let ran = self.leftovers.has(uid)
-                    || slot.wanted.status.as_ref().is_some_and(|status| status.start_time.is_some());
+                    || managed.wanted.status.as_ref().is_some_and(|status| status.start_time.is_some());
                 waiting.push((
                     !ran,
-                    slot.wanted.metadata.creation_timestamp.clone(),
-                    slot.arrived,
+                    managed.wanted.metadata.creation_timestamp.clone(),
+                    managed.arrived,
                     uid.clone(),
                     stopped(uid),
                 ));
@@ -62,28 +64,28 @@ impl Supervisor {
     }
 
     async fn decide(&mut self, uid: &str, new: bool) -> Result<(), NotAdmitted> {
-        let (facts, Some(slot)) = (self.with.node.current(), self.slots.get(uid)) else { return Ok(()) };
-        let pod = slot.wish.borrow().pod.clone();
+        let (facts, Some(managed)) = (self.handles.node.current(), self.managed_pods.get(uid)) else { return Ok(()) };
+        let pod = managed.desired.borrow().pod.clone();
         let mut victims = Vec::new();
         if new {
-            if (slot.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
+            if (managed.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
                 return Err(NotAdmitted::Until(None));
             }
             victims =
-                admission::admit(&pod, &self.claims_beside(uid), &facts, &self.with.config).map_err(|refusal| {
-                    let settled = slot.arrived + NODE_LAG;
+                admission::admit(&pod, &self.claims_beside(uid), &facts, &self.handles.config).map_err(|refusal| {
+                    let settled = managed.arrived + NODE_LAG;
                     if refusal.may_be_stale() && Instant::now() < settled {
                         NotAdmitted::Until(Some(settled))
                     } else {
                         // Upstream assigns devices before it checks the fit, and so gives this reason for them.
                         let lacking = refusal.reason.strip_prefix("OutOf");
-                        let why = lacking.and_then(|resource| self.with.devices.shortage(&pod, resource));
+                        let why = lacking.and_then(|resource| self.handles.devices.shortage(&pod, resource));
                         NotAdmitted::Refused(why.map_or(refusal, |why| Refusal::new("UnexpectedAdmissionError", why)))
                     }
                 })?;
         }
-        if self.with.cpus.is_static() {
-            let cpus = self.with.cpus.clone();
+        if self.handles.cpus.is_static() {
+            let cpus = self.handles.cpus.clone();
             let asking = pod.clone();
             if let Ok(Err(why)) = tokio::task::spawn_blocking(move || cpus.assign(&asking)).await {
                 let message = format!("Allocate failed due to {why}, which is unexpected");
@@ -97,16 +99,19 @@ impl Supervisor {
             self.preempt(victim);
         }
         let claim = Claim::of(&pod);
-        let in_the_way = |other: &Slot| {
+        let in_the_way = |other: &ManagedPod| {
             let namesake = pod.is_static() && other.wanted.is_static() && other.wanted.title() == pod.title();
             let leaving = other.removed() && other.claim.as_ref().is_some_and(|theirs| theirs.shares_a_port(&claim));
             leaving || (namesake && (other.removed() || other.claim.is_some()))
         };
         victims.extend(
-            self.slots.iter().filter(|(other, slot)| *other != uid && in_the_way(slot)).map(|(other, _)| other.clone()),
+            self.managed_pods
+                .iter()
+                .filter(|(other, managed)| *other != uid && in_the_way(managed))
+                .map(|(other, _)| other.clone()),
         );
-        if let Some(slot) = self.slots.get_mut(uid) {
-            (slot.claim, slot.after) = (Some(claim), victims);
+        if let Some(managed) = self.managed_pods.get_mut(uid) {
+            (managed.claim, managed.after) = (Some(claim), victims);
         }
         Ok(())
     }
@@ -114,24 +119,24 @@ impl Supervisor {
     fn preempt(&self, uid: &str) {
         let reason = "Preempting";
         let message = "Preempted in order to admit critical pod";
-        self.edit(uid, |wish| {
-            self.with.events.pod(&wish.pod, Kind::Warning, reason, message);
-            wish.ending =
-                Some(Ending { reason: reason.into(), message: message.into(), grace: None, disruption: true });
+        self.edit(uid, |desired| {
+            self.handles.events.pod(&desired.pod, Kind::Warning, reason, message);
+            desired.ending =
+                Some(Termination { reason: reason.into(), message: message.into(), grace: None, disruption: true });
         });
     }
 
     pub(super) fn claims_beside(&self, uid: &str) -> Vec<&Claim> {
-        let others = self.slots.iter().filter(|(other, slot)| *other != uid && !slot.removed());
-        others.filter_map(|(_, slot)| slot.claim.as_ref()).collect()
+        let others = self.managed_pods.iter().filter(|(other, managed)| *other != uid && !managed.removed());
+        others.filter_map(|(_, managed)| managed.claim.as_ref()).collect()
     }
 
-    pub(super) async fn weigh(&mut self) {
-        let claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
+    pub(super) async fn update_burstable_weight(&mut self) {
+        let claims = self.managed_pods.values().filter_map(|managed| managed.claim.as_ref());
         let cpu = claims.filter(|claim| claim.qos == Qos::Burstable).map(|claim| claim.request("cpu")).sum();
         if !self.leftovers.is_guest()
             && self.burstable_cpu.replace(cpu) != Some(cpu)
-            && let Err(error) = self.with.cgroups.weigh_burstable(cpu).await
+            && let Err(error) = self.handles.cgroups.weigh_burstable(cpu).await
         {
             tracing::warn!("cannot set the CPU weight of Burstable pods: {error}");
         }

@@ -13,19 +13,19 @@ use tokio_util::task::AbortOnDropHandle;
 const RELIST: Duration = Duration::from_secs(1);
 
 /// A pod's UID, or None for every pod.
-type News = Option<String>;
+type Change = Option<String>;
 
-pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<News>, AbortOnDropHandle<()>) {
-    let (news, receiver) = mpsc::unbounded_channel();
+pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<Change>, AbortOnDropHandle<()>) {
+    let (changes, receiver) = mpsc::unbounded_channel();
     let task = tokio::spawn(async move {
-        while !follow(&*runtime, &news).await.is_err_and(|status| status.code() == Code::Unimplemented) {
+        while !follow(&*runtime, &changes).await.is_err_and(|status| status.code() == Code::Unimplemented) {
             tokio::time::sleep(RELIST).await;
-            let _ = news.send(None);
+            let _ = changes.send(None);
         }
         let mut before = HashSet::new();
         loop {
             if let Ok(now) = list(&*runtime).await {
-                now.symmetric_difference(&before).for_each(|(uid, ..)| drop(news.send(Some(uid.clone()))));
+                now.symmetric_difference(&before).for_each(|(uid, ..)| drop(changes.send(Some(uid.clone()))));
                 before = now;
             }
             tokio::time::sleep(RELIST).await;
@@ -34,12 +34,13 @@ pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<News
     (receiver, AbortOnDropHandle::new(task))
 }
 
-async fn follow(runtime: &dyn RuntimeService, news: &mpsc::UnboundedSender<News>) -> Result<(), Status> {
+async fn follow(runtime: &dyn RuntimeService, changes: &mpsc::UnboundedSender<Change>) -> Result<(), Status> {
     let mut events = runtime.get_container_events(cri::GetEventsRequest {}).await?;
     // Anything may have happened while nobody listened.
-    let _ = news.send(None);
+    let _ = changes.send(None);
     while let Some(event) = events.next().await.transpose()? {
-        let _ = news.send(event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).map(|metadata| metadata.uid));
+        let _ =
+            changes.send(event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).map(|metadata| metadata.uid));
     }
     Ok(())
 }

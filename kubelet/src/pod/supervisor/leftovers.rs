@@ -129,7 +129,7 @@ impl Leftovers {
         source: Source,
         listed: &HashSet<&str>,
         spared: &[PathBuf],
-        unheard: &HashSet<Source>,
+        unsynced: &HashSet<Source>,
     ) -> Vec<Pod> {
         let broken =
             |pod: &Pod| pod.annotation(MANIFEST).is_some_and(|file| spared.iter().any(|path| path == Path::new(file)));
@@ -140,7 +140,7 @@ impl Leftovers {
                 self.wanted.remove(uid);
             }
         }
-        let judged = |pod: &Pod| Source::of(pod) == source || (unheard.is_empty() && !self.guest);
+        let judged = |pod: &Pod| Source::of(pod) == source || (unsynced.is_empty() && !self.guest);
         self.pods.extract_if(|uid, pod| judged(pod) && !self.wanted.contains(uid)).map(|(_, pod)| pod).collect()
     }
 }
@@ -151,7 +151,7 @@ impl Supervisor {
         if self.leftovers.guest {
             return;
         }
-        let config = self.with.config.clone();
+        let config = self.handles.config.clone();
         let names = |folder: &Path| -> Vec<String> {
             let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
             let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
@@ -161,7 +161,7 @@ impl Supervisor {
             let [namespace, name, uid] = folder.split('_').collect::<Vec<_>>().try_into().ok()?;
             Some(placeholder(namespace, name, uid))
         });
-        let nameless = names(&folders::all_pods(&config)).into_iter().chain(self.with.cgroups.pod_uids());
+        let nameless = names(&folders::all_pods(&config)).into_iter().chain(self.handles.cgroups.pod_uids());
         for pod in logged.chain(nameless.map(|uid| placeholder("", "", &uid))).collect::<Vec<_>>() {
             let uid = pod.uid();
             if !uid.is_empty()
@@ -172,10 +172,15 @@ impl Supervisor {
                 self.adopt(pod);
             }
         }
-        let kept: BTreeSet<String> =
-            self.slots.keys().chain(self.leftovers.pods.keys()).chain(&self.leftovers.foreign).cloned().collect();
-        self.with.cpus.retain(|uid| kept.contains(uid));
-        self.with.devices.retain(&kept);
+        let kept: BTreeSet<String> = self
+            .managed_pods
+            .keys()
+            .chain(self.leftovers.pods.keys())
+            .chain(&self.leftovers.foreign)
+            .cloned()
+            .collect();
+        self.handles.cpus.retain(|uid| kept.contains(uid));
+        self.handles.devices.retain(&kept);
         folders::remove_dead_log_links(&config, None);
     }
 }

@@ -8,8 +8,8 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Supervisor;
+use crate::pod::desired::Mirror;
 use crate::pod::report;
-use crate::pod::wish::Mirror;
 use crate::spec::PodExt;
 
 pub struct Mirrors {
@@ -40,23 +40,23 @@ impl Mirrors {
 
 impl Supervisor {
     /// Tells each static pod what stands under its name, and deletes the mirrors of pods that are gone.
-    pub(super) fn hand_out_mirrors(&mut self) {
+    pub(super) fn sync_mirrors(&mut self) {
         let (Some(known), Some(client)) = (&self.mirrors.known, &self.mirrors.client) else { return };
         let mut unclaimed = known.clone();
-        for (uid, slot) in self.slots.iter().filter(|(_, slot)| slot.wanted.is_static()) {
-            let title = slot.wanted.title();
+        for (uid, managed) in self.managed_pods.iter().filter(|(_, managed)| managed.wanted.is_static()) {
+            let title = managed.wanted.title();
             unclaimed.remove(&title);
             let mirror = known.get(&title);
-            let current = match &slot.wish.borrow().mirror {
+            let current = match &managed.desired.borrow().mirror {
                 Mirror::Unknown => false,
                 Mirror::Absent => mirror.is_none(),
                 Mirror::Present(old) => mirror.is_some_and(|mirror| Arc::ptr_eq(old, mirror)),
             };
             if !current {
-                self.edit(uid, |wish| wish.mirror = mirror.cloned().map_or(Mirror::Absent, Mirror::Present));
+                self.edit(uid, |desired| desired.mirror = mirror.cloned().map_or(Mirror::Absent, Mirror::Present));
             }
         }
-        unclaimed.retain(|title, _| self.unheard.is_empty() && !self.leftovers.has_named(title));
+        unclaimed.retain(|title, _| self.unsynced.is_empty() && !self.leftovers.has_named(title));
         self.mirrors.deleting.retain(|uid, _| unclaimed.values().any(|mirror| mirror.uid() == uid));
         for mirror in unclaimed.into_values() {
             let client = client.clone();

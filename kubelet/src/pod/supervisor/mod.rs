@@ -5,7 +5,7 @@ mod changes;
 mod leftovers;
 mod mirrors;
 mod resizing;
-mod reviving;
+mod restarting;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -22,15 +22,15 @@ use tokio::task::JoinSet;
 use self::leftovers::Leftovers;
 pub use self::leftovers::{OWNER, own_name};
 use self::mirrors::Mirrors;
-use super::report::{Crowd, Journal, Line, Reporter, Standing};
-use super::wish::{Gate, Mirror, Wish};
+use super::desired::{Admission, DesiredPod, Mirror};
+use super::report::{ActualState, Checkpoint, DelayedStatuses, EvictionQueue, Reporter};
 use super::worker;
 use super::worker::WorkerHandles;
 use crate::admission::Claim;
 use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
-use crate::pod_table::{Endings, Entry, Pods};
+use crate::pod_table::{Entry, Pods, TerminationRequests};
 use crate::resources::{Cgroups, Cpus};
 use crate::series;
 use crate::sources::offline::OfflinePods;
@@ -49,30 +49,30 @@ pub struct SupervisorHandles {
 }
 
 pub struct Supervisor {
-    with: SupervisorHandles,
+    handles: SupervisorHandles,
     for_workers: Arc<WorkerHandles>,
     pods: Pods,
     client: Option<api::Client>,
     offline: Option<OfflinePods>,
     /// By UID.
-    slots: BTreeMap<String, Slot>,
+    managed_pods: BTreeMap<String, ManagedPod>,
     /// Those that have yet to list their pods.
-    unheard: HashSet<Source>,
+    unsynced: HashSet<Source>,
     mirrors: Mirrors,
-    crowd: Crowd,
-    evictions: Line,
+    delayed: DelayedStatuses,
+    evictions: EvictionQueue,
     leftovers: Leftovers,
     workers: JoinSet<String>,
     /// What the Burstable class was last weighted for.
     burstable_cpu: Option<Amount>,
 }
 
-struct Slot {
+struct ManagedPod {
     source: Source,
     /// As its source has it, which may be more than has been granted.
     wanted: Arc<Pod>,
-    wish: watch::Sender<Wish>,
-    nudge: Arc<Notify>,
+    desired: watch::Sender<DesiredPod>,
+    runtime_changed: Arc<Notify>,
     /// What it holds of the node, from its admission until it stops or is removed.
     claim: Option<Claim>,
     /// The pods that must stop before it starts.
@@ -82,16 +82,16 @@ struct Slot {
     successor: Option<Pod>,
 }
 
-impl Slot {
+impl ManagedPod {
     fn removed(&self) -> bool {
-        self.wish.borrow().removed
+        self.desired.borrow().removed
     }
 }
 
 impl Supervisor {
     /// Nothing is cleared away before the one of `sources` that it came from has listed its pods.
     pub fn new(
-        with: SupervisorHandles,
+        handles: SupervisorHandles,
         for_workers: WorkerHandles,
         pods: Pods,
         client: Option<api::Client>,
@@ -99,13 +99,13 @@ impl Supervisor {
         sources: &[Source],
     ) -> Self {
         Self {
-            with,
+            handles,
             for_workers: Arc::new(for_workers),
             mirrors: Mirrors::new(client.clone()),
-            unheard: sources.iter().copied().collect(),
-            slots: BTreeMap::new(),
-            crowd: Crowd::default(),
-            evictions: Line::default(),
+            unsynced: sources.iter().copied().collect(),
+            managed_pods: BTreeMap::new(),
+            delayed: DelayedStatuses::default(),
+            evictions: EvictionQueue::default(),
             leftovers: Leftovers::default(),
             workers: JoinSet::new(),
             burstable_cpu: None,
@@ -116,10 +116,10 @@ impl Supervisor {
     }
 
     /// Runs until it is dropped, which stops no container.
-    pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut endings: Endings) {
-        let (mut news, _listener) = changes::listen(self.with.runtime.clone());
-        self.leftovers = Leftovers::find(&*self.with.runtime, self.unheard.contains(&Source::Run)).await;
-        let mut facts = self.with.node.facts();
+    pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut terminations: TerminationRequests) {
+        let (mut changes, _listener) = changes::listen(self.handles.runtime.clone());
+        self.leftovers = Leftovers::find(&*self.handles.runtime, self.unsynced.contains(&Source::Run)).await;
+        let mut facts = self.handles.node.facts();
         let mut table = self.pods.changes();
         let mut host_ips = facts.borrow().ips.clone();
         loop {
@@ -130,27 +130,27 @@ impl Supervisor {
             table.mark_unchanged();
             let wake = self.admit().await;
             self.resize();
-            self.revive();
-            self.weigh().await;
+            self.restart_evicted();
+            self.update_burstable_weight().await;
             // News of a container concerns its worker alone.
             loop {
                 tokio::select! {
-                    Some(uid) = news.recv() => {
-                        self.nudge(uid.as_deref());
+                    Some(uid) = changes.recv() => {
+                        self.runtime_changed(uid.as_deref());
                         continue;
                     }
                     Some(update) = updates.recv() => self.apply(update),
-                    Some((uid, ending)) = endings.0.recv() => {
-                        self.edit(&uid, |wish| wish.ending = Some(ending));
+                    Some((uid, ending)) = terminations.0.recv() => {
+                        self.edit(&uid, |desired| desired.ending = Some(ending));
                     }
                     Some(ended) = self.workers.join_next() => match ended {
-                        Ok(uid) => self.retire(&uid),
+                        Ok(uid) => self.remove_worker(&uid),
                         Err(error) => std::panic::resume_unwind(error.into_panic()),
                     },
                     Ok(()) = table.changed() => {}
                     Ok(()) = facts.changed() => {
                         if std::mem::replace(&mut host_ips, facts.borrow().ips.clone()) != host_ips {
-                            self.nudge(None);
+                            self.runtime_changed(None);
                         }
                     }
                     () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
@@ -166,31 +166,33 @@ impl Supervisor {
                 let mirror = pod.annotation(MIRROR).is_some();
                 self.put(Source::Api, *pod);
                 if mirror {
-                    self.hand_out_mirrors();
+                    self.sync_mirrors();
                 }
             }
             Update::Deleted(pod) if pod.annotation(MIRROR).is_some() => {
                 self.mirrors.set(pod.title(), None);
-                self.hand_out_mirrors();
+                self.sync_mirrors();
             }
             Update::Deleted(pod) => {
                 // Its last version has the grace period that the deletion asked for.
                 let uid = pod.uid().to_owned();
-                if self.slots.contains_key(&uid) {
+                if self.managed_pods.contains_key(&uid) {
                     self.put(Source::Api, *pod);
                     self.remove(&uid);
                 }
             }
             Update::Listed(Listing { source, pods, spared, complete }) => {
                 let listed: HashSet<&str> = pods.iter().map(PodExt::uid).collect();
-                let unlisted =
-                    self.slots.iter().filter(|(uid, slot)| slot.source == source && !listed.contains(uid.as_str()));
+                let unlisted = self
+                    .managed_pods
+                    .iter()
+                    .filter(|(uid, managed)| managed.source == source && !listed.contains(uid.as_str()));
                 for uid in unlisted.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
                     self.remove(&uid);
                 }
                 if complete {
-                    self.unheard.remove(&source);
-                    for orphan in self.leftovers.orphans(source, &listed, &spared, &self.unheard) {
+                    self.unsynced.remove(&source);
+                    for orphan in self.leftovers.orphans(source, &listed, &spared, &self.unsynced) {
                         self.adopt(orphan);
                     }
                 }
@@ -199,8 +201,8 @@ impl Supervisor {
                     self.offline.iter().for_each(|copy| copy.retain(&listed));
                 }
                 pods.into_iter().for_each(|pod| self.put(source, pod));
-                self.hand_out_mirrors();
-                if self.unheard.is_empty() && !self.pods.table.borrow().synced {
+                self.sync_mirrors();
+                if self.unsynced.is_empty() && !self.pods.table.borrow().synced {
                     self.sweep();
                     self.pods.edit(|table| table.synced = true);
                 }
@@ -213,20 +215,20 @@ impl Supervisor {
             return self.mirrors.set(pod.title(), Some(Arc::new(pod)));
         }
         let uid = pod.uid().to_owned();
-        let seen = self.slots.get(&uid).and_then(|slot| slot.wanted.annotation(SEEN)).map(str::to_owned);
+        let seen = self.managed_pods.get(&uid).and_then(|managed| managed.wanted.annotation(SEEN)).map(str::to_owned);
         let annotations = pod.metadata.annotations.get_or_insert_default();
         match seen {
             Some(seen) => drop(annotations.insert(SEEN.to_owned(), seen)),
             None => drop(annotations.entry(SEEN.to_owned()).or_insert_with(|| jiff::Timestamp::now().to_string())),
         }
-        match self.slots.get_mut(&uid) {
-            Some(slot) if slot.removed() => (slot.source, slot.successor) = (source, Some(pod)),
-            Some(slot) if *slot.wanted == pod => {}
-            Some(slot) => {
+        match self.managed_pods.get_mut(&uid) {
+            Some(managed) if managed.removed() => (managed.source, managed.successor) = (source, Some(pod)),
+            Some(managed) if *managed.wanted == pod => {}
+            Some(managed) => {
                 // A clone has none of the spare capacity that parsing leaves.
-                slot.wanted = Arc::new(pod.clone());
-                let granted = resizing::with_sizes_of(&slot.wanted, &slot.wish.borrow().pod);
-                self.edit(&uid, |wish| wish.pod = granted);
+                managed.wanted = Arc::new(pod.clone());
+                let granted = resizing::with_sizes_of(&managed.wanted, &managed.desired.borrow().pod);
+                self.edit(&uid, |desired| desired.pod = granted);
             }
             None => self.add(source, Arc::new(pod.clone()), false),
         }
@@ -240,94 +242,104 @@ impl Supervisor {
             Entry { pod: pod.clone(), status: status.clone(), mirror_uid: None, removed, history: Default::default() };
         self.pods.edit(|table| drop(table.entries.insert(uid.clone(), entry)));
 
-        let journal = Journal::new(&pod, &self.with.config, self.offline.as_ref());
-        let wish = Wish { pod, gate: Gate::Shut, removed, ending: None, pending_resize: None, mirror: Mirror::Unknown };
-        let (wish, wishes) = watch::channel(wish);
-        let (standing, standings) = watch::channel(Standing { status, released: false, natural: true });
-        let nudge = Arc::new(Notify::new());
-        let slot = Slot {
+        let checkpoint = Checkpoint::new(&pod, &self.handles.config, self.offline.as_ref());
+        let desired = DesiredPod {
+            pod,
+            admission: Admission::Pending,
+            removed,
+            ending: None,
+            pending_resize: None,
+            mirror: Mirror::Unknown,
+        };
+        let (desired, desired_changes) = watch::channel(desired);
+        let (actual, actual_changes) = watch::channel(ActualState { status, released: false, ended_by_itself: true });
+        let runtime_changed = Arc::new(Notify::new());
+        let managed = ManagedPod {
             source,
             wanted,
-            wish,
-            nudge: nudge.clone(),
+            desired,
+            runtime_changed: runtime_changed.clone(),
             claim: None,
             after: Vec::new(),
             arrived: Instant::now(),
             successor: None,
         };
-        self.slots.insert(uid.clone(), slot);
+        self.managed_pods.insert(uid.clone(), managed);
 
-        let with = self.for_workers.clone();
+        let handles = self.for_workers.clone();
         let pods = self.pods.clone();
         let client = self.client.clone();
-        let crowd = self.crowd.clone();
+        let delayed = self.delayed.clone();
         let evictions = self.evictions.clone();
         self.workers.spawn(async move {
-            let reporter = client.map(|client| Reporter::new(client, with.node.clone(), &journal));
+            let reporter = client.map(|client| Reporter::new(client, handles.node.clone(), &checkpoint));
             let reporting = futures::future::OptionFuture::from(
-                reporter.map(|reporter| reporter.run(crowd, evictions, wishes.clone(), standings.clone())),
+                reporter
+                    .map(|reporter| reporter.run(delayed, evictions, desired_changes.clone(), actual_changes.clone())),
             );
             let beside = async {
-                tokio::join!(reporting, journal.follow(wishes.clone(), standings.clone()));
+                tokio::join!(reporting, checkpoint.follow(desired_changes.clone(), actual_changes.clone()));
                 std::future::pending().await
             };
             tokio::select! {
-                () = worker::run(with, pods, wishes.clone(), standing, &journal, &nudge) => {}
+                () = worker::run(handles, pods, desired_changes.clone(), actual, &checkpoint, &runtime_changed) => {}
                 () = beside => {}
             }
-            journal.erase().await;
+            checkpoint.erase().await;
             uid
         });
     }
 
     /// Clears away a pod that no source wants.
     fn adopt(&mut self, orphan: Pod) {
-        if !self.slots.contains_key(orphan.uid()) {
+        if !self.managed_pods.contains_key(orphan.uid()) {
             tracing::info!(pod = orphan.title(), uid = orphan.uid(), "clearing away a pod that is no longer wanted");
             self.add(Source::of(&orphan), Arc::new(orphan), true);
         }
     }
 
     fn remove(&mut self, uid: &str) {
-        if let Some(slot) = self.slots.get_mut(uid) {
-            slot.successor = None;
+        if let Some(managed) = self.managed_pods.get_mut(uid) {
+            managed.successor = None;
         }
-        self.edit(uid, |wish| wish.removed = true);
+        self.edit(uid, |desired| desired.removed = true);
     }
 
-    fn retire(&mut self, uid: &str) {
-        let Some(slot) = self.slots.remove(uid) else { return };
+    fn remove_worker(&mut self, uid: &str) {
+        let Some(managed) = self.managed_pods.remove(uid) else { return };
         self.pods.edit(|table| drop(table.entries.remove(uid)));
         self.leftovers.forget(uid);
-        series::forget_pod(slot.wanted.name(), uid);
-        match slot.successor {
-            Some(pod) => self.put(slot.source, pod),
-            None => self.with.events.forget(uid),
+        series::forget_pod(managed.wanted.name(), uid);
+        match managed.successor {
+            Some(pod) => self.put(managed.source, pod),
+            None => self.handles.events.forget(uid),
         }
-        if slot.wanted.is_static() {
-            self.hand_out_mirrors();
+        if managed.wanted.is_static() {
+            self.sync_mirrors();
         }
     }
 
-    /// Changes what is wished of a pod, and its entry in the table with it.
-    fn edit(&self, uid: &str, edit: impl FnOnce(&mut Wish)) {
-        let Some(slot) = self.slots.get(uid) else { return };
-        slot.wish.send_modify(edit);
-        let wish = slot.wish.borrow().clone();
+    /// Changes what is desired of a pod, and its entry in the table with it.
+    fn edit(&self, uid: &str, edit: impl FnOnce(&mut DesiredPod)) {
+        let Some(managed) = self.managed_pods.get(uid) else { return };
+        managed.desired.send_modify(edit);
+        let desired = managed.desired.borrow().clone();
         self.pods.edit(|table| {
             if let Some(entry) = table.entries.get_mut(uid) {
                 entry.mirror_uid =
-                    wish.published().filter(|_| wish.pod.is_static()).map(|mirror| mirror.uid().to_owned());
-                (entry.pod, entry.removed) = (wish.pod, wish.removed);
+                    desired.published().filter(|_| desired.pod.is_static()).map(|mirror| mirror.uid().to_owned());
+                (entry.pod, entry.removed) = (desired.pod, desired.removed);
             }
         });
     }
 
     /// Has one worker look at the runtime again, or all of them.
-    fn nudge(&self, uid: Option<&str>) {
+    fn runtime_changed(&self, uid: Option<&str>) {
         match uid {
-            Some(uid) => self.slots.get(uid).into_iter().for_each(|slot| slot.nudge.notify_one()),
-            None => self.slots.values().for_each(|slot| slot.nudge.notify_one()),
+            Some(uid) => {
+                self.managed_pods.get(uid).into_iter().for_each(|managed| managed.runtime_changed.notify_one())
+            }
+            None => self.managed_pods.values().for_each(|managed| managed.runtime_changed.notify_one()),
         }
     }
 }

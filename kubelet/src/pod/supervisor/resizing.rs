@@ -49,42 +49,47 @@ pub fn as_last_granted(wanted: &Arc<Pod>) -> Arc<Pod> {
 impl Supervisor {
     pub(super) fn resize(&mut self) {
         let mut asking = Vec::new();
-        for (uid, slot) in self.slots.iter().filter(|(_, slot)| slot.claim.is_some()) {
-            let wish = slot.wish.borrow();
-            if !Arc::ptr_eq(&wish.pod, &slot.wanted) || wish.pending_resize.is_some() {
+        for (uid, managed) in self.managed_pods.iter().filter(|(_, managed)| managed.claim.is_some()) {
+            let desired = managed.desired.borrow();
+            if !Arc::ptr_eq(&desired.pod, &managed.wanted) || desired.pending_resize.is_some() {
                 asking.push((
-                    Reverse((resources::priority(&slot.wanted), Qos::of(&slot.wanted))),
-                    slot.arrived,
+                    Reverse((resources::priority(&managed.wanted), Qos::of(&managed.wanted))),
+                    managed.arrived,
                     uid.clone(),
                 ));
             }
         }
         asking.sort();
         for (_, _, uid) in asking {
-            self.weigh_resize(&uid);
+            self.decide_resize(&uid);
         }
     }
 
-    fn weigh_resize(&mut self, uid: &str) {
-        let Some(slot) = self.slots.get(uid) else { return };
-        let wanted = slot.wanted.clone();
-        let claim = Claim::of(&slot.wanted);
-        let verdict = if Arc::ptr_eq(&wanted, &slot.wish.borrow().pod) {
+    fn decide_resize(&mut self, uid: &str) {
+        let Some(managed) = self.managed_pods.get(uid) else { return };
+        let wanted = managed.wanted.clone();
+        let claim = Claim::of(&managed.wanted);
+        let decision = if Arc::ptr_eq(&wanted, &managed.desired.borrow().pod) {
             Ok(())
-        } else if self.with.cpus.is_static() && claim.qos == Qos::Guaranteed {
+        } else if self.handles.cpus.is_static() && claim.qos == Qos::Guaranteed {
             let message = "Resize is infeasible for Guaranteed Pods alongside CPU Manager static policy".to_owned();
             Err(PendingResize { infeasible: true, message })
         } else {
-            admission::resize(&claim, &self.claims_beside(uid), &self.with.node.current())
+            admission::resize(&claim, &self.claims_beside(uid), &self.handles.node.current())
         };
-        match verdict {
+        match decision {
             Ok(()) => {
-                self.edit(uid, |wish| (wish.pod, wish.pending_resize) = (wanted, None));
-                self.slots.get_mut(uid).into_iter().for_each(|slot| slot.claim = Some(claim.clone()));
+                self.edit(uid, |desired| (desired.pod, desired.pending_resize) = (wanted, None));
+                self.managed_pods.get_mut(uid).into_iter().for_each(|managed| managed.claim = Some(claim.clone()));
             }
-            Err(pending) if slot.wish.borrow().pending_resize.as_ref() != Some(&pending) => {
-                self.with.events.pod(&wanted, Kind::Warning, &format!("Resize{}", pending.reason()), &pending.message);
-                self.edit(uid, |wish| wish.pending_resize = Some(pending));
+            Err(pending) if managed.desired.borrow().pending_resize.as_ref() != Some(&pending) => {
+                self.handles.events.pod(
+                    &wanted,
+                    Kind::Warning,
+                    &format!("Resize{}", pending.reason()),
+                    &pending.message,
+                );
+                self.edit(uid, |desired| desired.pending_resize = Some(pending));
             }
             Err(_) => {}
         }

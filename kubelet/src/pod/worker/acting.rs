@@ -8,10 +8,10 @@ use tokio::task::{AbortHandle, Id, JoinError};
 use super::Worker;
 use crate::admission::Refusal;
 use crate::pod::failure::{Failure, Reason};
+use crate::pod::observed::{Backoff, FailedStep};
 use crate::pod::plan::Step;
 use crate::pod::progress;
-use crate::pod::seen::{Backoff, Setback};
-use crate::pod::steps::{Done, Holdings, Job};
+use crate::pod::steps::{Acquired, Done, Job};
 use crate::resources::Limits;
 use crate::spec::PodExt;
 
@@ -20,7 +20,7 @@ const PULL_RETRY: (Duration, Duration) = (Duration::from_secs(10), Duration::fro
 const RETRY: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
-pub struct Underway {
+pub struct RunningStep {
     step: Step,
     task: AbortHandle,
     /// For a restart: the back-off that the container has earned once it has happened.
@@ -29,14 +29,14 @@ pub struct Underway {
 }
 
 impl Worker {
-    pub(super) fn launch(&mut self, step: Step, now: Instant) {
+    pub(super) fn start_step(&mut self, step: Step, now: Instant) {
         let pod = self.pod();
         let mut backoff = None;
         match &step {
-            Step::Prepare => drop(self.holdings.objects.get_or_insert_with(|| self.with.objects.for_pod(&pod))),
-            Step::Release => self.holdings = Holdings::default(),
+            Step::Prepare => drop(self.acquired.objects.get_or_insert_with(|| self.handles.objects.for_pod(&pod))),
+            Step::Release => self.acquired = Acquired::default(),
             Step::Start { name, .. } => {
-                let most = self.with.config.max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
+                let most = self.handles.config.max_container_restart_period.unwrap_or(LONGEST_BACKOFF);
                 let members = pod.members();
                 let restarted = members.iter().find(|member| member.name() == name).zip(self.seen.latest(name));
                 backoff =
@@ -46,54 +46,54 @@ impl Worker {
         }
         self.seen.begin(&step);
         let job = Job {
-            events: self.with.events.clone(),
+            events: self.handles.events.clone(),
             pod,
-            holdings: self.holdings.clone(),
+            acquired: self.acquired.clone(),
             sandboxes: self.seen.sandboxes.clone(),
             runs: self.seen.runs.clone(),
             ips: self.seen.ips.clone(),
             began: self.began(),
             ending: self.ending.clone(),
         };
-        let task = self.tasks.spawn(self.with.steps.clone().run(step.clone(), job));
-        if let Some(replaced) = self.underway.insert(step.lane(), Underway { step, task, backoff, began: now }) {
+        let task = self.tasks.spawn(self.handles.steps.clone().run(step.clone(), job));
+        if let Some(replaced) = self.running.insert(step.key(), RunningStep { step, task, backoff, began: now }) {
             replaced.task.abort();
         }
     }
 
     /// Returns whether that was the pod's last step.
-    pub(super) fn finish(&mut self, joined: Result<(Id, Result<Done, Failure>), JoinError>) -> bool {
+    pub(super) fn finish_step(&mut self, joined: Result<(Id, Result<Done, Failure>), JoinError>) -> bool {
         let (task, outcome) = joined.unwrap_or_else(|error| {
             (error.id(), Err(Failure { reason: Reason::Cancelled, message: error.to_string() }))
         });
-        let Some((lane, Underway { step, backoff, began, .. })) =
-            self.underway.extract_if(|_, of| of.task.id() == task).next()
+        let Some((key, RunningStep { step, backoff, began, .. })) =
+            self.running.extract_if(|_, of| of.task.id() == task).next()
         else {
             return false;
         };
-        self.underway.shrink_to_fit();
+        self.running.shrink_to_fit();
         let reason = outcome.as_ref().err().map(|failure| failure.reason);
         if let (Step::Start { name, .. }, Some(backoff)) = (&step, backoff)
             && matches!(reason, None | Some(Reason::RunContainerError | Reason::PostStartHookError))
         {
             self.seen.backoffs.insert(name.clone(), backoff);
         }
-        self.seen.busy.remove(&lane);
+        self.seen.busy.remove(&key);
         match outcome {
             Ok(done) => {
                 self.seen.complete(&step, Instant::now());
-                self.time(&step, &done, began);
-                self.keep(done);
+                self.record_timing(&step, &done, began);
+                self.record_result(done);
                 step == Step::Clear
             }
             Err(failure) => {
-                self.suffer(&step, failure);
+                self.record_failure(&step, failure);
                 false
             }
         }
     }
 
-    fn time(&mut self, step: &Step, done: &Done, began: Instant) {
+    fn record_timing(&mut self, step: &Step, done: &Done, began: Instant) {
         let (Some(latest), took) = (&mut self.first_start, began.elapsed()) else { return };
         *latest = began + took;
         match (step, done) {
@@ -110,19 +110,19 @@ impl Worker {
         }
     }
 
-    fn keep(&mut self, done: Done) {
+    fn record_result(&mut self, done: Done) {
         match done {
             Done::Nothing | Done::Started { .. } => {}
             Done::Prepared(placement, limits) => {
-                (self.holdings.placement, self.holdings.pod_limits) =
+                (self.acquired.placement, self.acquired.pod_limits) =
                     (Some(Arc::new(placement)), Some(Arc::new(limits)));
             }
             Done::Mounted(volumes) => {
                 volumes.update(self.pod());
-                self.holdings.volumes = Some(Arc::new(volumes));
+                self.acquired.volumes = Some(Arc::new(volumes));
             }
             Done::Resized(sizes) => {
-                self.holdings.pod_limits = Some(Arc::new(sizes.pod));
+                self.acquired.pod_limits = Some(Arc::new(sizes.pod));
                 for (id, resources) in sizes.containers {
                     if let Some(run) = self.seen.run_mut(&id) {
                         run.limits = Some(Limits::of(&resources));
@@ -132,8 +132,8 @@ impl Worker {
         }
     }
 
-    fn suffer(&mut self, step: &Step, Failure { reason, message }: Failure) {
-        let lane = step.lane();
+    fn record_failure(&mut self, step: &Step, Failure { reason, message }: Failure) {
+        let key = step.key();
         let now = Instant::now();
         let starting = matches!(step, Step::Prepare | Step::Mount | Step::CreateSandbox { .. });
         if self.seen.end.is_some() && (starting || reason == Reason::Cancelled) {
@@ -142,19 +142,19 @@ impl Worker {
         if reason == Reason::UnexpectedAdmissionError && self.seen.runs.is_empty() {
             return self.refuse(Refusal::new(reason.to_string(), message));
         }
-        let before = self.seen.setbacks.get(&lane).filter(|before| before.reason == reason);
+        let before = self.seen.failed_steps.get(&key).filter(|before| before.reason == reason);
         // The other failures have had their event.
         if matches!(reason, Reason::FailedCleanUp | Reason::UnexpectedAdmissionError)
             && before.is_none_or(|before| before.message != message)
         {
             tracing::warn!(
-                pod = self.wish.pod.title(),
+                pod = self.desired.pod.title(),
                 cause = message,
                 "a step failed, and will be tried again: {step:?}"
             );
         }
         let (first, longest) = if reason == Reason::ErrImagePull { PULL_RETRY } else { RETRY };
         let delay = before.map_or(first, |before| longest.min(before.delay * 2));
-        self.seen.setbacks.insert(lane, Setback { reason, message, at: now, delay });
+        self.seen.failed_steps.insert(key, FailedStep { reason, message, at: now, delay });
     }
 }

@@ -6,14 +6,14 @@ use coracle_base::id::ContainerId;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Worker, instant_of};
-use crate::pod::plan::Verdict;
-use crate::pod::seen::{State, StopReason};
+use crate::pod::observed::{State, StopReason};
+use crate::pod::plan::Decision;
 use crate::probes::{Finding, Prober};
 use crate::spec::{PodExt, seconds};
 
 impl Worker {
-    pub(super) fn tend_probers(&mut self) {
-        let pod = &self.wish.pod;
+    pub(super) fn sync_probers(&mut self) {
+        let pod = &self.desired.pod;
         let seen = &self.seen;
         self.probers.retain(|id, _| seen.runs.iter().any(|run| run.id == *id && run.is_running()));
         for container in pod.containers() {
@@ -26,10 +26,10 @@ impl Worker {
                 continue;
             }
             let prober = Prober {
-                target: self.with.runtime.target(&self.with.node, pod, &seen.ips, container, &run.id),
+                target: self.handles.runtime.target(&self.handles.node, pod, &seen.ips, container, &run.id),
                 pod_uid: pod.uid().to_owned(),
                 pods: self.pods.clone(),
-                events: self.with.events.clone(),
+                events: self.handles.events.clone(),
                 findings: self.findings.clone(),
                 began: run.began.unwrap_or_else(|| instant_of(since)).into(),
                 ending: self.ending.clone(),
@@ -53,7 +53,7 @@ impl Worker {
         let grace =
             probe.as_ref().and_then(|probe| probe.termination_grace_period_seconds).map_or(pod.grace(), seconds);
         if run.stopping.is_none() {
-            self.accept(Verdict::Condemn { id, why, deadline: now + grace }, now);
+            self.apply_decision(Decision::StopContainer { id, why, deadline: now + grace }, now);
         }
     }
 }

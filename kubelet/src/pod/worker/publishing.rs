@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
 
 use super::Worker;
-use crate::pod::report::Standing;
-use crate::pod::seen::Lane;
+use crate::pod::observed::StepKey;
+use crate::pod::report::ActualState;
 use crate::pod::status::{self, Inputs};
 use crate::pod_table::Entry;
 use crate::series::POD_START;
@@ -17,11 +17,11 @@ use crate::spec::{PodExt, StatusExt};
 
 impl Worker {
     pub(super) fn publish(&mut self, now: Instant) {
-        let pod = &self.wish.pod;
+        let pod = &self.desired.pod;
         let previous = self.status();
-        let facts = self.with.node.current();
+        let facts = self.handles.node.current();
         let clock = Timestamp::now();
-        let published = self.wish.published().and_then(|pod| pod.status.as_ref());
+        let published = self.desired.published().and_then(|pod| pod.status.as_ref());
         let status = match &self.refusal {
             Some(refusal) => status::refused(pod, &previous, refusal, clock),
             None => status::status(&Inputs {
@@ -30,7 +30,7 @@ impl Worker {
                 previous: &previous,
                 published,
                 ending: self.ended.as_ref(),
-                pending_resize: self.wish.pending_resize.as_ref(),
+                pending_resize: self.desired.pending_resize.as_ref(),
                 host_ips: &facts.ips,
                 runtime_name: &facts.runtime_name,
                 now,
@@ -48,35 +48,36 @@ impl Worker {
         let status = if status == *previous {
             previous
         } else {
-            self.announce(&previous, &status);
+            self.emit_events(&previous, &status);
             // A clone has no spare capacity, and this one is kept.
             Arc::new(status.clone())
         };
-        let lasting = [Lane::Pod, Lane::Volumes].into_iter().filter_map(|lane| self.seen.setbacks.get(&lane));
-        let obstacle = lasting.filter(|setback| setback.delay >= Duration::from_secs(2));
-        let obstacle = obstacle.map(|setback| format!("{}: {}", setback.reason, setback.message)).next();
+        let lasting = [StepKey::Pod, StepKey::Volumes].into_iter().filter_map(|key| self.seen.failed_steps.get(&key));
+        let blocked_by = lasting.filter(|failed_step| failed_step.delay >= Duration::from_secs(2));
+        let blocked_by =
+            blocked_by.map(|failed_step| format!("{}: {}", failed_step.reason, failed_step.message)).next();
         let outdated = |entry: Entry| {
-            !Arc::ptr_eq(&entry.status, &status) || entry.history.obstacle != obstacle || !self.timings.is_empty()
+            !Arc::ptr_eq(&entry.status, &status) || entry.history.blocked_by != blocked_by || !self.timings.is_empty()
         };
         if self.pods.get(pod.uid()).is_some_and(outdated) {
             self.pods.edit(|table| {
                 if let Some(entry) = table.entries.get_mut(pod.uid()) {
-                    (entry.status, entry.history.obstacle) = (status.clone(), obstacle);
+                    (entry.status, entry.history.blocked_by) = (status.clone(), blocked_by);
                     entry.history.timings.extend(std::mem::take(&mut self.timings));
                 }
             });
         }
-        let natural = self.ended.is_none() && self.refusal.is_none();
-        self.standing.send_if_modified(|standing| {
-            let changed = !Arc::ptr_eq(&standing.status, &status) || standing.released != self.seen.released;
-            *standing = Standing { status, released: self.seen.released, natural };
+        let ended_by_itself = self.ended.is_none() && self.refusal.is_none();
+        self.actual.send_if_modified(|actual| {
+            let changed = !Arc::ptr_eq(&actual.status, &status) || actual.released != self.seen.released;
+            *actual = ActualState { status, released: self.seen.released, ended_by_itself };
             changed
         });
     }
 
-    fn announce(&self, before: &PodStatus, after: &PodStatus) {
-        let pod = &self.wish.pod;
-        let events = &self.with.events;
+    fn emit_events(&self, before: &PodStatus, after: &PodStatus) {
+        let pod = &self.desired.pod;
+        let events = &self.handles.events;
         if before.phase != after.phase {
             tracing::info!(pod = pod.title(), phase = after.phase.as_deref(), "pod changed phase");
             if after.phase.as_deref() == Some("Running") {

@@ -7,30 +7,30 @@ use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::{Mutex, watch};
 
-use super::Standing;
+use super::ActualState;
 use crate::config::Config;
+use crate::pod::desired::{Admission, DesiredPod};
 use crate::pod::folders;
-use crate::pod::wish::{Gate, Wish};
 use crate::sources::offline::{self, OfflinePods};
 use crate::spec::{PodExt, StatusExt};
 
 /// Changes are gathered this long, which keeps the write off a pod's start path.
 const GATHER: Duration = Duration::from_millis(250);
 
-pub struct Journal {
+pub struct Checkpoint {
     file: Option<PathBuf>,
     /// Held by a write until it has ended, even if its caller has gone.
-    turn: std::sync::Arc<Mutex<()>>,
+    write_lock: std::sync::Arc<Mutex<()>>,
 }
 
-impl Journal {
+impl Checkpoint {
     pub fn new(pod: &Pod, config: &Config, offline: Option<&OfflinePods>) -> Self {
         let file = if pod.is_static() {
             Some(folders::final_status(config, pod.uid()))
         } else {
             offline.map(|copy| copy.file(pod.uid()))
         };
-        Self { file, turn: Default::default() }
+        Self { file, write_lock: Default::default() }
     }
 
     /// How the pod ended, if it did so before this process began.
@@ -42,31 +42,37 @@ impl Journal {
     }
 
     /// Runs until it is dropped.
-    pub async fn follow(&self, mut wishes: watch::Receiver<Wish>, mut standings: watch::Receiver<Standing>) {
+    pub async fn follow(
+        &self,
+        mut desired_changes: watch::Receiver<DesiredPod>,
+        mut actual_changes: watch::Receiver<ActualState>,
+    ) {
         while self.file.is_some() {
-            if !standings.borrow().status.is_terminal() {
+            if !actual_changes.borrow().status.is_terminal() {
                 tokio::time::sleep(GATHER).await;
             }
-            let wish = wishes.borrow_and_update().clone();
-            let standing = standings.borrow_and_update().clone();
-            Box::pin(self.write(&wish, &standing)).await;
-            drop((wish, standing));
+            let desired = desired_changes.borrow_and_update().clone();
+            let actual = actual_changes.borrow_and_update().clone();
+            Box::pin(self.write(&desired, &actual)).await;
+            drop((desired, actual));
             tokio::select! {
-                Ok(()) = wishes.changed() => {}
-                Ok(()) = standings.changed() => {}
+                Ok(()) = desired_changes.changed() => {}
+                Ok(()) = actual_changes.changed() => {}
                 else => break,
             }
         }
     }
 
-    pub async fn write(&self, wish: &Wish, standing: &Standing) {
+    pub async fn write(&self, desired: &DesiredPod, actual: &ActualState) {
         // A static pod that the node itself ended, as at a shutdown, is to run again.
-        let worth_keeping = !wish.pod.is_static() || (standing.status.is_terminal() && standing.natural);
-        let Some(file) = self.file.clone().filter(|_| worth_keeping && wish.gate != Gate::Shut) else { return };
-        if wish.removed {
+        let worth_keeping = !desired.pod.is_static() || (actual.status.is_terminal() && actual.ended_by_itself);
+        let Some(file) = self.file.clone().filter(|_| worth_keeping && desired.admission != Admission::Pending) else {
+            return;
+        };
+        if desired.removed {
             return self.erase().await;
         }
-        let mut pod = Pod { status: Some(lasting(&standing.status)), ..Pod::clone(&wish.pod) };
+        let mut pod = Pod { status: Some(lasting(&actual.status)), ..Pod::clone(&desired.pod) };
         pod.metadata.resource_version = None;
         self.on_disk(move || state_file::save(&file, offline::FORMAT, &pod)).await;
     }
@@ -77,8 +83,8 @@ impl Journal {
     }
 
     async fn on_disk(&self, change: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
-        let turn = self.turn.clone().lock_owned().await;
-        let changed = tokio::task::spawn_blocking(move || (change(), turn)).await;
+        let write_lock = self.write_lock.clone().lock_owned().await;
+        let changed = tokio::task::spawn_blocking(move || (change(), write_lock)).await;
         if let Ok((Err(error), _)) = changed {
             tracing::warn!("a pod's record is not up to date: {error}");
         }

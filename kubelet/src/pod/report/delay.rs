@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Standing;
+use super::ActualState;
 use crate::spec::StatusExt;
 
 const LEAST: Duration = Duration::from_millis(500);
@@ -17,37 +17,37 @@ const MOST: Duration = Duration::from_secs(10);
 
 /// Counts the pods whose status is being held, each of which has a receiver.
 #[derive(Clone, Default)]
-pub struct Crowd(watch::Sender<()>);
+pub struct DelayedStatuses(watch::Sender<()>);
 
-pub struct Hold {
-    crowd: Crowd,
-    /// When it began, and its place in the crowd.
+pub struct StatusDelay {
+    delayed: DelayedStatuses,
+    /// When it began, and what counts it among the others.
     held: Option<(Instant, watch::Receiver<()>)>,
 }
 
-impl Hold {
-    pub fn new(crowd: Crowd) -> Self {
-        Self { crowd, held: None }
+impl StatusDelay {
+    pub fn new(delayed: DelayedStatuses) -> Self {
+        Self { delayed, held: None }
     }
 
     /// When to ask again, if the status is not to be sent now.
-    pub fn until(&mut self, is_passing: bool, now: Instant) -> Option<Instant> {
-        let (since, place) = self.held.take().unwrap_or_else(|| (now, self.crowd.0.subscribe()));
-        let others = u32::try_from(self.crowd.0.receiver_count() - 1).unwrap_or(u32::MAX);
+    pub fn until(&mut self, is_transient: bool, now: Instant) -> Option<Instant> {
+        let (since, position) = self.held.take().unwrap_or_else(|| (now, self.delayed.0.subscribe()));
+        let others = u32::try_from(self.delayed.0.receiver_count() - 1).unwrap_or(u32::MAX);
         let end = since + MOST.min(LEAST + FOR_EACH_OTHER * others);
-        self.held = Some((since, place)).filter(|_| is_passing && now < end);
-        // The crowd may have thinned before then.
+        self.held = Some((since, position)).filter(|_| is_transient && now < end);
+        // Fewer pods may be waiting before then.
         self.held.as_ref().map(|_| end.min(now + LEAST))
     }
 }
 
 /// Whether the pod is merely starting, or merely on its way out. A container that turns unready is news in either case.
-pub fn is_passing(pod: &Pod, standing: &Standing) -> bool {
-    let status = &standing.status;
+pub fn is_transient(pod: &Pod, actual: &ActualState) -> bool {
+    let status = &actual.status;
     if pod.metadata.deletion_timestamp.is_some() {
         let runs = |of: &ContainerStatus| of.state.as_ref().is_some_and(|state| state.running.is_some());
         let unchanged = status.containers().all(|of| of.ready);
-        return !standing.released && (unchanged || !status.containers().any(runs));
+        return !actual.released && (unchanged || !status.containers().any(runs));
     }
     let reason = |of: &ContainerStatus| of.state.as_ref()?.waiting.as_ref()?.reason.clone();
     !status.is_terminal()
@@ -64,19 +64,19 @@ mod tests {
 
     #[test]
     fn a_hold_lasts_longer_in_a_crowd_and_ends_with_news() {
-        let crowd = Crowd::default();
+        let delayed = DelayedStatuses::default();
         let now = Instant::now();
-        let mut hold = Hold::new(crowd.clone());
-        assert_eq!(hold.until(true, now), Some(now + LEAST));
-        assert_eq!(hold.until(true, now + LEAST), None);
+        let mut delay = StatusDelay::new(delayed.clone());
+        assert_eq!(delay.until(true, now), Some(now + LEAST));
+        assert_eq!(delay.until(true, now + LEAST), None);
 
-        let mut others: Vec<_> = (0..1000).map(|_| Hold::new(crowd.clone())).collect();
+        let mut others: Vec<_> = (0..1000).map(|_| StatusDelay::new(delayed.clone())).collect();
         assert!(others.iter_mut().all(|other| other.until(true, now).is_some()));
-        assert!(hold.until(true, now).is_some() && hold.until(true, now + MOST / 2).is_some());
+        assert!(delay.until(true, now).is_some() && delay.until(true, now + MOST / 2).is_some());
         assert_eq!(others[0].until(true, now + MOST), None);
         assert_eq!(others[1].until(false, now), None);
         drop(others);
-        assert_eq!(hold.until(true, now + MOST / 2), None);
+        assert_eq!(delay.until(true, now + MOST / 2), None);
     }
 
     #[test]
@@ -98,7 +98,11 @@ mod tests {
             let time = if deleted { json!("2026-01-01T00:00:00Z") } else { Value::Null };
             let pod = from_value(json!({"metadata": {"deletionTimestamp": time}})).unwrap();
             let status = Arc::new(from_value(json!({"containerStatuses": containers})).unwrap());
-            assert_eq!(is_passing(&pod, &Standing { status, released, natural: true }), want, "{deleted} {containers}");
+            assert_eq!(
+                is_transient(&pod, &ActualState { status, released, ended_by_itself: true }),
+                want,
+                "{deleted} {containers}"
+            );
         }
     }
 }

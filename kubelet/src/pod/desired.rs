@@ -5,26 +5,26 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::admission::{PendingResize, Refusal};
-use crate::pod_table::Ending;
+use crate::pod_table::Termination;
 use crate::spec::{MIRROR, PodExt};
 
 #[derive(Clone)]
-pub struct Wish {
+pub struct DesiredPod {
     /// With the resources that it has been granted.
     pub pod: Arc<Pod>,
-    pub gate: Gate,
+    pub admission: Admission,
     /// Its source no longer lists it.
     pub removed: bool,
-    pub ending: Option<Ending>,
+    pub ending: Option<Termination>,
     pub pending_resize: Option<PendingResize>,
     pub mirror: Mirror,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Gate {
+pub enum Admission {
     /// Admission is undecided, or pods that are in the way have yet to stop.
-    Shut,
-    Open,
+    Pending,
+    Admitted,
     Refused(Refusal),
 }
 
@@ -36,7 +36,7 @@ pub enum Mirror {
     Present(Arc<Pod>),
 }
 
-impl Wish {
+impl DesiredPod {
     /// The object in the API server that shows this pod.
     pub fn published(&self) -> Option<&Arc<Pod>> {
         match &self.mirror {

@@ -1,20 +1,20 @@
-//! How verdicts and steps change what has been seen.
+//! How decisions and steps change what has been seen.
 
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{Step, Verdict};
+use super::{Decision, Step};
 use crate::pod::failure::Reason;
-use crate::pod::seen::{Lane, Seen, Setback, Stopping};
+use crate::pod::observed::{FailedStep, Observed, StepKey, Stopping};
 use crate::spec::PodExt;
 
-impl Seen {
-    /// Notes a verdict. A deadline only ever comes closer.
-    pub fn accept(&mut self, pod: &Pod, verdict: Verdict, now: Instant) {
-        match verdict {
-            Verdict::Finished => self.end_by(now + pod.grace()),
-            Verdict::Condemn { id, why, deadline } => {
+impl Observed {
+    /// Notes a decision. A deadline only ever comes closer.
+    pub fn apply_decision(&mut self, pod: &Pod, decision: Decision, now: Instant) {
+        match decision {
+            Decision::Finished => self.end_by(now + pod.grace()),
+            Decision::StopContainer { id, why, deadline } => {
                 let Some(run) = self.run_mut(&id) else { return };
                 let hooks = pod.containers().find(|of| of.name == run.name).and_then(|of| of.lifecycle.as_ref());
                 let hook_done = hooks.is_none_or(|hooks| hooks.pre_stop.is_none());
@@ -28,13 +28,13 @@ impl Seen {
     pub fn end_by(&mut self, deadline: Instant) {
         if self.end.is_none() {
             // What held up the pod's start must not hold up its end.
-            self.setbacks.remove(&Lane::Pod);
+            self.failed_steps.remove(&StepKey::Pod);
         }
         self.end = Some(self.end.map_or(deadline, |end| end.min(deadline)));
     }
 
     pub fn begin(&mut self, step: &Step) {
-        self.busy.insert(step.lane());
+        self.busy.insert(step.key());
         match step {
             Step::Release => (self.prepared, self.mounted) = (false, false),
             Step::Stop { id, .. } => {
@@ -48,7 +48,7 @@ impl Seen {
 
     /// Notes a step that succeeded, as far as the runtime will not show it.
     pub fn complete(&mut self, step: &Step, now: Instant) {
-        self.setbacks.remove(&step.lane());
+        self.failed_steps.remove(&step.key());
         match step {
             Step::Prepare => self.prepared = true,
             Step::Mount => self.mounted = true,
@@ -60,13 +60,13 @@ impl Seen {
             }
             // A runtime that still shows the container as running is not asked again at once.
             Step::Stop { .. } => {
-                let pause = Setback {
+                let pause = FailedStep {
                     reason: Reason::StillRunning,
                     message: String::new(),
                     at: now,
                     delay: Duration::from_secs(1),
                 };
-                self.setbacks.insert(step.lane(), pause);
+                self.failed_steps.insert(step.key(), pause);
             }
             Step::StopSandbox { id } => {
                 self.sandboxes
@@ -76,7 +76,7 @@ impl Seen {
             }
             Step::RemoveContainer { id } => {
                 self.runs.retain(|run| run.id != *id);
-                self.setbacks.remove(&Lane::Stop(id.clone()));
+                self.failed_steps.remove(&StepKey::Stop(id.clone()));
             }
             Step::CreateSandbox { .. }
             | Step::Start { .. }

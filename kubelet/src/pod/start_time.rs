@@ -16,7 +16,7 @@ fn uptime_ms() -> i64 {
     now.tv_sec * 1000 + now.tv_nsec / 1_000_000
 }
 
-pub fn note(annotations: &mut BTreeMap<String, String>, began: Instant) {
+pub fn annotate(annotations: &mut BTreeMap<String, String>, began: Instant) {
     let age = i64::try_from(began.elapsed().as_millis()).unwrap_or(i64::MAX);
     annotations.insert(BEGAN.to_owned(), (uptime_ms() - age).to_string());
 }
@@ -35,7 +35,7 @@ mod tests {
         let year = Duration::from_secs(365 * 86_400);
         let mut annotations = BTreeMap::new();
         assert_eq!(read(&annotations), None);
-        note(&mut annotations, Instant::now() - year);
+        annotate(&mut annotations, Instant::now() - year);
         assert_eq!((read(&annotations).unwrap().elapsed().as_secs() + 1800) / 3600, 365 * 24);
         for text in ["soon".to_owned(), i64::MAX.to_string(), i64::MIN.to_string()] {
             assert_eq!(read(&[(BEGAN.to_owned(), text)].into()), None);

@@ -11,7 +11,7 @@ use super::failure::Reason;
 use crate::resources::Limits;
 
 #[derive(Default)]
-pub struct Seen {
+pub struct Observed {
     /// Newest first.
     pub sandboxes: Vec<Sandbox>,
     /// Newest first, for each container.
@@ -29,20 +29,20 @@ pub struct Seen {
     /// The pod is ending, and must have stopped by then.
     pub end: Option<Instant>,
     /// It ends to save the node from running out of memory, so its containers are killed outright.
-    pub abrupt: bool,
+    pub kill_at_once: bool,
     /// Its source no longer lists it.
     pub removed: bool,
     /// Its cgroups differ from what it was granted.
     pub resize_due: bool,
-    pub busy: HashSet<Lane>,
-    pub setbacks: HashMap<Lane, Setback>,
+    pub busy: HashSet<StepKey>,
+    pub failed_steps: HashMap<StepKey, FailedStep>,
     /// By container name.
     pub backoffs: HashMap<String, Backoff>,
 }
 
-/// Steps of one lane never overlap; those of different lanes do.
+/// Steps with the same key never overlap; those with different keys do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum StepKey {
     /// Preparing, making a sandbox, releasing and clearing.
     Pod,
     Volumes,
@@ -137,14 +137,14 @@ pub enum StopReason {
 
 /// A step that failed, and when to try it again.
 #[derive(Clone, Debug)]
-pub struct Setback {
+pub struct FailedStep {
     pub reason: Reason,
     pub message: String,
     pub at: Instant,
     pub delay: Duration,
 }
 
-impl Setback {
+impl FailedStep {
     /// How long status shows the failure itself, before it shows the back-off that follows.
     pub const SHOWN: Duration = Duration::from_secs(4);
 }
@@ -158,8 +158,8 @@ pub struct Backoff {
 
 impl Backoff {
     const FIRST: Duration = Duration::from_secs(10);
-    /// A run this long wipes the slate.
-    const FORGIVEN: Duration = Duration::from_secs(600);
+    /// A run this long resets the delay.
+    const RESET_AFTER: Duration = Duration::from_secs(600);
 
     /// After a restart at `now`, which followed a wait of `served`.
     pub fn after(served: Duration, most: Duration, now: Instant) -> Self {
@@ -167,7 +167,7 @@ impl Backoff {
     }
 
     fn owed(&self, exit: &Exit) -> Duration {
-        if exit.noticed - self.restarted > Self::FORGIVEN { Duration::ZERO } else { self.delay }
+        if exit.noticed - self.restarted > Self::RESET_AFTER { Duration::ZERO } else { self.delay }
     }
 }
 
@@ -185,7 +185,7 @@ impl Run {
     }
 }
 
-impl Seen {
+impl Observed {
     /// The sandbox that containers may start in.
     pub fn sandbox(&self) -> Option<&Sandbox> {
         self.sandboxes.first().filter(|sandbox| sandbox.ready)
@@ -206,7 +206,7 @@ impl Seen {
 
     /// Whether the container is being started, which includes its postStart hook.
     pub fn is_starting(&self, name: &str) -> bool {
-        self.busy.contains(&Lane::Start(name.to_owned()))
+        self.busy.contains(&StepKey::Start(name.to_owned()))
     }
 
     /// How long the container must wait after this exit.
@@ -216,12 +216,12 @@ impl Seen {
 
     /// Whether no container runs, and no step in flight could start one.
     pub fn is_quiet(&self) -> bool {
-        !self.runs.iter().any(Run::is_running) && !self.busy.iter().any(|lane| matches!(lane, Lane::Start(_)))
+        !self.runs.iter().any(Run::is_running) && !self.busy.iter().any(|key| matches!(key, StepKey::Start(_)))
     }
 
     /// Whether the pod has ended, and its containers and network are down for good.
     pub fn has_stopped(&self) -> bool {
-        let making_sandbox = self.prepared && self.busy.contains(&Lane::Pod);
+        let making_sandbox = self.prepared && self.busy.contains(&StepKey::Pod);
         self.end.is_some() && self.is_quiet() && !making_sandbox && self.sandboxes.iter().all(|sandbox| sandbox.stopped)
     }
 }
