@@ -6,6 +6,7 @@ pub mod metrics;
 pub mod mount;
 pub mod quantity;
 pub mod rate_limit;
+mod service_log;
 pub mod state_file;
 pub mod tree;
 pub mod yaml;

@@ -8,6 +8,8 @@ use serde_json::json;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, span};
 
+use crate::service_log;
+
 static VERBOSITY: AtomicU32 = AtomicU32::new(0);
 static JSON: AtomicBool = AtomicBool::new(false);
 static QUIET: AtomicBool = AtomicBool::new(false);
@@ -15,6 +17,7 @@ static QUIET: AtomicBool = AtomicBool::new(false);
 /// Starts the log. `quiet` keeps only warnings and errors, in plain words, for commands that print their own output.
 pub fn init(quiet: bool) {
     QUIET.store(quiet, Relaxed);
+    service_log::rotate_if_full();
     let _ = tracing::subscriber::set_global_default(Log);
 }
 
@@ -64,7 +67,9 @@ impl tracing::Subscriber for Log {
                 format!("{}{time} {:7} {source}] {}", &level.as_str()[..1], std::process::id(), line.text())
             }
         };
-        let _ = std::io::stderr().write_all((text + "\n").as_bytes());
+        let mut stderr = std::io::stderr().lock();
+        service_log::rotate_if_full();
+        let _ = stderr.write_all((text + "\n").as_bytes());
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -32,6 +32,11 @@ pub fn unless_missing(result: io::Result<()>) -> io::Result<()> {
     }
 }
 
+/// Removes a file or a folder of any depth, if it exists. It fails at a mount point.
+pub fn remove_tree(path: &std::path::Path) -> io::Result<()> {
+    coracle_base::tree::remove_tree(path).map_err(|error| io::Error::other(format!("cannot {error:#}")))
+}
+
 /// A missing file must not become NotFound, which CRI's clients read as a missing container.
 pub fn status(error: io::Error) -> Status {
     match error.kind() {

@@ -33,6 +33,8 @@ pub mod file {
     pub const STARTED: &str = "started.json";
     /// Written by the reaper.
     pub const EXIT: &str = "exit.json";
+    /// Written by the worker that runs the postStart hook.
+    pub const POST_START: &str = "post-start.json";
 }
 
 /// Names under the run root.
@@ -41,6 +43,7 @@ pub mod shared {
     pub const PIDS: &str = "pids";
     /// Empty on the host. Each container builds its root here, in its own mount namespace.
     pub const STAGE: &str = "stage";
+    pub const LOG_JOURNAL: &str = "log-journal";
     pub const SECCOMP: &str = "seccomp";
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 
 use crate::Error;
-use crate::fault::{Context, unless_missing};
+use crate::fault::{Context, remove_tree};
 
 pub const HAND_OVER: &str = "hand-over.sock";
 /// How long an owner gets that has agreed to give way.
@@ -72,7 +72,10 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
         // The socket takes no connection before it has its mode, and gets its name only when it listens.
         let draft = path.with_extension("new");
         let family = rustix::net::AddressFamily::UNIX;
-        unless_missing(fs::remove_file(&draft))?;
+        remove_tree(&draft)?;
+        if path.is_dir() {
+            remove_tree(path)?;
+        }
         let socket =
             rustix::net::socket_with(family, rustix::net::SocketType::STREAM, rustix::net::SocketFlags::CLOEXEC, None)?;
         rustix::net::bind(&socket, &rustix::net::SocketAddrUnix::new(&draft)?)?;

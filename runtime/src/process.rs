@@ -90,7 +90,7 @@ impl Handle {
 
     /// `None` if the process is gone.
     pub fn find(started: Started) -> io::Result<Option<Self>> {
-        let Some(pid) = Pid::from_raw(started.pid).filter(|_| started.stat().is_some()) else { return Ok(None) };
+        let Some(pid) = started.stat().and_then(|_| Pid::from_raw(started.pid)) else { return Ok(None) };
         match pidfd_open(pid, PidfdFlags::empty()) {
             Ok(fd) if started.stat().is_some() => Self::new(started, fd).map(Some),
             Err(error) if started.stat().is_some() => Err(error).context(|| format!("open process {}", started.pid)),

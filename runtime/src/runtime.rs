@@ -13,8 +13,8 @@ use coracle_proto::grpc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cgroups::{Driver, Leaf, layout};
-use crate::engine::Engine;
-use crate::fault::{Context, blocking};
+use crate::engine::{Engine, formats};
+use crate::fault::{Context, blocking, remove_tree};
 use crate::folders::Folders;
 use crate::image_service::Images;
 use crate::launch::Handler;
@@ -64,6 +64,13 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
+impl Options {
+    /// Fails if a newer coracle wrote any record. It only reads, and blocks.
+    pub fn check_format(&self) -> io::Result<()> {
+        formats::check_records(&Folders { data: self.data_root.clone(), run: self.run_root.clone() })
+    }
+}
+
 /// The runtime, owned by this process and served on its socket. Containers go on when it is dropped.
 pub struct Runtime {
     engine: Arc<Engine>,
@@ -79,10 +86,14 @@ impl Runtime {
         }
         layout::get().check()?;
         sys::raise_file_limit();
-        let lock = owner::claim(&options.run_root, options.take_over).await?;
+        let folders = Folders { data: options.data_root, run: options.run_root };
+        // Before the claim, which would make a newer `coracle runtime` give way.
+        formats::check_records(&folders)?;
+        let lock = owner::claim(&folders.run, options.take_over).await?;
+        formats::check_keeper(&folders).await?;
         let store = Store::open(options.images)?;
         let network = Network::open(options.network);
-        let folders = Folders { data: options.data_root, run: options.run_root };
+
         let socket = folders.run.join("cri.sock");
         let engine =
             Engine::open(folders, options.cgroup_driver.usable(), options.handlers, store.clone(), network).await?;
@@ -137,9 +148,8 @@ impl Runtime {
         blocking(move || {
             // Fails, and so spares the rest, if a sandbox that could not be undone still has mounts there.
             let sandboxes = folders.run.join(crate::folders::Kind::Sandbox.folder());
-            std::fs::remove_dir(&sandboxes)
-                .and_then(|()| std::fs::remove_dir_all(&folders.run))
-                .context(|| format!("remove {}", folders.run.display()))
+            std::fs::remove_dir(&sandboxes).context(|| format!("remove {}", sandboxes.display()))?;
+            remove_tree(&folders.run)
         })
         .await?;
         Ok(true)

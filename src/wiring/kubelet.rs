@@ -94,6 +94,7 @@ pub async fn start(
             config: config.clone(),
             runtime: runtime.clone(),
             node: node.clone(),
+            extras: cri.extras.clone(),
             puller: Puller::new(&config, cri, Keyring::new(live.clone(), client.clone())?),
             services: ServiceLinks::start(client.clone(), offline.clone()),
             devices: storage.devices.clone(),

@@ -205,3 +205,21 @@ fn execs_in_a_row_share_a_worker_and_nothing_else() {
         node.clear().await;
     });
 }
+
+#[test]
+fn cgroups_nested_deeper_than_any_path_are_emptied_and_removed() {
+    machine::run(async {
+        let node = Node::start().await;
+        let id = node.run(&node.sandbox("pod").await, script("main", IDLE)).await;
+        let member = eventually("the sleeper", async || processes("sleep").pop()).await;
+        sh(&format!(
+            r#"cd $(ls -d /sys/fs/cgroup/{{pids/,}}coracle/{id} 2>/dev/null | head -1 || true)
+            python3 -c 'import os
+for _ in range(40): os.mkdir("d" * 200); os.chdir("d" * 200)
+open("cgroup.procs", "w").write("{member}")'"#
+        ));
+        let pod = node.cri.list_pod_sandbox_stats(Default::default()).await.unwrap().stats.remove(0).linux.unwrap();
+        assert_eq!(pod.process.unwrap().process_count.unwrap().value, 2);
+        node.clear().await;
+    });
+}

@@ -77,6 +77,112 @@ fn a_killed_log_writer_is_replaced_and_the_log_goes_on() {
 }
 
 #[test]
+fn a_log_writer_that_is_killed_in_a_flood_loses_and_repeats_no_line() {
+    machine::run(async {
+        let node = Node::start().await;
+        let sandbox = node.sandbox("pod").await;
+        let stopped = "until [ -e /steps/stop ]";
+        let flood = format!(
+            "n=0; {stopped}; do seq $((n + 1)) $((n + 20000)); n=$((n + 20000)); [ $n -lt 3000000 ] || break; done; echo $n >/steps/count"
+        );
+        let halves = format!("echo first; printf 'begun '; {stopped}; do usleep 20000; done; echo ended");
+        let mut ids = Vec::new();
+        let steps = |config| ContainerConfig { mounts: vec![mount("/run/steps", "/steps")], ..config };
+        ids.push(node.run(&sandbox, steps(script("halves", &halves))).await);
+        ids.push(node.run(&sandbox, steps(ContainerConfig { tty: true, ..script("terminal", &halves) })).await);
+        eventually("the first lines", async || log("halves").pop().and(log("terminal").pop())).await;
+        node.kill();
+        let node = Node::start().await;
+        let masters = format!("ls -l /proc/{}/fd | grep -c ptmx || true", node.daemon.id());
+        eventually("the daemon's copy of the terminal", async || (sh(&masters) == "1").then_some(())).await;
+        ids.push(node.run(&sandbox, steps(script("flood", &flood))).await);
+        for _ in 0..6 {
+            let size = || std::fs::metadata("/var/log/pods/flood.log").unwrap().len();
+            let before = size();
+            let written = async || (size() > before || std::fs::exists("/run/steps/count").unwrap()).then_some(());
+            eventually("more output", written).await;
+            let writer = keeper("coracle-logs").await;
+            sh(&format!("kill -KILL {writer}"));
+            eventually("a new writer", async || (keeper("coracle-logs").await != writer).then_some(())).await;
+        }
+        sh("touch /run/steps/stop");
+        for id in ids {
+            assert_eq!(node.exited(&id).await.exit_code, 0);
+        }
+        counted_to("flood", sh("cat /run/steps/count").parse().unwrap()).await;
+        for name in ["halves", "terminal"] {
+            eventually("the last line", async || (log(name).len() > 1).then_some(())).await;
+            assert_eq!(log(name), ["first", "begun ended"], "{name}");
+        }
+        node.clear().await;
+    });
+}
+
+#[test]
+fn what_a_newer_version_left_stops_the_start_and_is_not_touched() {
+    machine::run(async {
+        let node = Node::start().await;
+        let id = node.run(&node.sandbox("pod").await, script("main", IDLE)).await;
+        let kept = format!("/var/lib/coracle/containers/{id}/record");
+        eventually("the disk", async || std::fs::metadata(&kept).ok()).await;
+        node.kill();
+        let refused = |what: &str| {
+            let files = "find /run/coracle/{containers,sandboxes} /var/lib/coracle -printf '%p %s %T@\\n'";
+            let before = sh(files);
+            let output = Command::new("timeout").args(["60", BINARY, "runtime"]).output().unwrap();
+            let complaint = String::from_utf8_lossy(&output.stderr);
+            assert!(complaint.contains(&format!("{what} has version 2")), "{complaint}");
+            assert_eq!((output.status.code(), sh(files)), (Some(1), before));
+        };
+        for (file, old, new) in [
+            (kept, "record 1", "record 2"),
+            (format!("/run/coracle/containers/{id}/launch.json"), r#""version":1"#, r#""version":2"#),
+        ] {
+            sh(&format!("sed -i '1s/{old}/{new}/' {file}"));
+            refused(&file);
+            sh(&format!("sed -i '1s/{new}/{old}/' {file}"));
+        }
+
+        let socket = "/run/coracle/coracle-logs.sock";
+        sh(&format!("mv {socket} /run/real.sock"));
+        let newer_keeper = format!(
+            r#"import socket; s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); s.bind("/run/new.sock"); s.listen()
+import os; os.rename("/run/new.sock", "{socket}"); c = s.accept()[0]
+c.send(b'{{"Hello": {{"protocol": 2, "build": "next"}}}}'); assert c.recv(999) == b"""#
+        );
+        let mut newer_keeper = Command::new("python3").args(["-c", &newer_keeper]).spawn().unwrap();
+        eventually("its socket", async || std::fs::metadata(socket).ok()).await;
+        refused("coracle-logs");
+        assert!(newer_keeper.wait().unwrap().success());
+        sh(&format!("mv /run/real.sock {socket}"));
+        assert_eq!(Node::start().await.exec(&id, "echo ran").await, "ran");
+    });
+}
+
+#[test]
+fn no_damaged_file_or_leftover_stops_the_start_or_another_container() {
+    machine::run(async {
+        let node = Node::start().await;
+        let sandbox = node.sandbox("pod").await;
+        let sound = node.run(&sandbox, script("sound", IDLE)).await;
+        let done = node.run(&sandbox, script("done", "true")).await;
+        node.exited(&done).await;
+        node.kill();
+        sh(&format!(
+            r#"cd /run/coracle; copy=$(printf %064d 1); file=$(printf %064d 2)
+            echo '{{"pid": -1, "ticks": 0, "at": 0}}' >containers/{done}/started.json
+            mkdir containers/$copy; cp containers/{sound}/record containers/$copy
+            touch {{.,/var/lib/coracle}}/{{containers,sandboxes}}/$file
+            rm -r seccomp cri.sock boot /var/lib/coracle/trash; touch seccomp /var/lib/coracle/trash; mkdir cri.sock boot"#
+        ));
+        let node = Node::start().await;
+        assert_eq!(node.cri.list_containers(Default::default()).await.unwrap().containers.len(), 2);
+        assert_eq!(node.exec(&sound, "echo ran").await, "ran");
+        node.clear().await;
+    });
+}
+
+#[test]
 fn a_killed_reaper_is_replaced_and_containers_go_on() {
     machine::run(async {
         let node = Node::start().await;

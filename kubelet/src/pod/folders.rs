@@ -46,6 +46,11 @@ pub fn termination_message(config: &Config, uid: &str, container: &str, attempt:
     pod(config, uid).join("containers").join(container).join(attempt.to_string())
 }
 
+/// Holds the id of the container's run from before it starts until its postStart hook has succeeded.
+pub fn pending_post_start(config: &Config, uid: &str, container: &str) -> PathBuf {
+    pod(config, uid).join("containers").join(container).join("post-start-pending")
+}
+
 /// The last status of a static pod that ran to its end.
 pub fn final_status(config: &Config, uid: &str) -> PathBuf {
     pod(config, uid).join("final-status.json")

@@ -12,7 +12,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerState, LinuxContainerUser, Pod, PodStatus};
 
 use super::observed::{Exit, Observed, Run, Sandbox, State};
-use super::{start_time, termination_message, translate};
+use super::{folders, start_time, termination_message, translate};
+use crate::config::Config;
 use crate::resources::Limits;
 use crate::spec::{PodExt, StatusExt};
 
@@ -176,6 +177,14 @@ fn run_state<'a>(state: &'a ContainerState, current: &'a str, now: Instant) -> O
         noticed: now,
     };
     Some((ended.container_id.as_deref().unwrap_or_default(), State::Exited(exit)))
+}
+
+/// Marks the runs whose postStart hook had not succeeded when the last daemon ended.
+pub fn find_interrupted_hooks(config: &Config, pod: &Pod, seen: &mut Observed) {
+    for run in &mut seen.runs {
+        let pending = std::fs::read_to_string(folders::pending_post_start(config, pod.uid(), &run.name));
+        run.post_start_interrupted = run.is_running() && pending.is_ok_and(|id| id == run.id);
+    }
 }
 
 /// Adds the runs of which nothing is left but a log, so that none is repeated and no log is overwritten.

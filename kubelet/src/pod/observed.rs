@@ -82,6 +82,8 @@ pub struct Run {
     pub limits: Option<Limits>,
     /// The runtime no longer has it, and this is a memory.
     pub lost: bool,
+    /// An earlier daemon began its postStart hook, and no step waits for that yet.
+    pub post_start_interrupted: bool,
     pub startup_passed: bool,
     pub readiness_passed: bool,
     pub stopping: Option<Stopping>,
@@ -176,6 +178,10 @@ impl Run {
         matches!(self.state, State::Running { .. })
     }
 
+    pub fn awaits_post_start(&self) -> bool {
+        self.post_start_interrupted && self.is_running()
+    }
+
     pub fn exit(&self) -> Option<&Exit> {
         if let State::Exited(exit) = &self.state { Some(exit) } else { None }
     }
@@ -206,7 +212,7 @@ impl Observed {
 
     /// Whether the container is being started, which includes its postStart hook.
     pub fn is_starting(&self, name: &str) -> bool {
-        self.busy.contains(&StepKey::Start(name.to_owned()))
+        self.busy.contains(&StepKey::Start(name.to_owned())) || self.latest(name).is_some_and(Run::awaits_post_start)
     }
 
     /// How long the container must wait after this exit.

@@ -11,6 +11,8 @@ use super::Target;
 
 /// How much of an answer is read.
 const BODY_LIMIT: usize = 10 << 10;
+/// Far below the number at which a `HeaderMap` panics.
+const HEADER_LIMIT: usize = 1000;
 
 /// A pod's certificate cannot be checked, and its address is never behind the node's proxy.
 static CLIENT: LazyLock<reqwest::Result<reqwest::Client>> = LazyLock::new(|| {
@@ -50,6 +52,8 @@ impl Get {
         let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
         let path = action.path.as_deref().unwrap_or_default();
         let url = format!("{scheme}://{host}:{port}/{}", path.strip_prefix('/').unwrap_or(path));
+        let count = action.http_headers.as_ref().map_or(0, Vec::len);
+        anyhow::ensure!(count <= HEADER_LIMIT, "httpHeaders has {count} entries, and the limit is {HEADER_LIMIT}");
         let mut headers = HeaderMap::new();
         for header in action.http_headers.iter().flatten() {
             let faulty = || format!("httpHeaders: {:?}", header.name);

@@ -12,7 +12,7 @@ use coracle_proto::cri::RuntimeService;
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-pub use hooks::run_hook;
+pub use hooks::{Hook, run_hook};
 pub use schedule::{Finding, Prober};
 
 /// One running container.

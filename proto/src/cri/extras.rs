@@ -4,7 +4,7 @@ use futures::stream::BoxStream;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::{PullImageRequest, PullImageResponse};
+use super::{ExecSyncRequest, ExecSyncResponse, PullImageRequest, PullImageResponse};
 
 /// How far a pull has come, in bytes as the registry sends them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +28,10 @@ pub trait Extras: Send + Sync {
         request: PullImageRequest,
         progress: watch::Sender<PullProgress>,
     ) -> Result<PullImageResponse, Status>;
+
+    /// `ExecSync` for a container's postStart hook, with no time limit. The command runs once and outlives the daemon.
+    /// Each later call waits for that run, and returns its result.
+    async fn exec_post_start(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status>;
 
     /// Reports logs that have grown, at most once a second for each container.
     fn log_growth(&self) -> BoxStream<'static, LogGrowth>;

@@ -3,9 +3,13 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use coracle_base::tree::{self, Mounts};
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::layout::{self, Hierarchy};
@@ -81,11 +85,19 @@ impl Group {
     /// The processes in this group and beneath it.
     pub fn processes(&self) -> BTreeSet<i32> {
         let mut found = BTreeSet::new();
-        let mut folders: Vec<_> = self.folder("pids").or_else(|| self.folder("cpu")).into_iter().collect();
-        while let Some(folder) = folders.pop() {
-            let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        let mut add_members = |folder: BorrowedFd| {
+            let list = rustix::fs::openat(folder, "cgroup.procs", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+            let listed = list.ok().and_then(|list| io::read_to_string(fs::File::from(list)).ok()).unwrap_or_default();
             found.extend(listed.lines().filter_map(|pid| pid.parse::<i32>().ok()).filter(|pid| *pid > 0));
-            folders.extend(subfolders(&folder));
+        };
+        let folder = self.folder("pids").or_else(|| self.folder("cpu"));
+        if let Some(top) = folder.and_then(|folder| tree::open_folder(&folder).ok()) {
+            add_members(top.as_fd());
+            // Groups come and go during the walk, and callers that need all members look again.
+            let _ = for_each_subgroup(top, |entry| {
+                add_members(entry.file);
+                Ok(())
+            });
         }
         found
     }
@@ -158,6 +170,18 @@ impl Group {
     }
 }
 
+/// Visits the groups beneath `top`, each after its own. A container that may write to its group can nest any number.
+fn for_each_subgroup(
+    top: std::os::fd::OwnedFd,
+    mut visit: impl FnMut(tree::Entry) -> io::Result<()>,
+) -> io::Result<()> {
+    // A group's link count is two, and one for each child.
+    if rustix::fs::fstat(&top)?.st_nlink <= 2 {
+        return Ok(());
+    }
+    tree::walk(top, Mounts::Skip, &mut |entry| if tree::is_folder(entry.stat) { visit(entry) } else { Ok(()) })
+}
+
 fn subfolders(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()).collect()
@@ -207,8 +231,14 @@ fn enable_controllers(folder: &Path) {
 fn remove(folder: &Path) -> io::Result<()> {
     let mut result = fs::remove_dir(folder);
     if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
-        subfolders(folder).iter().try_for_each(|child| remove(child))?;
-        result = fs::remove_dir(folder);
+        let remove_child = |child: tree::Entry| match rustix::fs::unlinkat(child.parent, child.name, AtFlags::REMOVEDIR)
+        {
+            Err(Errno::NOENT | Errno::NODEV) => Ok(()),
+            removed => Ok(removed?),
+        };
+        let emptied = tree::open_folder(folder).and_then(|top| for_each_subgroup(top, remove_child));
+        // What is still there shows as a busy group, which is tried again.
+        result = fs::remove_dir(folder).inspect_err(|_| tracing::debug!("emptying {}: {emptied:?}", folder.display()));
     }
     // ENODEV means that someone else is removing it at this moment.
     crate::fault::unless_missing(result)

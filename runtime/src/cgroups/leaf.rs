@@ -56,6 +56,11 @@ impl Leaf {
         Group::new(&self.path)
     }
 
+    /// Whether this could be the group of the sandbox or container `id`.
+    pub fn belongs_to(&self, id: &str) -> bool {
+        self.group().is_ok() && self.path.contains(id) && (self.scope.is_empty() || self.scope.contains(id))
+    }
+
     /// The pod's group.
     pub fn parent(&self) -> Option<Group> {
         let above = self.group().ok()?.parent()?;

@@ -12,13 +12,23 @@ use std::sync::{Arc, Mutex};
 use prost::Message;
 use tokio_util::task::TaskTracker;
 
-use crate::fault::{Context, blocking, unless_missing};
+use crate::fault::{Context, blocking, remove_tree, unless_missing};
 use crate::folders::{Folders, Kind};
 use crate::locked;
 
 const RECORD: &str = "record";
 /// The format's name and version. A protobuf message follows.
 const HEADER: &[u8] = b"coracle record 1\n";
+
+pub const VERSION: u32 = 1;
+
+/// The format version that the record in `folder` states.
+pub fn version_in(folder: &Path) -> Option<(PathBuf, u32)> {
+    let path = folder.join(RECORD);
+    let content = fs::read(&path).ok()?;
+    let header = content.split(|byte| *byte == b'\n').next()?;
+    Some((path, str::from_utf8(header.strip_prefix(b"coracle record ")?).ok()?.parse().ok()?))
+}
 
 pub struct Archive {
     folders: Folders,
@@ -52,15 +62,16 @@ fn encode(record: &impl Message) -> Vec<u8> {
 }
 
 /// A damaged record is set aside, and counts as missing.
-fn read<T: Message + Default>(folder: &Path, whole: fn(&T) -> bool) -> Option<T> {
+fn read<T: Message + Default>(folder: &Path, whole: &dyn Fn(&T) -> bool) -> Option<T> {
     let path = folder.join(RECORD);
     let content = fs::read(&path);
     if content.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return None;
     }
-    let record = content.ok().and_then(|content| T::decode(content.strip_prefix(HEADER)?).ok()).filter(whole);
+    let record =
+        content.ok().and_then(|content| T::decode(content.strip_prefix(HEADER)?).ok()).filter(|record| whole(record));
     if record.is_none() {
-        tracing::warn!("{} is damaged or of an unknown format, and is set aside", path.display());
+        tracing::warn!("{} is damaged, and is set aside", path.display());
         let _ = fs::rename(&path, path.with_extension("damaged"));
     }
     record
@@ -106,7 +117,7 @@ impl Archive {
         &self,
         kind: Kind,
         id: &str,
-        whole: fn(&T) -> bool,
+        whole: &dyn Fn(&T) -> bool,
     ) -> Option<(T, bool)> {
         match (read(&self.folders.run_of(kind, id), whole), read(&self.folders.data_of(kind, id), whole)) {
             (Some(live), kept) => {
@@ -125,11 +136,9 @@ impl Archive {
         let moved = trash.clone();
         blocking(move || {
             // A full disk may have no room even for a rename.
-            let removed = fs::rename(&data, moved).or_else(|_| fs::remove_dir_all(&data));
-            unless_missing(removed).context(|| format!("remove {}", data.display()))?;
+            fs::rename(&data, moved).or_else(|_| remove_tree(&data))?;
             // The reaper may be writing an exit there at this moment.
-            let removed = fs::remove_dir_all(&run).or_else(|_| fs::remove_dir_all(&run));
-            unless_missing(removed).context(|| format!("remove {}", run.display()))
+            remove_tree(&run).or_else(|_| remove_tree(&run))
         })
         .await?;
         self.delete(trash);
@@ -138,8 +147,9 @@ impl Archive {
 
     pub fn delete(&self, trash: PathBuf) {
         self.background.spawn_blocking(move || {
-            if let Err(error) = unless_missing(fs::remove_dir_all(&trash).or_else(|_| fs::remove_dir_all(&trash))) {
-                tracing::warn!("cannot remove {}: {error}", trash.display());
+            // The record may be on its way into the folder at this moment.
+            if let Err(error) = remove_tree(&trash).or_else(|_| remove_tree(&trash)) {
+                tracing::warn!("{error}");
             }
         });
     }

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Container, Engine};
 use crate::fault::status;
 use crate::folders::Kind;
-use crate::keeper::protocol::{Answer, Exec, Job};
+use crate::keeper::protocol::{Answer, Exec, Job, OnDisconnect};
 use crate::keeper::wire::Channel;
 use crate::sys;
 use crate::terminal::{Input, Output, Resize, Session};
@@ -99,7 +99,7 @@ async fn collect(mut output: Output) -> io::Result<Vec<u8>> {
     Ok(kept)
 }
 
-/// A command that runs. It is killed when `worker` is dropped.
+/// A command that runs. Its [`OnDisconnect`] applies when `worker` is dropped.
 struct Command {
     worker: Channel,
     input: OwnedFd,
@@ -116,10 +116,12 @@ enum Outlet {
     Terminal,
     /// To a client, for as long as any process holds the pipes.
     Streamed,
-    /// Into one answer. A command with a time limit adopts its orphans, so that they end with it.
-    Collected {
-        limited: bool,
-    },
+    /// Into one answer, within a time limit.
+    Limited,
+    /// Into one answer, however long that takes. Hooks run this way, and outlive the daemon.
+    Unlimited,
+    /// The same, once in the container's life.
+    PostStart,
 }
 
 impl Engine {
@@ -129,8 +131,13 @@ impl Engine {
             return Err(Status::invalid_argument("there is no command to execute"));
         }
         let terminal = outlet == Outlet::Terminal;
-        let keep_orphans = outlet == Outlet::Collected { limited: true };
-        let job = Exec { folder: self.folders.run_of(Kind::Container, &container.id), command, terminal, keep_orphans };
+        let on_disconnect = match outlet {
+            Outlet::Terminal | Outlet::Streamed => OnDisconnect::HangUp,
+            Outlet::Limited => OnDisconnect::Kill,
+            Outlet::Unlimited | Outlet::PostStart => OnDisconnect::Continue,
+        };
+        let folder = self.folders.run_of(Kind::Container, &container.id);
+        let job = Exec { folder, command, terminal, on_disconnect, post_start: outlet == Outlet::PostStart };
         let exited = CancellationToken::new();
         let lingering = |source| match outlet {
             Outlet::Streamed => output(source, std::future::pending().boxed()),
@@ -156,10 +163,12 @@ impl Engine {
             let (out, out_end) = pipe_pair()?;
             let (errors, errors_end) = pipe_pair()?;
             let ends = [input_end, out_end, errors_end];
-            let worker = self
-                .spares
-                .assign(&self.reaper, job, &[process.as_fd(), ends[0].as_fd(), ends[1].as_fd(), ends[2].as_fd()])
-                .await?;
+            let mut fds = vec![process.as_fd()];
+            fds.extend(ends.iter().map(AsFd::as_fd));
+            if on_disconnect == OnDisconnect::Continue {
+                fds.extend([out.as_fd(), errors.as_fd()]);
+            }
+            let worker = self.spares.assign(&self.reaper, job, &fds).await?;
             drop(ends);
             worker.answer().await?;
             io::Result::Ok(Command {
@@ -210,13 +219,27 @@ impl Engine {
         command: Vec<String>,
         seconds: i64,
     ) -> Result<ExecSyncResponse, Status> {
-        let limit =
-            u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map_or(Duration::MAX, Duration::from_secs);
-        let late = || Status::deadline_exceeded(format!("the command timed out after {seconds}s"));
+        match u64::try_from(seconds) {
+            Ok(seconds @ 1..) => self.collect(container, command, Outlet::Limited, Duration::from_secs(seconds)).await,
+            _ => self.collect(container, command, Outlet::Unlimited, Duration::MAX).await,
+        }
+    }
+
+    /// Runs the container's postStart hook, or waits for the run that an earlier call began.
+    pub async fn post_start(&self, container: &Container, command: Vec<String>) -> Result<ExecSyncResponse, Status> {
+        self.collect(container, command, Outlet::PostStart, Duration::MAX).await
+    }
+
+    async fn collect(
+        &self,
+        container: &Container,
+        command: Vec<String>,
+        outlet: Outlet,
+        limit: Duration,
+    ) -> Result<ExecSyncResponse, Status> {
+        let late = || Status::deadline_exceeded(format!("the command timed out after {limit:?}"));
         let begun = std::time::Instant::now();
-        let spawned = timeout(limit, self.spawn(container, command, Outlet::Collected { limited: seconds > 0 }))
-            .await
-            .map_err(|_| late())?;
+        let spawned = timeout(limit, self.spawn(container, command, outlet)).await.map_err(|_| late())?;
         let Command { worker, input, stdout, stderr, exited, .. } = spawned?;
         drop(input);
         let exit = async {
@@ -234,7 +257,10 @@ impl Engine {
             collect(output.unwrap_or_else(|| Box::new(tokio::io::empty()))).await.map_err(status)
         };
         let (exit_code, stdout, stderr) = tokio::try_join!(exit, read(Some(stdout)), read(stderr))?;
-        self.spares.keep(worker);
+        // Any other worker stays with the outputs for as long as the command's children hold them.
+        if outlet == Outlet::Limited {
+            self.spares.keep(worker);
+        }
         Ok(ExecSyncResponse { stdout, stderr, exit_code })
     }
 }

@@ -5,6 +5,7 @@ mod container;
 mod create;
 mod events;
 mod exec;
+pub mod formats;
 mod life;
 mod recover;
 mod sandbox;

@@ -15,7 +15,7 @@ use super::life::Ending;
 use super::sandbox_files::{Files, NETWORK_PINS};
 use super::stdio::Held;
 use super::{Container, Engine, Sandbox, container, sandbox};
-use crate::fault::{Context, unless_missing};
+use crate::fault::{Context, remove_tree};
 use crate::folders::{Folders, Kind, file, shared};
 use crate::locked;
 use crate::process::{self, Handle, Started};
@@ -38,13 +38,22 @@ pub fn prepare_folders(folders: &Folders) -> io::Result<()> {
     // The run root need not be a tmpfs.
     let note = folders.run.join("boot");
     let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    if fs::read(&note).is_ok_and(|noted| !noted.is_empty() && noted != boot) {
-        of_this_boot.clone().try_for_each(|folder| unless_missing(fs::remove_dir_all(folder)))?;
+    let noted = fs::read(&note).unwrap_or_default();
+    if noted != boot {
+        if !noted.is_empty() {
+            let mut stale = of_this_boot.clone().chain([folders.run.join(shared::LOG_JOURNAL)]);
+            stale.try_for_each(|path| remove_tree(&path))?;
+        }
+        remove_tree(&note)?;
+        fs::write(&note, boot).context(|| format!("write {}", note.display()))?;
     }
-    fs::write(note, boot)?;
     let private =
         of_this_boot.chain(kinds.map(|name| folders.data.join(name))).chain([folders.trash(), folders.stage()]);
     for (folder, mode) in private.map(|folder| (folder, 0o700)).chain([(NETWORK_PINS.into(), 0o755)]) {
+        if fs::symlink_metadata(&folder).is_ok_and(|about| !about.is_dir() && !about.is_symlink()) {
+            tracing::warn!("{} is not a folder, and is replaced", folder.display());
+            remove_tree(&folder)?;
+        }
         DirBuilder::new()
             .recursive(true)
             .mode(mode)
@@ -63,21 +72,29 @@ async fn await_worker(folder: &Path, deadline: Instant) {
     }
 }
 
-impl Engine {
-    fn ids(&self, kind: Kind) -> BTreeSet<String> {
-        let all = [&self.folders.run, &self.folders.data].into_iter().flat_map(|root| names(&root.join(kind.folder())));
-        all.filter(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect()
-    }
+/// The ids that have a folder under either root.
+pub fn ids_in(folders: &Folders, kind: Kind) -> BTreeSet<String> {
+    let all = [&folders.run, &folders.data].into_iter().flat_map(|root| names(&root.join(kind.folder())));
+    all.filter(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect()
+}
 
+/// A failure that concerns one sandbox or container must not keep the node from starting.
+fn warn_of(id: &str, result: io::Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("while recovering {id}: {error}");
+    }
+}
+
+impl Engine {
     pub(super) async fn recover(self: &Arc<Self>) -> io::Result<()> {
         let deadline = Instant::now() + PATIENCE;
         names(&self.folders.trash()).iter().for_each(|name| self.archive.delete(self.folders.trash().join(name)));
         let mut unfinished = Vec::new();
-        for id in self.ids(Kind::Sandbox) {
+        for id in ids_in(&self.folders, Kind::Sandbox) {
             await_worker(&self.folders.run_of(Kind::Sandbox, &id), deadline).await;
             unfinished.extend(self.recover_sandbox(&id)?);
         }
-        let containers = self.ids(Kind::Container);
+        let containers = ids_in(&self.folders, Kind::Container);
         let recovered = join_all(containers.iter().map(|id| Box::pin(self.recover_container(id, deadline)))).await;
         recovered.into_iter().collect::<io::Result<()>>()?;
         self.images.retain_holders(&self.containers.all().iter().map(|container| container.id.clone()).collect());
@@ -99,8 +116,11 @@ impl Engine {
 
     /// Lists the sandbox again, or returns it if it has to be undone.
     fn recover_sandbox(self: &Arc<Self>, id: &str) -> io::Result<Option<Arc<Sandbox>>> {
-        let loaded = self.archive.load(Kind::Sandbox, id, |record: &sandbox::Record| record.status.metadata.is_some());
-        let Some((mut record, on_disk)) = loaded.filter(|(record, _)| record.status.id == id) else {
+        // A damaged id or cgroup would lead the clean-up to what belongs to others.
+        let whole = |record: &sandbox::Record| {
+            record.status.metadata.is_some() && record.status.id == id && record.leaf.belongs_to(id)
+        };
+        let Some((mut record, on_disk)) = self.archive.load(Kind::Sandbox, id, &whole) else {
             // All that is known of it follows from its id.
             let init = process::load(&self.folders.run_of(Kind::Sandbox, id).join(file::STARTED)).ok();
             init.map(Handle::find)
@@ -122,7 +142,7 @@ impl Engine {
         if !whole || record.status.state() != PodSandboxState::Ready {
             record.mark_stopped();
         } else if !on_disk {
-            self.archive.keep(Kind::Sandbox, id, &record)?;
+            warn_of(id, self.archive.keep(Kind::Sandbox, id, &record));
         }
         // Two records may hold one name after a removal that a power cut undid.
         let _ = self.sandboxes.reserve(record.name(), id);
@@ -138,9 +158,10 @@ impl Engine {
         await_worker(&folder, deadline).await;
         let started: Option<Started> = process::load(&folder.join(file::STARTED)).ok();
         let process = started.map(Handle::find).transpose()?.flatten();
-        let loaded = self.archive.load(Kind::Container, id, |record: &container::Record| !record.leaf.path.is_empty());
-        let Some((mut record, on_disk)) = loaded.filter(|(record, _)| self.sandboxes.get(&record.sandbox_id).is_ok())
-        else {
+        let whole = |record: &container::Record| record.status.id == id && record.leaf.belongs_to(id);
+        let has_sandbox = |id: &str| self.sandboxes.get(id).is_ok_and(|sandbox| sandbox.id == id);
+        let loaded = self.archive.load(Kind::Container, id, &whole);
+        let Some((mut record, on_disk)) = loaded.filter(|(record, _)| has_sandbox(&record.sandbox_id)) else {
             // Nobody could list or stop it, and the kubelet would start a second one.
             process.iter().try_for_each(|process| crate::sys::signal(process, libc::SIGKILL))?;
             if let Err(error) = self.forget_container(id).await {
@@ -151,7 +172,7 @@ impl Engine {
         let launchable = folder.join(file::LAUNCH).exists();
         let exited = record.status.state() == ContainerState::Exited;
         if !on_disk && record.attempted_at != 0 {
-            self.archive.keep(Kind::Container, id, &record)?;
+            warn_of(id, self.archive.keep(Kind::Container, id, &record));
         }
         if !exited && (started.is_some() || !launchable) {
             record.status.started_at = started.map_or(record.attempted_at, |started| started.at);

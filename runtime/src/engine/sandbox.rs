@@ -155,6 +155,7 @@ impl Engine {
         let security = linux.security_context.unwrap_or_default();
         let options = security.namespace_options.unwrap_or_default();
         sandbox_files::check_ids(&options)?;
+        sandbox_files::check_names(config)?;
         apparmor::refuse_selinux(security.selinux_options.as_ref())?;
         if self.handler(&handler)?.is_some() && own_ids(&options).is_some() {
             return Err(refusal(format!("the runtime handler {handler:?} cannot run a pod in a user namespace")));

@@ -58,6 +58,21 @@ pub fn check_sysctl(name: &str, pins: &Pins) -> io::Result<()> {
         .ok_or_else(|| refusal(format!("the sysctl {name} is not in a namespace that the pod has to itself")))
 }
 
+/// Refuses a word that would add a line to /etc/resolv.conf or /etc/hostname.
+pub fn check_names(config: &PodSandboxConfig) -> io::Result<()> {
+    let dns = config.dns_config.iter();
+    let lists = dns.flat_map(|dns| [("server", &dns.servers), ("search", &dns.searches), ("option", &dns.options)]);
+    for (kind, words) in lists {
+        if let Some(word) = words.iter().find(|word| word.contains(char::is_control)) {
+            return Err(refusal(format!("the DNS {kind} {word:?} holds a control character")));
+        }
+    }
+    if config.hostname.contains(char::is_control) {
+        return Err(refusal(format!("the host name {:?} holds a control character", config.hostname)));
+    }
+    Ok(())
+}
+
 fn resolver(dns: Option<&DnsConfig>) -> Vec<u8> {
     let Some(dns) = dns else { return fs::read("/etc/resolv.conf").unwrap_or_default() };
     let list = |word: &str, items: &[String]| (!items.is_empty()).then(|| format!("{word} {}\n", items.join(" ")));
@@ -160,6 +175,21 @@ mod tests {
         assert!(check_sysctl("net.core.somaxconn", &host_network).is_err());
         for name in ["vm.swappiness", "net/../vm/swappiness", "net.//.vm.swappiness"] {
             assert!(check_sysctl(name, &own).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn no_name_can_add_a_line_to_the_pods_files() {
+        let with = |dns| PodSandboxConfig { dns_config: Some(dns), ..Default::default() };
+        let bad = vec!["a\nnameserver 192.0.2.1".to_owned()];
+        assert!(check_names(&with(DnsConfig { options: vec!["ndots:2".into()], ..Default::default() })).is_ok());
+        for config in [
+            with(DnsConfig { options: bad.clone(), ..Default::default() }),
+            with(DnsConfig { searches: bad.clone(), ..Default::default() }),
+            with(DnsConfig { servers: bad.clone(), ..Default::default() }),
+            PodSandboxConfig { hostname: bad.concat(), ..Default::default() },
+        ] {
+            assert!(check_names(&config).unwrap_err().to_string().contains("control character"), "{config:?}");
         }
     }
 }

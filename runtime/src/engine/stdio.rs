@@ -100,6 +100,18 @@ impl Engine {
     /// Hands the container's streams to the log writer, which ignores those that it has already.
     pub(super) async fn watch_output(&self, container: &Container) -> io::Result<()> {
         let Some(held) = locked(&container.streams).clone() else { return Ok(()) };
+        if held.outputs.is_empty() {
+            // An earlier daemon made the terminal. With a copy here, it outlives the writer.
+            let terminal = self
+                .writer
+                .ask(&Order::Attach { id: container.id.clone() }, &[])
+                .await
+                .ok()
+                .and_then(|mut fds| fds.pop());
+            if let Some((streams, terminal)) = locked(&container.streams).as_mut().zip(terminal) {
+                *streams = Arc::new(Held::terminal(terminal));
+            }
+        }
         let log = Some(container.record().status.log_path.clone()).filter(|path| !path.is_empty());
         let input = locked(&held.input).clone();
         let fds: Vec<_> = held.outputs.iter().chain(input.as_deref()).map(AsFd::as_fd).collect();

@@ -16,6 +16,11 @@ use super::{Role, spawn};
 use crate::fault::{Context, blocking};
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A process that has lived this long is replaced at once.
+const STABLE_AFTER: Duration = Duration::from_secs(1);
+/// How long start-up waits to hear a keeper's version.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the log writer's link passes on.
 pub enum Report {
@@ -110,6 +115,15 @@ impl Link {
     }
 }
 
+/// The protocol version of the process in this role, if one runs and answers.
+pub async fn running_version(role: Role, run_root: &std::path::Path) -> Option<u32> {
+    let channel = Channel::new(spawn::connect(role, run_root).ok()?).ok()?;
+    match timeout(HELLO_TIMEOUT, channel.receive()).await {
+        Ok(Ok((Notice::Hello { protocol, .. }, _))) => Some(protocol),
+        _ => None,
+    }
+}
+
 struct Supervisor {
     role: Role,
     run_root: PathBuf,
@@ -134,7 +148,7 @@ impl Supervisor {
             };
             tracing::warn!("{name} is lost, and will be replaced: {cause}");
             self.publish.send_replace(State::Down(cause.to_string()));
-            pause = if begun.elapsed() > PATIENCE { Duration::ZERO } else { pause };
+            pause = if begun.elapsed() > STABLE_AFTER { Duration::ZERO } else { pause };
             sleep(pause).await;
             pause = (pause * 2).clamp(Duration::from_millis(20), Duration::from_secs(10));
         }
@@ -152,18 +166,28 @@ impl Supervisor {
         let channel = Channel::new(socket)?;
         let own = spawn::build()?;
         let (hello, _) = channel.receive().await?;
-        if matches!(hello, Notice::Hello { protocol: protocol::VERSION, build } if build == own) {
-            return Ok(Some(channel));
+        match hello {
+            Notice::Hello { protocol: protocol::VERSION, build } if build == own => return Ok(Some(channel)),
+            Notice::Hello { protocol, .. } if protocol > protocol::VERSION => {
+                return Err(io::Error::other(format!("it speaks the newer protocol version {protocol}")));
+            }
+            _ => {}
         }
         tracing::info!("upgrading {} in place", self.role.name());
         let executable = blocking(spawn::executable).await?;
         channel.send(&Order::Upgrade { build: own }, &[executable.as_fd()]).await?;
-        while let Ok((notice, _)) = channel.receive().await {
-            if let Notice::Warning(cause) = notice {
-                // Containers go on without a keeper, and a new one picks them up.
-                channel.send(&Order::Quit, &[]).await?;
-                return Err(io::Error::other(cause));
+        // The connection ends when the new binary is executed.
+        let ended = async {
+            while let Ok((notice, _)) = channel.receive().await {
+                if let Notice::Warning(text) = notice {
+                    tracing::warn!("{}: {text}", self.role.name());
+                }
             }
+        };
+        if timeout(UPGRADE_TIMEOUT, ended).await.is_err() {
+            // Containers go on without a keeper, and a new one picks them up.
+            channel.send(&Order::Quit, &[]).await?;
+            return Err(io::Error::other("it has not taken the upgrade"));
         }
         Ok(None)
     }

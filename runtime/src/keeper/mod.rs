@@ -16,7 +16,7 @@ use std::ffi::CString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-pub use link::{Link, Report};
+pub use link::{Link, Report, running_version};
 pub use spares::Spares;
 pub use writer::log::open as open_log;
 
@@ -28,7 +28,7 @@ pub enum Role {
 
 impl Role {
     /// The process's name, and its first argument.
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Reaper => "coracle-reaper",
             Self::Writer => "coracle-logs",
@@ -49,11 +49,13 @@ pub fn helper_process() -> Option<ExitCode> {
     crate::sys::raise_file_limit();
     // Refused without CAP_SYS_RESOURCE.
     let _ = std::fs::write("/proc/self/oom_score_adj", "-999");
-    let port = port::Port::new(role, run_root, build);
+    let mut port = port::Port::new(role, run_root, build);
     let result = match role {
-        Role::Reaper => reaper::run(port),
-        Role::Writer => writer::run(port, inherited),
+        Role::Reaper => reaper::run(&mut port),
+        Role::Writer => writer::run(&mut port, inherited),
     };
-    // It has no terminal and no log. The daemon reports the end of the connection.
+    if let Err(error) = &result {
+        port.report_exit(error);
+    }
     Some(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,5 +1,7 @@
 //! The keeper's end of the connection to the daemon. The listening socket is its standard input.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -12,20 +14,24 @@ use rustix::stdio::stdin;
 
 use super::protocol::{self, Notice, Order};
 use super::{Role, wire};
+use crate::fault::Context;
 
 const LISTENER: u64 = u64::MAX;
 const DAEMON: u64 = u64::MAX - 1;
+/// How many warnings wait for a daemon that is away. The oldest give way.
+const UNSENT_LIMIT: usize = 32;
 
 pub struct Port {
     role: Role,
     pub run_root: PathBuf,
     build: String,
     daemon: Option<OwnedFd>,
+    unsent: RefCell<VecDeque<String>>,
 }
 
 impl Port {
     pub fn new(role: Role, run_root: PathBuf, build: String) -> Self {
-        Self { role, run_root, build, daemon: None }
+        Self { role, run_root, build, daemon: None, unsent: RefCell::default() }
     }
 
     /// A set of events that includes the port's own.
@@ -43,16 +49,22 @@ impl Port {
     pub fn serve(&mut self, events: &OwnedFd, event: &Event) -> Option<(Order, Vec<OwnedFd>)> {
         if event.data.u64() == LISTENER {
             // Only one daemon holds the runtime's lock, so a new connection replaces the old.
-            let daemon = rustix::net::accept_with(stdin(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).ok()?;
+            let daemon = rustix::net::accept_with(stdin(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+            let daemon = self.report(daemon.context(|| "accept the daemon's connection"))?;
             self.hang_up(events);
-            epoll::add(events, &daemon, EventData::new_u64(DAEMON), EventFlags::IN).ok()?;
+            let added = epoll::add(events, &daemon, EventData::new_u64(DAEMON), EventFlags::IN);
+            self.report(added.context(|| "watch the daemon's connection"))?;
             self.daemon = Some(daemon);
             self.tell(&Notice::Hello { protocol: protocol::VERSION, build: self.build.clone() });
+            self.send_warnings();
             return None;
         }
         match wire::receive(self.daemon.as_ref()?) {
             Ok(order) => return Some(order),
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::InvalidData) => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                self.warn(format!("a request is unreadable: {error}"))
+            }
             Err(_) => self.hang_up(events),
         }
         None
@@ -69,6 +81,38 @@ impl Port {
         self.daemon.as_ref().is_some_and(|daemon| wire::send(daemon, notice, &[]).is_ok())
     }
 
+    /// The keeper has no log of its own. The daemon writes this to its log, now or when it next connects.
+    pub fn warn(&self, text: String) {
+        let mut unsent = self.unsent.borrow_mut();
+        if unsent.len() == UNSENT_LIMIT {
+            unsent.pop_front();
+        }
+        unsent.push_back(text);
+        drop(unsent);
+        self.send_warnings();
+    }
+
+    /// Warns of an error.
+    pub fn report<T>(&self, result: io::Result<T>) -> Option<T> {
+        result.map_err(|error| self.warn(error.to_string())).ok()
+    }
+
+    /// Gives the cause of a fatal error to the daemon, which may be waiting to be accepted.
+    pub fn report_exit(&mut self, cause: &io::Error) {
+        if self.daemon.is_none() {
+            self.daemon = rustix::net::accept_with(stdin(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).ok();
+            self.tell(&Notice::Hello { protocol: protocol::VERSION, build: self.build.clone() });
+        }
+        self.warn(format!("exiting: {cause}"));
+    }
+
+    fn send_warnings(&self) {
+        let mut unsent = self.unsent.borrow_mut();
+        while unsent.front().is_some_and(|text| self.tell(&Notice::Warning(text.clone()))) {
+            unsent.pop_front();
+        }
+    }
+
     /// Becomes `executable`, with the same process number and children. Returns only after a failure.
     pub fn upgrade(&self, executable: Option<&OwnedFd>, build: &str, state: Option<RawFd>) {
         let state = state.map(|fd| fd.to_string());
@@ -77,6 +121,6 @@ impl Port {
         let arguments: Vec<_> = arguments.filter_map(|argument| CString::new(argument).ok()).collect();
         let path = std::env::var("PATH").ok().and_then(|path| CString::new(format!("PATH={path}")).ok());
         let Err(cause) = nix::unistd::fexecve(executable.map_or(-1, AsRawFd::as_raw_fd), &arguments, path.as_slice());
-        self.tell(&Notice::Warning(format!("cannot execute the new binary: {cause}")));
+        self.warn(format!("cannot execute the new binary: {cause}"));
     }
 }

@@ -60,9 +60,9 @@ pub enum Job {
     Tune { pins: Pins, sysctls: Vec<(String, String)> },
     /// Carries an empty mount namespace, the three standard streams, then the process whose PID namespace to join, if any.
     Start { folder: PathBuf },
-    /// Carries the container's process, then the three standard streams unless there is a terminal. Whatever the
-    /// daemon sends next, or its hanging up, kills the command with its descendants. After [`Answer::Exited`], the
-    /// worker takes another such job.
+    /// Carries the container's process, then the three standard streams unless there is a terminal, then, with
+    /// [`OnDisconnect::Continue`], the reading ends of both outputs. After [`Answer::Exited`], the worker takes
+    /// another such job.
     Exec(Exec),
     /// Runs an exited container's last hooks.
     Release { folder: PathBuf },
@@ -75,8 +75,20 @@ pub struct Exec {
     pub folder: PathBuf,
     pub command: Vec<String>,
     pub terminal: bool,
-    /// Makes the command adopt its orphans, so that a kill finds them all.
-    pub keep_orphans: bool,
+    pub on_disconnect: OnDisconnect,
+    /// It is the container's postStart hook, which runs once. Each later job for it gets the first one's result.
+    pub post_start: bool,
+}
+
+/// What becomes of a command that still runs when the daemon sends anything more, or closes the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnDisconnect {
+    /// It is killed with all that it started. It adopts its orphans, so that the kill finds them.
+    Kill,
+    /// Its process group gets SIGHUP, as when a login's line drops.
+    HangUp,
+    /// It runs to its end, and the worker reads its outputs for as long as any process writes to them.
+    Continue,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

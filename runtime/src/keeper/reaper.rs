@@ -14,11 +14,12 @@ use rustix::io::Errno;
 use super::port::Port;
 use super::protocol::{Answer, Order};
 use super::wire;
+use crate::fault::{Context, unless_missing};
 use crate::folders::{file, shared};
 use crate::process::{self, Exit};
 use crate::{sys, worker};
 
-pub fn run(mut port: Port) -> io::Result<()> {
+pub fn run(port: &mut Port) -> io::Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let deaths = SigSet::from(Signal::SIGCHLD);
     deaths.thread_block()?;
@@ -30,7 +31,7 @@ pub fn run(mut port: Port) -> io::Result<()> {
 
     loop {
         while let Ok(Some(_)) = deaths.read_signal() {}
-        reap(&port.run_root);
+        reap(port);
         let mut ready = [MaybeUninit::uninit(); 4];
         let ready = match epoll::wait(&events, &mut ready, None) {
             Err(Errno::INTR) => continue,
@@ -52,14 +53,20 @@ fn fork(socket: OwnedFd, run_root: &Path) {
     match unsafe { nix::unistd::fork() } {
         Ok(side) if side.is_child() => {
             // SAFETY: the worker never returns to the owners of the reaper's descriptors.
-            if unsafe { sys::close_others(socket.as_fd()) }.is_ok() {
-                worker::run(socket, run_root);
+            match unsafe { sys::close_others(socket.as_fd()) } {
+                Ok(()) => worker::run(socket, run_root),
+                Err(cause) => refuse(socket, format!("a worker cannot close the reaper's files: {cause}")),
             }
             sys::exit(0)
         }
         Ok(_) => {}
-        Err(cause) => drop(wire::send(socket, &Answer::Failed(format!("cannot fork a worker: {cause}")), &[])),
+        Err(cause) => refuse(socket, format!("cannot fork a worker: {cause}")),
     }
+}
+
+fn refuse(socket: OwnedFd, cause: String) {
+    // This fails only if the daemon no longer waits for the job.
+    let _ = wire::send(socket, &Answer::Failed(cause), &[]);
 }
 
 /// A child that has exited, with its exit code, left unreaped.
@@ -73,13 +80,13 @@ fn zombie() -> Option<(i32, i32)> {
     }
 }
 
-fn reap(run_root: &Path) {
+fn reap(port: &Port) {
     while let Some((pid, code)) = zombie() {
-        let link = run_root.join(shared::PIDS).join(pid.to_string());
+        let link = port.run_root.join(shared::PIDS).join(pid.to_string());
         if let Ok(folder) = fs::read_link(&link) {
             // The folder is gone if the daemon was quicker and has removed the container.
-            let _ = process::store(&folder.join(file::EXIT), &Exit { code, at: sys::now() });
-            let _ = fs::remove_file(link);
+            port.report(unless_missing(process::store(&folder.join(file::EXIT), &Exit { code, at: sys::now() })));
+            port.report(unless_missing(fs::remove_file(&link)).context(|| format!("remove {}", link.display())));
         }
         // SAFETY: a null status is allowed.
         unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::__WALL) };

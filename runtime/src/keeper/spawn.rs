@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Role;
 use crate::cgroups::{Driver, Leaf};
-use crate::fault::{Context, blocking, unless_missing};
+use crate::fault::{Context, blocking, remove_tree};
 use crate::folders::shared;
 use crate::sys::{self, MountChange};
 
@@ -61,7 +61,7 @@ pub fn connect(role: Role, run_root: &Path) -> io::Result<OwnedFd> {
 fn listen(role: Role, run_root: &Path) -> io::Result<OwnedFd> {
     let socket = socket(SocketFlags::NONBLOCK)?;
     let path = address(role, run_root);
-    unless_missing(fs::remove_file(&path))?;
+    remove_tree(&path)?;
     rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?).context(|| format!("bind {}", path.display()))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     rustix::net::listen(&socket, 8)?;

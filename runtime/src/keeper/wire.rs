@@ -16,7 +16,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::protocol::Answer;
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(5));
+const SPACE: usize = rustix::cmsg_space!(ScmRights(6));
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)

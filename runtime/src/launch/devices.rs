@@ -33,15 +33,19 @@ fn node(path: &Path, file: &Metadata) -> Option<Node> {
 
 /// Visits the devices beneath `host`, as they would be named beneath `inside`.
 fn walk(host: &Path, inside: &Path, visit: &mut dyn FnMut(&Path, Node)) {
-    for entry in fs::read_dir(host).into_iter().flatten().flatten() {
-        let (name, Ok(file)) = (entry.file_name(), entry.metadata()) else { continue };
-        if NOT_PASSED_ON.iter().any(|skipped| name == *skipped) {
-            continue;
-        }
-        match node(&inside.join(&name), &file) {
-            Some(node) => visit(&entry.path(), node),
-            None if file.is_dir() => walk(&entry.path(), &inside.join(name), visit),
-            None => {}
+    let mut folders = vec![(host.to_owned(), inside.to_owned())];
+    while let Some((host, inside)) = folders.pop() {
+        for entry in fs::read_dir(host).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let Ok(file) = entry.metadata() else { continue };
+            if NOT_PASSED_ON.iter().any(|skipped| name == *skipped) {
+                continue;
+            }
+            match node(&inside.join(&name), &file) {
+                Some(node) => visit(&entry.path(), node),
+                None if file.is_dir() => folders.push((entry.path(), inside.join(name))),
+                None => {}
+            }
         }
     }
 }
@@ -103,7 +107,7 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
 }
 
 fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
-    edits.env.into_iter().for_each(|entry| super::plan::set_variable(&mut launch.process.env, entry));
+    launch.process.env = super::plan::merge_variables(launch.process.env.drain(..).chain(edits.env));
     launch.process.groups.extend(edits.additional_gids.into_iter().filter(|gid| *gid != 0));
     for device in edits.devices {
         check_access(&device.permissions, &device.path)?;

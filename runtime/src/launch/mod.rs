@@ -9,7 +9,7 @@ mod mounts;
 mod plan;
 pub mod seccomp;
 mod seccomp_default;
-mod seccomp_shrink;
+
 pub mod signals;
 
 use std::io;
@@ -22,7 +22,7 @@ use crate::folders::file;
 use crate::keeper::protocol::Pins;
 pub use plan::{Inputs, plan};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -169,9 +169,24 @@ impl Launch {
         Ok(launch)
     }
 
+    /// The format version that the file in `folder` states, whatever else it holds.
+    pub fn version_in(folder: &Path) -> Option<(PathBuf, u32)> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let path = folder.join(file::LAUNCH);
+        crate::process::load(&path).ok().map(|Versioned { version }| (path, version))
+    }
+
     /// cgroup v1 has no useful namespace, and a privileged container sees the host's.
     pub fn own_cgroup_namespace(&self) -> bool {
         crate::cgroups::layout::get().is_v2() && !self.privileged
+    }
+
+    /// A new cgroup2 mount in the host's cgroup namespace would reset the host's options, such as `nsdelegate`.
+    pub fn binds_host_cgroups(&self) -> bool {
+        crate::cgroups::layout::get().is_v2() && !self.own_cgroup_namespace()
     }
 
     /// The kernel's file systems, but for the cgroups.

@@ -12,6 +12,9 @@ use super::{Access, Bind, Inputs, Launch, Propagation, Source, image_volumes};
 use crate::fault::{Context, refusal};
 use crate::overlay;
 
+/// Each is a folder and a mount for every container of the image.
+const IMAGE_VOLUME_LIMIT: usize = 256;
+
 /// An absolute path with no `.` or `..`.
 fn clean(path: &str) -> PathBuf {
     Path::new(path).components().fold(PathBuf::from("/"), |mut clean, part| {
@@ -82,6 +85,9 @@ fn bind(mount: &cri::Mount, inputs: &Inputs) -> io::Result<Bind> {
 }
 
 pub fn add(launch: &mut Launch, inputs: &Inputs) -> io::Result<()> {
+    if inputs.image.volumes.len() > IMAGE_VOLUME_LIMIT {
+        return Err(refusal(format!("the image declares more than {IMAGE_VOLUME_LIMIT} volumes")));
+    }
     let mut binds = inputs.config.mounts.iter().map(|mount| bind(mount, inputs)).collect::<io::Result<Vec<_>>>()?;
     let mut offer = |bind: Bind| {
         let free = binds.iter().all(|other| other.target != bind.target);

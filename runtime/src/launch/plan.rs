@@ -36,13 +36,19 @@ pub struct Inputs<'a> {
     pub handler: Option<Handler>,
 }
 
-/// Sets `NAME=value`, in place of an earlier value.
-pub fn set_variable(env: &mut Vec<String>, entry: String) {
-    let Some(name) = entry.find('=').map(|at| &entry[..=at]) else { return };
-    match env.iter_mut().find(|earlier| earlier.starts_with(name)) {
-        Some(earlier) => *earlier = entry,
-        None => env.push(entry),
+/// Of the `NAME=value` entries with one name, the last takes the place of the first.
+pub fn merge_variables(entries: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut merged = Vec::new();
+    let mut places = std::collections::HashMap::new();
+    for entry in entries {
+        let Some((name, _)) = entry.split_once('=') else { continue };
+        let place = *places.entry(name.to_owned()).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some(earlier) => *earlier = entry,
+            None => merged.push(entry),
+        }
     }
+    merged
 }
 
 fn command(config: &ContainerConfig, image: &coracle_images::Config) -> io::Result<Vec<String>> {
@@ -60,9 +66,9 @@ fn environment(inputs: &Inputs, home: &str) -> io::Result<Vec<String>> {
     let mut env = vec![DEFAULT_PATH.into(), format!("HOSTNAME={}", inputs.hostname)];
     env.extend(inputs.config.tty.then(|| "TERM=xterm".into()));
     let given = inputs.config.envs.iter().map(|variable| format!("{}={}", variable.key, variable.value));
-    inputs.image.env.iter().cloned().chain(given).for_each(|entry| set_variable(&mut env, entry));
+    let mut env = merge_variables(env.into_iter().chain(inputs.image.env.iter().cloned()).chain(given));
     if !env.iter().any(|entry| entry.strip_prefix("HOME=").is_some_and(|home| !home.is_empty())) {
-        set_variable(&mut env, format!("HOME={home}"));
+        env = merge_variables(env.into_iter().chain([format!("HOME={home}")]));
     }
     match env.iter().find(|entry| entry.contains('\0')).and_then(|entry| entry.split('=').next()) {
         Some(name) => Err(refusal(format!("the variable {name:?} holds a NUL byte"))),
@@ -167,8 +173,6 @@ mod tests {
 
     #[test]
     fn a_later_variable_replaces_only_its_namesake() {
-        let mut env = vec!["AB=1".to_string(), "A=1".into()];
-        set_variable(&mut env, "A=2=3".into());
-        assert_eq!(env, ["AB=1", "A=2=3"]);
+        assert_eq!(merge_variables(["A=1", "AB=1", "B", "A=2=3"].map(String::from)), ["A=2=3", "AB=1"]);
     }
 }

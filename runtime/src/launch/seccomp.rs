@@ -10,7 +10,7 @@ use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilter
 use serde::{Deserialize, Serialize};
 
 use super::seccomp_default;
-use super::seccomp_shrink::{IF_ABOVE, Instruction, RETURN, shrink};
+
 use crate::fault::{Context, refusal};
 use crate::sys;
 
@@ -88,15 +88,10 @@ impl Profile {
     }
 
     fn compile(&self) -> io::Result<Vec<u8>> {
-        let filter = self.filter()?;
-        Ok(shrink(&filter).unwrap_or(filter).into_iter().flat_map(Instruction::bytes).collect())
-    }
-
-    pub(super) fn filter(&self) -> io::Result<Vec<Instruction>> {
         let failed = |error: SeccompError| io::Error::other(error.to_string());
         let otherwise = action(&self.default_action, self.default_errno_ret)?;
         let mut filter = ScmpFilterContext::new(otherwise).map_err(failed)?;
-        // A binary tree is quicker to shrink; an old library has none.
+        // A binary tree is quicker to run than a list. An old library has none.
         let _ = filter.set_ctl_optimize(2);
         for name in self.architectures.iter().flatten() {
             filter.add_arch(name.parse::<ScmpArch>().map_err(failed)?).map_err(failed)?;
@@ -125,25 +120,30 @@ impl Profile {
         exported.rewind()?;
         let mut program =
             if matches!(otherwise, ScmpAction::Errno(_)) { newer_calls_are_absent(newest) } else { Vec::new() };
-        let mut bytes = Vec::new();
-        exported.read_to_end(&mut bytes)?;
-        program.extend(bytes.as_chunks().0.iter().copied().map(Instruction::from_bytes));
+        exported.read_to_end(&mut program)?;
         Ok(program)
     }
 }
 
 /// Answers ENOSYS for calls newer than the profile, so that a new libc falls back on an older call.
-fn newer_calls_are_absent(newest: i32) -> Vec<Instruction> {
+fn newer_calls_are_absent(newest: i32) -> Vec<u8> {
     /// From here to 1023, every architecture numbers its calls alike.
     const FIRST_COMMON: i32 = 424;
     const LOAD: u16 = 0x20;
+    const IF_ABOVE: u16 = 0x25;
+    const RETURN: u16 = 0x06;
     let program = [
         (LOAD, 0, 0, 0),
         (IF_ABOVE, 0, 2, newest.max(FIRST_COMMON - 1) as u32),
         (IF_ABOVE, 1, 0, 1023),
         (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
     ];
-    program.map(|(code, yes, no, value)| Instruction { code, yes, no, value }).into()
+    // The kernel's struct sock_filter. `yes` and `no` count the instructions to skip.
+    program
+        .map(|(code, yes, no, value): (u16, u8, u8, u32)| {
+            [&code.to_ne_bytes()[..], &[yes, no], &value.to_ne_bytes()].concat()
+        })
+        .concat()
 }
 
 fn publish(path: &Path, content: &[u8]) -> io::Result<()> {
@@ -199,5 +199,51 @@ mod tests {
             SecurityProfile { profile_type: ProfileType::Localhost.into(), localhost_ref: path.display().to_string() };
         let error = choose(Some(&asked), 0, folder.path()).unwrap_err().to_string();
         assert!(error.contains("listener.json") && error.contains("SCMP_ACT_NOTIFY"), "{error}");
+    }
+
+    /// Runs the default filter as the kernel would, on a call with one argument.
+    fn allows(program: &[u8], architecture: u32, call: u32, argument: u64) -> bool {
+        let data = [call, architecture, 0, 0, argument as u32, (argument >> 32) as u32];
+        let mut held = 0;
+        let mut at = 0;
+        loop {
+            let [low, high, yes, no, value @ ..]: [u8; 8] = program.as_chunks().0[at];
+            let value = u32::from_ne_bytes(value);
+            let skip = |met| usize::from(if met { yes } else { no });
+            match u16::from_ne_bytes([low, high]) {
+                0x20 => held = data[value as usize / 4],
+                0x54 => held &= value,
+                0x05 => at += value as usize,
+                0x15 => at += skip(held == value),
+                0x25 => at += skip(held > value),
+                0x35 => at += skip(held >= value),
+                0x06 => return value == libc::SECCOMP_RET_ALLOW,
+                code => panic!("instruction {code:#x}"),
+            }
+            at += 1;
+        }
+    }
+
+    #[test]
+    fn the_default_filter_refuses_crypto_and_hypervisor_sockets_by_every_way_in() {
+        const X86_64: u32 = 0xc000_003e;
+        const X86: u32 = 0x4000_0003;
+        let entries: &[(u32, u32)] = if cfg!(target_arch = "x86_64") {
+            &[(X86_64, 41), (X86_64, 0x4000_0000 + 41), (X86, 359)]
+        } else {
+            &[(0xc000_00b7, 198), (0x4000_0028, 281)]
+        };
+        for capabilities in [0, u64::MAX] {
+            let program = seccomp_default::profile(capabilities).compile().unwrap();
+            for &(architecture, socket) in entries {
+                for family in 0..=45 {
+                    let wanted = ![libc::AF_ALG, libc::AF_VSOCK].contains(&family);
+                    assert_eq!(allows(&program, architecture, socket, family as u64), wanted, "{family}");
+                    // The kernel ignores the argument's upper half.
+                    assert!(wanted || !allows(&program, architecture, socket, 1 << 32 | family as u64), "{family}");
+                }
+            }
+            assert!(!allows(&program, X86, 102, 1), "socketcall(SYS_SOCKET)");
+        }
     }
 }

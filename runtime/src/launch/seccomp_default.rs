@@ -41,7 +41,7 @@ const WAITING_AND_IPC: &str = "epoll_create epoll_create1 epoll_ctl epoll_ctl_ol
     msgctl msgget msgrcv msgsnd _newselect poll ppoll ppoll_time64 pselect6 pselect6_time64 select semctl semget \
     semop semtimedop semtimedop_time64 shmat shmctl shmdt shmget";
 const NETWORK: &str = "accept accept4 bind connect getpeername getsockname getsockopt listen recv recvfrom recvmmsg \
-    recvmmsg_time64 recvmsg send sendmmsg sendmsg sendto setsockopt shutdown socketcall socketpair";
+    recvmmsg_time64 recvmsg send sendmmsg sendmsg sendto setsockopt shutdown socketpair";
 const PROCESSOR: &str = "arch_prctl arm_fadvise64_64 arm_sync_file_range breakpoint cacheflush modify_ldt \
     riscv_flush_icache riscv_hwprobe set_tls";
 
@@ -65,6 +65,9 @@ const BY_CAPABILITY: [(&str, &str); 14] = [
     ("SYS_TIME", "clock_settime clock_settime64 settimeofday stime"),
     ("SYS_TTY_CONFIG", "vhangup"),
 ];
+
+/// AF_MCTP.
+const LAST_SOCKET_FAMILY: i32 = 45;
 
 /// The kinds of program that this processor runs besides its own.
 const OTHER_ARCHITECTURES: &[&str] = if cfg!(target_arch = "x86_64") {
@@ -91,9 +94,14 @@ pub fn profile(held: u64) -> Profile {
     let holds = |name| capabilities::bit(name).is_some_and(|bit| held & bit != 0);
     let mut rules =
         Vec::from([FILES, MEMORY, PROCESSES, SIGNALS_AND_TIME, WAITING_AND_IPC, NETWORK, PROCESSOR].map(allow));
+    // Any x86 process can make this 32-bit call, whose socket family is in memory that a filter cannot see.
+    rules.insert(0, Rule { action: "SCMP_ACT_ERRNO".into(), errno_ret: Some(libc::ENOSYS), ..allow("socketcall") });
     rules.extend(BY_CAPABILITY.iter().filter(|(capability, _)| holds(capability)).map(|(_, names)| allow(names)));
-    // A vsock reaches the hypervisor, whatever the network namespace.
-    rules.push(allow_if("socket", "SCMP_CMP_NE", libc::AF_VSOCK as u64));
+    // AF_ALG opens the kernel's crypto code to anyone, and a vsock reaches the hypervisor. The other families are
+    // listed, since "all but these" would pass a number that differs only in the upper half, which the kernel ignores.
+    rules.push(allow_if("socket", "SCMP_CMP_LT", libc::AF_ALG as u64));
+    let later = (libc::AF_ALG + 1..=LAST_SOCKET_FAMILY).filter(|family| *family != libc::AF_VSOCK);
+    rules.extend(later.map(|family| allow_if("socket", "SCMP_CMP_EQ", family as u64)));
     rules
         .extend([0, 8, 0x2_0000, 0x2_0008, 0xffff_ffff].map(|persona| allow_if("personality", "SCMP_CMP_EQ", persona)));
     if !holds("SYS_ADMIN") {

@@ -84,6 +84,10 @@ impl Extras for Service {
         self.images.pull_with_progress(request, progress).await
     }
 
+    async fn exec_post_start(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status> {
+        self.engine.post_start(&*self.engine.containers.get(&request.container_id)?, request.cmd).await
+    }
+
     fn log_growth(&self) -> BoxStream<'static, LogGrowth> {
         BroadcastStream::new(self.engine.growth.subscribe()).filter_map(|report| async { report.ok() }).boxed()
     }

@@ -1,12 +1,11 @@
 //! CRI's statistics. Everything is read when it is asked for, and these functions block.
 
-use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use coracle_base::tree;
 use coracle_proto::cri::{self, UInt64Value};
 
 use super::target::in_network;
@@ -40,25 +39,6 @@ impl CpuRate {
 #[derive(Default)]
 pub struct DiskUse(Mutex<Option<(Instant, i64, u64, u64)>>);
 
-fn walk(root: &Path) -> (u64, u64) {
-    let mut bytes = 4096;
-    let mut inodes = 1;
-    let mut linked = HashSet::new();
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let Ok(about) = entry.metadata() else { continue };
-            if about.is_dir() {
-                folders.push(entry.path());
-            } else if about.nlink() > 1 && !linked.insert(about.ino()) {
-                continue;
-            }
-            (bytes, inodes) = (bytes + about.blocks() * 512, inodes + 1);
-        }
-    }
-    (bytes, inodes)
-}
-
 fn value(value: u64) -> Option<UInt64Value> {
     Some(UInt64Value { value })
 }
@@ -68,7 +48,10 @@ fn writable_layer(engine: &Engine, container: &Container) -> cri::FilesystemUsag
     let mut last = locked(&container.disk.0);
     let (_, timestamp, bytes, inodes) = last.filter(|(until, ..)| Instant::now() < *until).unwrap_or_else(|| {
         let begun = Instant::now();
-        let (bytes, inodes) = walk(&engine.folders.data_of(Kind::Container, &container.id));
+        // A walk fails if the container moves a folder meanwhile. The last figures then hold a little longer.
+        let earlier = last.map_or((0, 0), |(.., bytes, inodes)| (bytes, inodes));
+        let measured = tree::measure(&engine.folders.data_of(Kind::Container, &container.id));
+        let (bytes, inodes) = measured.map_or(earlier, |used| (used.bytes, used.inodes));
         *last.insert((begun + DISK_PERIOD.max(begun.elapsed() * 50), sys::now(), bytes, inodes))
     });
     let fs_id = Some(cri::FilesystemIdentifier { mountpoint: engine.image_root().to_string_lossy().into() });

@@ -12,13 +12,15 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::OpenptFlags;
 
 use super::confine::Confinement;
+use super::drain::drain;
 use super::host::Host;
 use super::membership::Membership;
+use super::post_start::{HookFile, HookResult};
 use super::start::Running;
 use super::{await_exec, enter, give_pipes, give_up, missing_descriptor, outside, set_oom_score, take_streams, wait};
 use crate::fault::Context;
 use crate::folders::file;
-use crate::keeper::protocol::{Answer, Exec, Job};
+use crate::keeper::protocol::{Answer, Exec, Job, OnDisconnect};
 use crate::keeper::wire;
 use crate::launch::{Launch, Process};
 use crate::overlay;
@@ -28,52 +30,92 @@ use crate::process::{self, Started};
 pub fn serve(daemon: &OwnedFd, first: Exec, fds: Vec<OwnedFd>) -> io::Result<()> {
     rustix::thread::set_name(c"coracle-exec")?;
     let host = Host::open()?;
-    exec(daemon, &host, first, fds)?;
-    // This also takes an order to kill: a socket that is closed with a message unread would lose our answer.
-    while let Ok((Job::Exec(next), fds)) = wire::receive(daemon) {
-        exec(daemon, &host, next, fds)?;
+    let mut job = Some((first, fds));
+    while let Some((request, mut fds)) = job {
+        let mut outputs = fds.split_off(fds.len().min(4));
+        let served = exec(daemon, &host, request, fds, &mut outputs);
+        // This also takes an order to kill: a socket that is closed with a message unread would lose our answer.
+        job = match served.and_then(|()| wire::receive(daemon)) {
+            Ok((Job::Exec(next), fds)) => Some((next, fds)),
+            Ok(_) => None,
+            Err(error) => {
+                // Nobody reads this if it is the daemon that has gone.
+                let _ = wire::send(daemon, &Answer::Failed(error.to_string()), &[]);
+                None
+            }
+        };
+        drain(&mut outputs, None)?;
     }
     Ok(())
 }
 
-fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>) -> io::Result<()> {
-    let folder = &request.folder;
+/// `outputs` are the reading ends that come with [`OnDisconnect::Continue`].
+fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs: &mut Vec<OwnedFd>) -> io::Result<()> {
     let mut fds = fds.into_iter();
     let container = fds.next().ok_or(()).map_err(missing_descriptor)?;
     let streams = (!request.terminal).then(|| <[OwnedFd; 3]>::try_from(Vec::from_iter(fds)));
     let streams = streams.transpose().map_err(missing_descriptor)?;
-    let launch = Launch::load(folder)?;
-    let mut process = Process { command: request.command, ..launch.process.clone() };
-    if request.terminal && !process.env.iter().any(|entry| entry.starts_with("TERM=")) {
-        process.env.push("TERM=xterm".into());
+    let hook = request.post_start.then(|| HookFile::lock(&request.folder, daemon)).transpose()?;
+    if let Some((result, [_, stdout, _])) = hook.as_ref().and_then(HookFile::result).zip(streams.as_ref()) {
+        rustix::io::write(stdout, &result.output)?;
+        wire::send(daemon, &Answer::Running, &[])?;
+        return wire::send(daemon, &Answer::Exited(result.code), &[]);
     }
-    streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;
-
-    let (child, terminal) = match &launch.handler {
-        Some(handler) => {
-            set_oom_score(host.processes(), process.oom_score_adj);
-            outside::exec(handler, &launch, folder, &process, streams)?
-        }
-        None => {
-            let main: Started = process::load(&folder.join(file::STARTED))?;
-            let membership = Membership::beside(&launch.cgroup, main.pid)?;
-            spawn(host, &launch, Confinement::prepare(process)?, membership, &container, streams, request.keep_orphans)?
-        }
-    };
+    let launch = Launch::load(&request.folder)?;
+    let (child, terminal) = start(host, &launch, &request, &container, streams)?;
     // If the daemon is gone, the poll below says so.
     let _ = wire::send(daemon, &Answer::Running, terminal.as_ref().map(AsFd::as_fd).as_slice());
     drop(terminal);
+
     let mut ends = [PollFd::new(&child.handle, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
     rustix::io::retry_on_intr(|| poll(&mut ends, None))?;
+    let mut output = Vec::new();
     if ends[0].revents().is_empty() {
-        kill_family(host.processes(), child.pid);
+        match request.on_disconnect {
+            OnDisconnect::Kill => kill_family(host.processes(), child.pid),
+            // The reaper adopts a command that outlasts the signal.
+            OnDisconnect::HangUp => return hang_up(child.pid),
+            OnDisconnect::Continue => output = drain(outputs, Some(&child.handle))?,
+        }
     }
     let code = wait(&child.handle)?;
     if launch.handler.is_some() {
         // With the container's score and the command's orphans, this worker is not fit for another job.
         rustix::net::shutdown(daemon, rustix::net::Shutdown::Read)?;
     }
-    wire::send(daemon, &Answer::Exited(code), &[])
+    let stored = hook.map_or(Ok(()), |hook| hook.store(&HookResult { code, output }));
+    wire::send(daemon, &Answer::Exited(code), &[]).and(stored)
+}
+
+fn hang_up(leader: i32) -> io::Result<()> {
+    let Some(leader) = Pid::from_raw(leader) else { return Ok(()) };
+    // A stopped process acts on the first signal only after the second.
+    for signal in [Signal::HUP, Signal::CONT] {
+        rustix::process::kill_process_group(leader, signal)?;
+    }
+    Ok(())
+}
+
+fn start(
+    host: &Host,
+    launch: &Launch,
+    request: &Exec,
+    container: &OwnedFd,
+    streams: Option<[OwnedFd; 3]>,
+) -> io::Result<Running> {
+    let mut process = Process { command: request.command.clone(), ..launch.process.clone() };
+    if request.terminal && !process.env.iter().any(|entry| entry.starts_with("TERM=")) {
+        process.env.push("TERM=xterm".into());
+    }
+    streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;
+    if let Some(handler) = &launch.handler {
+        set_oom_score(host.processes(), process.oom_score_adj);
+        return outside::exec(handler, launch, &request.folder, &process, streams);
+    }
+    let main: Started = process::load(&request.folder.join(file::STARTED))?;
+    let membership = Membership::beside(&launch.cgroup, main.pid)?;
+    let keep_orphans = request.on_disconnect == OnDisconnect::Kill;
+    spawn(host, launch, Confinement::prepare(process)?, membership, container, streams, keep_orphans)
 }
 
 fn spawn(

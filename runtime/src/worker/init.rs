@@ -144,12 +144,12 @@ fn spec(launch: &Launch) -> Spec {
     linux.set_namespaces(Some(namespaces)).set_devices(Some(devices.collect())).set_resources(None);
     linux.set_masked_paths(None).set_readonly_paths(None);
 
-    let cgroups = match (layout::get().is_v2(), launch.privileged) {
-        (true, true) => Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev"),
-        (true, false) => Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev,ro"),
-        (false, _) => Mount::kernel(layout::ROOT, "tmpfs", "nosuid,noexec,nodev,mode=755,size=64k"),
+    let cgroups = match layout::get().is_v2() {
+        _ if launch.binds_host_cgroups() => None,
+        true => Some(Mount::kernel(layout::ROOT, "cgroup2", "nosuid,noexec,nodev,ro")),
+        false => Some(Mount::kernel(layout::ROOT, "tmpfs", "nosuid,noexec,nodev,mode=755,size=64k")),
     };
-    let mounts = launch.kernel_mounts().into_iter().chain([cgroups]).chain(launch.device_mounts.clone()).map(|given| {
+    let mounts = launch.kernel_mounts().into_iter().chain(cgroups).chain(launch.device_mounts.clone()).map(|given| {
         let mut mount = oci::Mount::default();
         mount.set_destination(given.destination.into()).set_typ(Some(given.kind));
         mount.set_source(Some(given.source.into())).set_options(Some(given.options));

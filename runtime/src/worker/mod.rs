@@ -4,6 +4,7 @@
 
 mod binds;
 mod confine;
+mod drain;
 mod exec;
 mod host;
 mod init;
@@ -11,6 +12,7 @@ mod masks;
 mod membership;
 pub mod oci;
 mod outside;
+mod post_start;
 mod sandbox;
 mod start;
 

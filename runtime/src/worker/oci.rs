@@ -47,7 +47,14 @@ pub fn config(launch: &Launch, root: &Path, binds: Vec<Mount>, pids: Option<Stri
 
     let access = if launch.privileged { "nosuid,noexec,nodev,rw" } else { "nosuid,noexec,nodev,ro" };
     let mut mounts = launch.kernel_mounts();
-    mounts.push(Mount::kernel(layout::ROOT, "cgroup", access));
+    mounts.push(if launch.binds_host_cgroups() {
+        Mount {
+            source: layout::ROOT.into(),
+            ..Mount::kernel(layout::ROOT, "bind", "rbind,rprivate,nosuid,noexec,nodev,rw")
+        }
+    } else {
+        Mount::kernel(layout::ROOT, "cgroup", access)
+    });
     mounts.extend(launch.device_mounts.iter().cloned().chain(binds));
     let shares = launch.binds.iter().any(|bind| bind.propagation == Propagation::BothWays);
     let mut config = json!({

@@ -73,7 +73,8 @@ impl<'a> Calls<'a> {
 
 impl Drop for Calls<'_> {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.scratch);
+        // What stays goes with the container's folder.
+        let _ = crate::fault::remove_tree(&self.scratch);
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::{binds, claim, enter, give_pipes, init, missing_descriptor, outside, set_oom_score};
 use crate::blank;
 use crate::cgroups::{Group, layout};
-use crate::fault::{Context, unless_missing};
+use crate::fault::{Context, remove_tree};
 use crate::folders::shared;
 use crate::keeper::protocol::Answer;
 use crate::keeper::wire;
@@ -114,7 +114,7 @@ fn make_upper(launch: &Launch) -> io::Result<()> {
     let upper = launch.data.join("upper");
     let work = launch.data.join("work");
     // A start that the daemon's death cut short leaves a mark there that would fail the mount.
-    unless_missing(fs::remove_dir_all(&work))?;
+    remove_tree(&work)?;
     fs::create_dir(work)?;
     fs::create_dir_all(&upper)?;
     let (uid, gid) = launch.root_ids;
@@ -125,9 +125,12 @@ fn make_upper(launch: &Launch) -> io::Result<()> {
     fs::set_permissions(upper, top.permissions())
 }
 
-/// On v1, the container's own group in each hierarchy. libcontainer would leave them writable.
+/// On v1, the container's own group in each hierarchy, which libcontainer would leave writable.
 fn cgroup_trees(launch: &Launch) -> io::Result<Vec<(PathBuf, OwnedFd)>> {
     let access = if launch.privileged { Access::Writable } else { Access::ReadOnly };
+    if launch.binds_host_cgroups() {
+        return Ok(vec![(layout::ROOT.into(), overlay::private_tree(Path::new(layout::ROOT))?)]);
+    }
     let mut trees = Vec::new();
     for (hierarchy, folder) in Group::new(&launch.cgroup)?.folders().filter(|_| !layout::get().is_v2()) {
         let tree = binds::from_host(&Bind::private(folder, &hierarchy.mount, access), None)?;

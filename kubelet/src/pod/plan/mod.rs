@@ -33,6 +33,11 @@ pub enum Step {
         sandbox: SandboxId,
         created: Option<ContainerId>,
     },
+    /// Wait for a postStart hook that an earlier daemon began.
+    ResumePostStart {
+        name: String,
+        id: ContainerId,
+    },
     Resize,
     PreStop {
         id: ContainerId,
@@ -62,7 +67,7 @@ impl Step {
             Self::Prepare | Self::CreateSandbox { .. } | Self::Release | Self::Clear => StepKey::Pod,
             Self::Mount => StepKey::Volumes,
             Self::Resize => StepKey::Resize,
-            Self::Start { name, .. } => StepKey::Start(name.clone()),
+            Self::Start { name, .. } | Self::ResumePostStart { name, .. } => StepKey::Start(name.clone()),
             Self::PreStop { id } | Self::Stop { id, .. } => StepKey::Stop(id.clone()),
             Self::StopSandbox { id } => StepKey::StopSandbox(id.clone()),
             Self::RemoveContainer { id } => StepKey::Remove(id.clone()),
@@ -203,5 +208,23 @@ mod tests {
         });
         let seen = Observed { runs: runs.into(), ..Observed::default() };
         assert_eq!(plan(&pod, &seen, now).steps, [Step::RemoveContainer { id: "a1".into() }, Step::Prepare]);
+    }
+
+    #[test]
+    fn an_interrupted_post_start_hook_is_resumed_and_holds_up_the_next_container() {
+        let pod = pod("containers: [{name: a}, {name: b}]");
+        let sandbox = crate::pod::observed::Sandbox { id: "s".into(), attempt: 0, ready: true, stopped: false };
+        let state = State::Running { since: jiff::Timestamp::UNIX_EPOCH };
+        let run = Run { id: "a0".into(), name: "a".into(), sandbox: "s".into(), state, ..Run::default() };
+        let runs = vec![Run { post_start_interrupted: true, ..run }];
+        let mut seen =
+            Observed { sandboxes: vec![sandbox], runs, prepared: true, mounted: true, ..Observed::default() };
+        let resume = Step::ResumePostStart { name: "a".into(), id: "a0".into() };
+        assert!(!progress::has_started(&pod.members()[0], &seen.runs[0], &seen));
+        assert_eq!(plan(&pod, &seen, Instant::now()).steps, std::slice::from_ref(&resume));
+        seen.begin(&resume);
+        assert_eq!(plan(&pod, &seen, Instant::now()).steps, []);
+        seen.busy.clear();
+        assert!(matches!(&plan(&pod, &seen, Instant::now()).steps[..], [Step::Start { name, .. }] if name == "b"));
     }
 }

@@ -37,6 +37,9 @@ impl Observed {
         self.busy.insert(step.key());
         match step {
             Step::Release => (self.prepared, self.mounted) = (false, false),
+            Step::ResumePostStart { id, .. } => {
+                self.run_mut(id).into_iter().for_each(|run| run.post_start_interrupted = false);
+            }
             Step::Stop { id, .. } => {
                 if let Some(stopping) = self.run_mut(id).and_then(|run| run.stopping.as_mut()) {
                     stopping.signalled = Some(stopping.deadline);
@@ -80,6 +83,7 @@ impl Observed {
             }
             Step::CreateSandbox { .. }
             | Step::Start { .. }
+            | Step::ResumePostStart { .. }
             | Step::Resize
             | Step::RemoveSandbox { .. }
             | Step::Clear => {}

@@ -162,7 +162,11 @@ impl World {
                 assert!(self.seen.is_quiet() && self.seen.sandbox().is_none() && self.status.is_terminal())
             }
             Step::Clear => self.cleared = true,
-            Step::Prepare | Step::Mount | Step::Resize | Step::RemoveContainer { .. } => {}
+            Step::Prepare
+            | Step::Mount
+            | Step::Resize
+            | Step::ResumePostStart { .. }
+            | Step::RemoveContainer { .. } => {}
         }
         true
     }

@@ -20,6 +20,9 @@ impl Planner<'_> {
     pub(super) fn bring_up(&mut self) {
         let seen = self.seen;
         self.collect();
+        for run in seen.runs.iter().filter(|run| run.awaits_post_start()) {
+            self.take(Step::ResumePostStart { name: run.name.clone(), id: run.id.clone() });
+        }
         if !seen.prepared {
             self.take(Step::Prepare);
             return;

@@ -3,6 +3,7 @@
 //! Each kind of step is a struct that holds the parts of the node that it acts through, and no others.
 
 mod clear;
+mod post_start;
 mod prepare;
 mod pull;
 mod resize;
@@ -94,6 +95,7 @@ impl Steps {
             Step::Start { name, attempt, sandbox, created } => {
                 Box::pin(self.starter.start(job, &name, attempt, sandbox, created)).await
             }
+            Step::ResumePostStart { name, id } => Box::pin(self.starter.resume_post_start(job, &name, &id)).await,
             Step::Resize => Box::pin(self.resizer.resize(job)).await,
             Step::PreStop { id } => Box::pin(self.stopper.pre_stop(job, &id)).await,
             Step::Stop { id, grace } => Box::pin(self.stopper.stop(job, &id, grace)).await,

@@ -12,6 +12,7 @@ use coracle_cluster::events::Kind;
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Container;
 
+use super::post_start::post_start_hook;
 use super::{Done, Job, Outcome, Puller, Reason, RuntimeClient, Sizer, because, blocking};
 use crate::config::Config;
 use crate::node::Node;
@@ -20,13 +21,14 @@ use crate::pod::translate::{self, Surroundings};
 use crate::pod::{folders, start_time};
 use crate::sources::ServiceLinks;
 use crate::spec::{Member, PodExt};
-use crate::{probes, volumes};
+use crate::volumes;
 
 const BAD_CONFIG: Reason = Reason::CreateContainerConfigError;
 
 pub struct Starter {
     pub config: Arc<Config>,
     pub runtime: RuntimeClient,
+    pub extras: Option<Arc<dyn cri::Extras>>,
     pub node: Node,
     pub puller: Puller,
     pub services: ServiceLinks,
@@ -50,6 +52,9 @@ impl Starter {
             Some(id) => id,
             None => self.create(job, member, attempt, sandbox, &mut pull).await?,
         };
+        if post_start_hook(&member.container).is_some() {
+            self.set_pending_hook(job, name, Some(id.clone())).await;
+        }
         let request = cri::StartContainerRequest { container_id: id.to_string() };
         let started =
             self.runtime.call("start_container", Duration::ZERO, self.runtime.service.start_container(request)).await;
@@ -67,15 +72,7 @@ impl Starter {
             tracing::warn!("log shippers will miss a container: {error:#}");
         }
 
-        if let Some(hook) = member.container.lifecycle.as_ref().and_then(|hooks| hooks.post_start.as_ref()) {
-            let target = self.runtime.target(&self.node, &job.pod, &job.ips, &member.container, &id);
-            let hooked = async { probes::run_hook(&target, hook).await.map_err(because(Reason::PostStartHookError)) };
-            job.unless_ending(hooked).await.inspect_err(|failure| {
-                if failure.reason != Reason::Cancelled {
-                    job.events.container(&job.pod, name, Kind::Warning, "FailedPostStartHook", "PostStartHook failed");
-                }
-            })?;
-        }
+        self.post_start(job, name, &id, Duration::ZERO).await?;
         Ok(Done::Started { pull })
     }
 

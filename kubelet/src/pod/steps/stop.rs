@@ -22,8 +22,12 @@ impl Stopper {
         let name = job.runs.iter().find(|run| run.id == *id).map(|run| &run.name);
         if let Some(container) = job.pod.containers().find(|container| Some(&container.name) == name)
             && let Some(hook) = container.lifecycle.as_ref().and_then(|hooks| hooks.pre_stop.as_ref())
-            && let Err(error) =
-                probes::run_hook(&self.runtime.target(&self.node, &job.pod, &job.ips, container, id), hook).await
+            && let Err(error) = probes::run_hook(
+                &self.runtime.target(&self.node, &job.pod, &job.ips, container, id),
+                probes::Hook::PreStop,
+                hook,
+            )
+            .await
         {
             tracing::warn!(pod = job.pod.title(), cause = format!("{error:#}"), "a preStop hook failed");
             job.events.container(&job.pod, &container.name, Kind::Warning, "FailedPreStopHook", "PreStopHook failed");

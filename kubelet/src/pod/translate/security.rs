@@ -131,6 +131,9 @@ pub fn container_security(
         None => profile(if config.seccomp_default { "RuntimeDefault" } else { "Unconfined" }, None)?,
     };
     let apparmor = app_armor(pod, container).map(|chosen| profile(&chosen.type_, chosen.localhost_profile));
+    let group = own.run_as_group.or(shared.run_as_group);
+    // A runtime takes the group of the image's USER only if it is given no user.
+    let names_user = chosen_user.is_some() || group.is_some();
     let unmasked = own.proc_mount.as_deref() == Some("Unmasked");
     Ok(cri::LinuxContainerSecurityContext {
         capabilities: own.capabilities.map(|capabilities| cri::Capability {
@@ -141,9 +144,9 @@ pub fn container_security(
         privileged: own.privileged == Some(true),
         namespace_options: Some(namespaces(pod, ids, target)),
         selinux_options: own.se_linux_options.as_ref().or(shared.se_linux_options.as_ref()).map(selinux),
-        run_as_user: number(user),
-        run_as_username: if user.is_none() { image.username.clone() } else { String::new() },
-        run_as_group: number(own.run_as_group.or(shared.run_as_group)),
+        run_as_user: number(user.filter(|_| names_user)),
+        run_as_username: if names_user && user.is_none() { image.username.clone() } else { String::new() },
+        run_as_group: number(group),
         readonly_rootfs: own.read_only_root_filesystem == Some(true),
         supplemental_groups: groups(pod),
         supplemental_groups_policy: groups_policy(pod),

@@ -162,8 +162,10 @@ impl Worker {
         }
         let pod = self.pod();
         let mut seen = std::mem::take(&mut self.seen);
-        let logs = folders::logs(&self.handles.config, &pod);
+        let config = self.handles.config.clone();
+        let logs = folders::logs(&config, &pod);
         let recalled = tokio::task::spawn_blocking(move || {
+            observe::find_interrupted_hooks(&config, &pod, &mut seen);
             observe::add_runs_from_logs(&pod, &logs, &mut seen, Instant::now());
             seen
         });

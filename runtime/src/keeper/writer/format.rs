@@ -1,7 +1,7 @@
 //! CRI's log format: `<time> <stream> F|P <text>`.
 
 /// Longer lines are split into partial records.
-const LINE_LIMIT: usize = 16 << 10;
+pub const LINE_LIMIT: usize = 16 << 10;
 
 /// What each record of one read starts with.
 pub fn prefix(stream: &str) -> String {

@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::fault::Context;
@@ -11,6 +11,13 @@ pub fn open(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.append(true).create(true).mode(0o640).custom_flags(libc::O_NONBLOCK);
     options.open(path).context(|| format!("open the log {}", path.display()))
+}
+
+/// The end of a log file. All zeroes if the file is not open.
+#[derive(Clone, Copy, Default)]
+pub struct Position {
+    pub inode: u64,
+    pub size: u64,
 }
 
 pub struct Log {
@@ -30,12 +37,28 @@ impl Log {
         Ok(())
     }
 
-    pub fn size(&self) -> Option<u64> {
-        Some(self.file.as_ref()?.metadata().ok()?.len())
+    /// Begins a new file if someone has deleted or moved the open one, and tells whether it did.
+    pub fn reopen_if_displaced(&mut self) -> io::Result<bool> {
+        if self.file.is_none() || self.path.metadata().is_ok_and(|named| named.ino() == self.position().inode) {
+            return Ok(false);
+        }
+        // Closed first, so that a deleted file's space is freed whatever happens next.
+        self.file = None;
+        let folder = self.path.with_file_name("");
+        std::fs::create_dir_all(&folder).context(|| format!("create {}", folder.display()))?;
+        self.reopen().map(|()| true)
+    }
+
+    pub fn position(&self) -> Position {
+        let about = self.file.as_ref().and_then(|file| file.metadata().ok());
+        about.map(|about| Position { inode: about.ino(), size: about.len() }).unwrap_or_default()
     }
 
     /// Records that do not fit on the disk are dropped. Only the first failure of a run of them is returned.
     pub fn append(&mut self, records: &[u8]) -> io::Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
         let result = self.write(records).context(|| format!("write to {}; output is dropped", self.path.display()));
         let repeated = std::mem::replace(&mut self.failing, result.is_err());
         if repeated { Ok(()) } else { result }
@@ -54,5 +77,31 @@ impl Log {
             return Err(io::ErrorKind::StorageFull.into());
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_that_is_deleted_or_moved_is_begun_again() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("pod");
+        std::fs::create_dir(&folder).unwrap();
+        let path = folder.join("0.log");
+        let mut log = Log::new(path.clone());
+        let displacements: [&dyn Fn(); 3] = [
+            &|| std::fs::remove_file(&path).unwrap(),
+            &|| std::fs::rename(&path, folder.join("moved")).unwrap(),
+            &|| coracle_base::tree::remove_tree(&folder).unwrap(),
+        ];
+        for displace in displacements {
+            assert!(!log.reopen_if_displaced().unwrap());
+            displace();
+            assert!(log.reopen_if_displaced().unwrap());
+            log.append(b"new\n").unwrap();
+            assert_eq!(std::fs::read(&path).unwrap(), b"new\n");
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! The log writer: one read from each container that has output, in turn, so that a flood starves nobody.
 
+mod displaced;
 mod format;
+mod journal;
 pub mod log;
+mod partial;
+mod recorder;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,23 +22,34 @@ use rustix::fs::MemfdFlags;
 use rustix::io::{Errno, FdFlags};
 use serde::{Deserialize, Serialize};
 
+use self::displaced::LogWatcher;
+use self::journal::{Journal, READ_SIZE};
 use self::log::Log;
+use self::partial::PartialLine;
+use self::recorder::Recorder;
 use self::source::Source;
 use super::port::Port;
 use super::protocol::{Answer, Notice, Order};
 use super::wire;
+use crate::fault::Context;
+use crate::folders::{Kind, shared};
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
-const READ_SIZE: usize = 16 << 10;
+
 /// The largest pipe that a container can ask for holds this many reads.
 const LAST_READS: usize = (1 << 20) / READ_SIZE;
+/// The event key of the watcher. No source has it, since feeds are numbered from 1.
+const WATCHER: u64 = 0;
 const TICK: Duration = Duration::from_secs(1);
 
 /// One container.
 struct Feed {
     id: String,
     log: Option<Log>,
+    /// The watch on the log's file, until it fires.
+    watch: Option<i32>,
     sources: [Source; 2],
+    partial: [PartialLine; 2],
     /// Held so that the container's input does not end while the daemon is away.
     input: Option<OwnedFd>,
 }
@@ -48,21 +63,37 @@ struct Saved {
     pending: [Vec<u8>; 2],
 }
 
-struct Writer {
-    port: Port,
+struct Writer<'a> {
+    port: &'a mut Port,
     events: Rc<OwnedFd>,
     /// A source's event key is twice its feed's number, plus its stream.
     feeds: BTreeMap<u64, Feed>,
     next_number: u64,
     /// The feeds that the next tick must look at.
     active: BTreeSet<u64>,
-    records: Vec<u8>,
+    recorder: Recorder,
+    /// Without it, a deleted log is noticed at the container's next output.
+    watcher: Option<LogWatcher>,
 }
 
-pub fn run(port: Port, inherited: Option<RawFd>) -> io::Result<()> {
+pub fn run(port: &mut Port, inherited: Option<RawFd>) -> io::Result<()> {
     let events = Rc::new(port.events()?);
-    let (feeds, active) = Default::default();
-    let mut writer = Writer { port, events: events.clone(), feeds, next_number: 0, active, records: Vec::new() };
+    let journal = Journal::open(&port.run_root.join(shared::LOG_JOURNAL)).unwrap_or_else(|error| {
+        port.warn(format!("{error}; killing the log writer can lose output"));
+        Journal::in_memory()
+    });
+    let mut recorder = Recorder::new(journal);
+    port.report(recorder.recover());
+    let watcher = port.report(LogWatcher::new(&events, WATCHER).context(|| "watch log files for their deletion"));
+    let mut writer = Writer {
+        port,
+        events: events.clone(),
+        feeds: BTreeMap::new(),
+        next_number: 0,
+        active: BTreeSet::new(),
+        recorder,
+        watcher,
+    };
     if let Some(state) = inherited {
         writer.resume(state)?;
     }
@@ -79,6 +110,14 @@ pub fn run(port: Port, inherited: Option<RawFd>) -> io::Result<()> {
             result => result?.0,
         };
         for event in ready.iter() {
+            if event.data.u64() == WATCHER {
+                if writer.active.is_empty() {
+                    // An `rm -r` of the folder should finish before a new file appears in it.
+                    next_tick = Instant::now() + TICK;
+                }
+                writer.take_fired_watches();
+                continue;
+            }
             if !Port::owns(event) {
                 writer.pump(event.data.u64() / 2, (event.data.u64() % 2) as usize, false);
                 continue;
@@ -92,7 +131,7 @@ pub fn run(port: Port, inherited: Option<RawFd>) -> io::Result<()> {
     }
 }
 
-impl Writer {
+impl Writer<'_> {
     fn number(&self, id: &str) -> Option<u64> {
         self.feeds.iter().find(|(_, feed)| feed.id == id).map(|(number, _)| *number)
     }
@@ -105,7 +144,10 @@ impl Writer {
     fn add(&mut self, id: String, log: Option<PathBuf>, [out, err, input]: [Option<OwnedFd>; 3]) -> io::Result<u64> {
         self.next_number += 1;
         let source = |stream, output| Source::new(self.events.clone(), self.next_number * 2 + stream, output);
-        let feed = Feed { id, log: log.map(Log::new), sources: [source(0, out)?, source(1, err)?], input };
+        let folder = self.port.run_root.join(Kind::Container.folder()).join(&id);
+        let partial = STREAMS.map(|stream| PartialLine::load(folder.join(format!("{stream}.partial"))));
+        let sources = [source(0, out)?, source(1, err)?];
+        let feed = Feed { id, log: log.map(Log::new), watch: None, sources, partial, input };
         self.feeds.insert(self.next_number, feed);
         self.active.insert(self.next_number);
         Ok(self.next_number)
@@ -115,26 +157,27 @@ impl Writer {
     fn pump(&mut self, number: u64, stream: usize, last: bool) {
         let Some(feed) = self.feeds.get_mut(&number) else { return };
         let source = &mut feed.sources[stream];
+        let partial = &mut feed.partial[stream];
         let prefix = format::prefix(STREAMS[stream]);
-        let mut buffer = [0; READ_SIZE];
-        let mut write = |records: &mut Vec<u8>| {
-            if let Some(Err(error)) = feed.log.as_mut().filter(|_| !records.is_empty()).map(|log| log.append(records)) {
-                self.port.tell(&Notice::Warning(error.to_string()));
-            }
-            records.clear();
-        };
         for _ in 0..if last { LAST_READS * 4 } else { usize::from(!source.stalled) } {
-            let read = source.read(&mut buffer);
-            if read.is_empty() {
+            let mut count = 0;
+            let mut read = |buffer: &mut [u8]| {
+                count = source.read(buffer);
+                count
+            };
+            match &mut feed.log {
+                Some(log) => drop(self.port.report(self.recorder.record(log, partial, &prefix, Some(&mut read)))),
+                None => drop(read(&mut [0; READ_SIZE])),
+            }
+            if count == 0 {
                 break;
             }
-            format::lines(&mut self.records, &prefix, &mut source.pending, read);
-            write(&mut self.records);
         }
         if last || source.output.is_none() {
             source.end();
-            format::rest(&mut self.records, &prefix, &mut source.pending);
-            write(&mut self.records);
+            if let Some(log) = &mut feed.log {
+                self.port.report(self.recorder.record(log, partial, &prefix, None));
+            }
         }
         source.deliver();
         self.active.insert(number);
@@ -143,13 +186,29 @@ impl Writer {
         }
     }
 
-    /// Reports growth, and drops the clients that have run out of time.
+    fn take_fired_watches(&mut self) {
+        let fired: BTreeSet<_> = self.watcher.iter().flat_map(LogWatcher::fired).collect();
+        for (number, feed) in &mut self.feeds {
+            if feed.watch.take_if(|watch| fired.contains(watch)).is_some() {
+                self.active.insert(*number);
+            }
+        }
+    }
+
+    /// Replaces deleted logs, reports growth, and drops the clients that have run out of time.
     fn tick(&mut self) {
-        self.records = Vec::new();
+        self.recorder.shrink();
         for number in std::mem::take(&mut self.active) {
             let Some(feed) = self.feeds.get_mut(&number) else { continue };
-            if let Some(size) = feed.log.as_ref().and_then(Log::size).filter(|size| *size > 0) {
-                self.port.tell(&Notice::Grown { id: feed.id.clone(), size });
+            if let Some(log) = &mut feed.log {
+                let reopened = self.port.report(log.reopen_if_displaced()) == Some(true);
+                if reopened || feed.watch.is_none() {
+                    // At the host's limit on watches, the next output leads here all the same.
+                    feed.watch = self.watcher.as_ref().and_then(|watcher| watcher.watch(&log.path).ok());
+                }
+                if let size @ 1.. = log.position().size {
+                    self.port.tell(&Notice::Grown { id: feed.id.clone(), size });
+                }
             }
             let stalled = feed.sources.each_ref().map(|source| source.stalled);
             (0..2).filter(|stream| stalled[*stream]).for_each(|stream| self.pump(number, stream, false));
@@ -166,7 +225,7 @@ impl Writer {
                     self.active.insert(number);
                 } else if let Some(Err(error)) = first.map(|out| self.add(id, log, [Some(out), fds.next(), fds.next()]))
                 {
-                    self.port.tell(&Notice::Warning(format!("cannot follow a container's output: {error}")));
+                    self.port.warn(format!("cannot follow a container's output: {error}"));
                 }
                 return;
             }
@@ -204,7 +263,7 @@ impl Writer {
             id: feed.id.clone(),
             log: feed.log.as_ref().map(|log| log.path.clone()),
             fds: [&feed.sources[0].output, &feed.sources[1].output, &feed.input].map(pass_on),
-            pending: feed.sources.each_ref().map(|source| source.pending.clone()),
+            pending: feed.partial.each_ref().map(|partial| partial.get().to_vec()),
         };
         let state = || -> io::Result<File> {
             let mut state = File::from(rustix::fs::memfd_create(c"feeds", MemfdFlags::empty())?);
@@ -214,7 +273,7 @@ impl Writer {
         };
         match state() {
             Ok(state) => self.port.upgrade(executable.as_ref(), build, Some(state.as_raw_fd())),
-            Err(error) => drop(self.port.tell(&Notice::Warning(format!("cannot save its state: {error}")))),
+            Err(error) => self.port.warn(format!("cannot save its state: {error}")),
         }
     }
 
@@ -227,8 +286,10 @@ impl Writer {
             let fds = fds.map(|fd| fd.map(own));
             fds.iter().flatten().try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC))?;
             let number = self.add(id, log, fds)?;
-            let sources = self.feeds.get_mut(&number).into_iter().flat_map(|feed| &mut feed.sources);
-            sources.zip(pending).for_each(|(source, pending)| source.pending = pending);
+            let partial = self.feeds.get_mut(&number).into_iter().flat_map(|feed| &mut feed.partial);
+            for (partial, line) in partial.zip(pending) {
+                self.port.report(partial.set(line));
+            }
         }
         Ok(())
     }

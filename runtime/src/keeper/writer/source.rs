@@ -25,8 +25,6 @@ pub struct Source {
     key: u64,
     /// `None` once it has ended.
     pub output: Option<OwnedFd>,
-    /// A line whose end has not come yet.
-    pub pending: Vec<u8>,
     clients: Vec<Client>,
     pub stalled: bool,
 }
@@ -37,11 +35,11 @@ impl Source {
             rustix::io::ioctl_fionbio(output, true)?;
             epoll::add(&*events, output, EventData::new_u64(key), EventFlags::IN)?;
         }
-        Ok(Self { events, key, output, pending: Vec::new(), clients: Vec::new(), stalled: false })
+        Ok(Self { events, key, output, clients: Vec::new(), stalled: false })
     }
 
-    /// What is there to read now, which is also queued for the clients.
-    pub fn read<'a>(&mut self, buffer: &'a mut [u8]) -> &'a [u8] {
+    /// Reads what is there now, queues it for the clients, and returns its length.
+    pub fn read(&mut self, buffer: &mut [u8]) -> usize {
         let count = match self.output.as_ref().map(|output| rustix::io::read(output, &mut *buffer)) {
             Some(Ok(count @ 1..)) => count,
             Some(Err(Errno::AGAIN | Errno::INTR)) | None => 0,
@@ -57,7 +55,7 @@ impl Source {
             }
             client.backlog.extend_from_slice(&buffer[..count]);
         }
-        &buffer[..count]
+        count
     }
 
     pub fn end(&mut self) {
