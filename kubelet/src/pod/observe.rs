@@ -183,7 +183,7 @@ fn run_state<'a>(state: &'a ContainerState, current: &'a str, now: Instant) -> O
 pub fn find_interrupted_hooks(config: &Config, pod: &Pod, seen: &mut Observed) {
     for run in &mut seen.runs {
         let pending = std::fs::read_to_string(folders::pending_post_start(config, pod.uid(), &run.name));
-        run.post_start_interrupted = run.is_running() && pending.is_ok_and(|id| id == run.id);
+        run.post_start_interrupted = run.is_running() && pending.is_ok_and(|id| id == *run.id);
     }
 }
 
