@@ -1,6 +1,6 @@
 //! Whether a pod's requests and host ports fit beside the others'.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
@@ -19,10 +19,10 @@ pub struct Claim {
     pub qos: Qos,
     pub priority: i32,
     pub critical: bool,
-    ports: Vec<HostPort>,
+    ports: BTreeSet<HostPort>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct HostPort {
     protocol: String,
     port: i32,
@@ -49,7 +49,7 @@ impl Claim {
             qos: Qos::of(pod),
             priority: resources::priority(pod),
             critical: resources::is_critical(pod),
-            ports: ports.collect(),
+            ports: BTreeSet::from_iter(ports),
         }
     }
 
@@ -58,10 +58,13 @@ impl Claim {
     }
 
     pub fn shares_a_port(&self, other: &Self) -> bool {
-        let clash = |a: &HostPort, b: &HostPort| {
-            (a.port, &a.protocol) == (b.port, &b.protocol) && (a.ip.is_none() || b.ip.is_none() || a.ip == b.ip)
-        };
-        self.ports.iter().any(|ours| other.ports.iter().any(|theirs| clash(ours, theirs)))
+        self.ports.iter().any(|ours| {
+            // Of one port's entries, the one for every address sorts first.
+            let on_every_address = HostPort { ip: None, ..ours.clone() };
+            let first = other.ports.range(&on_every_address..).next();
+            let first = first.filter(|theirs| (theirs.port, &theirs.protocol) == (ours.port, &ours.protocol));
+            first.is_some_and(|theirs| ours.ip.is_none() || theirs.ip.is_none() || other.ports.contains(ours))
+        })
     }
 }
 

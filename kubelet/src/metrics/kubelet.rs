@@ -68,6 +68,7 @@ impl Metrics {
     }
 
     async fn write_claims(&self, text: &mut Text) {
+        let deadline = std::time::Instant::now() + crate::volumes::USAGE_WAIT;
         let pods = self.pods.list();
         let mut claims = BTreeMap::new();
         for pod in pods.iter().map(|entry| &entry.pod) {
@@ -78,7 +79,7 @@ impl Metrics {
                 .flatten()
                 .any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some())
             {
-                let volumes = self.volumes.usage(pod.uid()).await.into_iter();
+                let volumes = self.volumes.usage(pod.uid(), deadline).await.into_iter();
                 claims.extend(volumes.filter_map(|volume| Some(((pod.namespace(), volume.claim?), volume.figures))));
             }
         }

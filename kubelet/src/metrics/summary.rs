@@ -25,6 +25,8 @@ struct Disks {
     images: Figures,
     /// Each container's writable layer, by its ID.
     layers: HashMap<String, Footprint>,
+    /// Until when volumes that are being measured are waited for.
+    deadline: std::time::Instant,
 }
 
 impl Metrics {
@@ -60,7 +62,12 @@ impl Metrics {
         let read = move || {
             let node = Figures::of(&root)?;
             let images = store.fs_id.as_ref().and_then(|id| Figures::of(id.mountpoint.as_ref()).ok()).unwrap_or(node);
-            Ok(Disks { node, images: share(images, used(&store)), layers })
+            Ok(Disks {
+                node,
+                images: share(images, used(&store)),
+                layers,
+                deadline: std::time::Instant::now() + volumes::USAGE_WAIT,
+            })
         };
         tokio::task::spawn_blocking(read).await?
     }
@@ -87,7 +94,7 @@ impl Metrics {
             ephemeral = Footprint { bytes: ephemeral.bytes + layer.bytes, inodes: ephemeral.inodes + layer.inodes };
         }
         let mut listed = Vec::new();
-        for volume in self.volumes.usage(pod.uid()).await {
+        for volume in self.volumes.usage(pod.uid(), disks.deadline).await {
             if volume.is_ephemeral {
                 ephemeral.bytes += volume.figures.used;
                 ephemeral.inodes += volume.figures.inodes_used;

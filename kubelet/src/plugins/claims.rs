@@ -35,6 +35,9 @@ pub(super) struct Claim {
     pods: BTreeMap<String, BTreeSet<String>>,
     /// The boot in which all drivers prepared it; empty if they have not.
     boot_id: String,
+    /// Whether they did so for this process.
+    #[serde(skip)]
+    is_fresh: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,7 +81,9 @@ impl Claims {
         Arc::new(Self { server, drivers, boot_id, ledger: Ledger::load(file, FORMAT), locks: Locks::default() })
     }
 
-    pub async fn prepare(self: &Arc<Self>, pod: &Pod) -> Result<()> {
+    /// With `is_new_sandbox`, what an earlier process had prepared is prepared again: the machine may have lost it,
+    /// even under the same boot ID.
+    pub async fn prepare(self: &Arc<Self>, pod: &Pod, is_new_sandbox: bool) -> Result<()> {
         for wanted in pod.spec().resource_claims.iter().flatten() {
             let known = self.ledger.entries().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
             let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
@@ -86,6 +91,9 @@ impl Claims {
             let alone = self.locks.of(&uid).write_owned().await;
             let mut book = self.ledger.entries().clone();
             let entry = book.entry(uid.clone()).or_insert(claim);
+            if is_new_sandbox && !entry.is_fresh {
+                entry.boot_id.clear();
+            }
             entry.pods.entry(pod.uid().to_owned()).or_default().insert(wanted.name.clone());
             self.ledger.entries().insert(uid.clone(), entry.clone());
             let claims = self.clone();
@@ -167,6 +175,7 @@ impl Claims {
             *devices = answer.devices.into_iter().map(prepared).collect();
         }
         claim.boot_id = self.boot_id.clone();
+        claim.is_fresh = true;
         self.ledger.entries().insert(uid.to_owned(), claim);
         self.ledger.save().await
     }

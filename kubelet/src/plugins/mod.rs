@@ -29,7 +29,7 @@ pub use self::pod_resources::ExclusiveCpus;
 use self::registry::Registrar;
 pub use self::registry::{Drivers, Protocol};
 use self::socket::FolderWatch;
-pub use self::socket::call;
+pub use self::socket::{RpcError, call};
 use crate::node::Node;
 use crate::objects::Server;
 use crate::pod_table::Pods;
@@ -139,7 +139,8 @@ impl Devices {
 
     /// Has the pod's ResourceClaims prepared, before its sandbox. An error means `FailedPrepareDynamicResources`.
     pub async fn prepare(&self, pod: &Pod) -> Result<()> {
-        Box::pin(self.claims.prepare(pod)).await
+        self.plugins.expire_old_answers(pod.uid()).await;
+        Box::pin(self.claims.prepare(pod, true)).await
     }
 
     /// Call it once for each start of the container.
@@ -148,7 +149,7 @@ impl Devices {
         let Some(container) = pod.containers().find(|candidate| candidate.name == container) else { return Ok(grants) };
         Box::pin(self.plugins.for_start(pod, container)).await?.into_iter().for_each(|answer| grants.add(answer));
         // It costs nothing if the claims are prepared, and mends a ledger that was lost under a running sandbox.
-        self.prepare(pod).await?;
+        Box::pin(self.claims.prepare(pod, false)).await?;
         let claimed =
             self.claims.held_by(pod.uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
         claimed.flatten().flat_map(|device| device.cdi_devices).for_each(|name| grants.add_cdi(name));

@@ -177,7 +177,10 @@ fn scan(folder: &Path, depth: usize, watch: &FolderWatch, sockets: &mut Vec<Sock
                 sockets.push((entry.path(), found.ino(), found.mtime(), found.mtime_nsec()));
             }
             // A folder that goes meanwhile brings an event, and so another scan.
-            Ok(found) if found.is_dir() && depth < DEPTH_LIMIT => drop(scan(&entry.path(), depth + 1, watch, sockets)),
+            // Links to folders are not followed, since a few that lead back would make the scan endless.
+            Ok(_) if entry.file_type().is_ok_and(|kind| kind.is_dir()) && depth < DEPTH_LIMIT => {
+                drop(scan(&entry.path(), depth + 1, watch, sockets));
+            }
             _ => {}
         }
     }

@@ -49,7 +49,7 @@ impl Guard {
     /// Measures now.
     pub(super) async fn disk_use(&self, pod: &Pod) -> DiskUse {
         let mut found = DiskUse::default();
-        for volume in self.volumes.ephemeral_usage(pod.uid(), Duration::ZERO).await {
+        for volume in self.volumes.ephemeral_usage(pod.uid()).await {
             found
                 .volumes
                 .insert(volume.name, Footprint { bytes: volume.figures.used, inodes: volume.figures.inodes_used });

@@ -17,6 +17,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coracle_base::tree;
 
+pub(super) const PATH_LIMIT: usize = 4096;
 const CURRENT: &str = "..data";
 const NEXT: &str = "..data_tmp";
 
@@ -33,6 +34,7 @@ pub(super) struct Files(BTreeMap<PathBuf, Content>);
 
 impl Files {
     pub fn add(&mut self, path: &str, content: Content) -> Result<()> {
+        ensure!(path.len() <= PATH_LIMIT, "invalid path {path:.40}...: it is longer than {PATH_LIMIT} bytes");
         let parts = || Path::new(path).components().filter(|part| *part != Component::CurDir);
         let clean: PathBuf = parts().collect();
         ensure!(

@@ -9,7 +9,7 @@ use futures::future::join_all;
 
 use super::csi::{self, Placement};
 use super::layout::{self, PodFolder};
-use super::{Shared, blocking, flex, mount};
+use super::{Shared, blocking, flex, mount, persistent};
 
 /// The kinds whose contents belong to the pod, and end with it.
 const DISPOSABLE: [&str; 5] = [
@@ -31,9 +31,13 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()
     let _idle = volumes.pod_locks.of(&pod.uid).write_owned().await;
     let folder = pod.clone();
     let Some(remaining) = blocking(move || remove_own(&folder)).await? else { return Ok(()) };
+    let folder = pod.clone();
+    let ever_ready = blocking(move || persistent::ever_ready(&folder)).await?;
     let unpublish = async |placement: Placement| {
         let name = placement.name.clone();
-        Box::pin(csi::tear_down(volumes.clone(), placement)).await.with_context(|| format!("volume {name}"))
+        Box::pin(csi::tear_down(volumes.clone(), placement, ever_ready.contains(&name)))
+            .await
+            .with_context(|| format!("volume {name}"))
     };
     let mut results = join_all(remaining.csi.into_iter().map(unpublish)).await;
     for (driver, target) in remaining.flex {

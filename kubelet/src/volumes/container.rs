@@ -35,6 +35,7 @@ impl PodVolumes {
         container: &Container,
         env: &BTreeMap<String, String>,
     ) -> Result<(Vec<cri::Mount>, Vec<cri::Device>)> {
+        self.forget_lost(container).await?;
         // An ephemeral container may be the first to use a volume.
         self.set_up_for(vec![container]).await?;
         let mut mounts = Vec::new();

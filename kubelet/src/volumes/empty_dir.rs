@@ -64,7 +64,9 @@ pub(super) fn set_up(path: &Path, medium: &Medium, group: Option<FsGroup>) -> Re
         // The folder gets its name last, so that a crash never leaves it with the wrong mode or group.
         let draft = path.with_added_extension("new");
         layout::create(&draft)?;
-        chown(&draft, None, group)?;
+        if let Err(error) = chown(&draft, None, group) {
+            tracing::warn!("{} cannot be given to the pod's fsGroup: {error}", path.display());
+        }
         fs::set_permissions(&draft, Permissions::from_mode(mode))?;
         fs::rename(&draft, path)?;
     }

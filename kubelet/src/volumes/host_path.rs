@@ -1,11 +1,17 @@
 //! hostPath volumes.
 
+use super::pod::{Place, Ready};
+use super::usage::Meter;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+
+pub(super) async fn set_up(path: PathBuf, kind: String) -> Result<Ready> {
+    super::blocking(move || check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None))).await
+}
 
 /// Checks that `path` is of the type that the pod asks for, and creates it if the type says so.
 pub(super) fn check(path: &Path, kind: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";
+pub(super) const LOCAL: &str = "kubernetes.io~local-volume";
 pub(super) const CSI: &str = "kubernetes.io~csi";
 
 /// The one tmpfs that holds the ConfigMap, Secret, downwardAPI and projected volumes of all pods.
@@ -56,6 +57,11 @@ impl PodFolder {
     pub fn new(root: &Path, uid: &str) -> Result<Self> {
         check_name("pod UID", uid)?;
         Ok(Self { root: root.to_owned(), uid: uid.to_owned() })
+    }
+
+    /// The folders of all pods under `root`. It blocks.
+    pub fn all(root: &Path) -> Result<Vec<Self>> {
+        names_in(&root.join("pods"))?.iter().map(|uid| Self::new(root, uid)).collect()
     }
 
     pub fn path(&self) -> PathBuf {

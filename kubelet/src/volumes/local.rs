@@ -1,9 +1,10 @@
 //! Local PersistentVolumes: a folder or a block device of this machine.
 
+use super::layout::{self, PodFolder};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -43,6 +44,21 @@ pub(super) async fn mount(path: &Path, fs_type: Option<&str>, target: &Path, mut
     }
     options.insert(0, "bind".into());
     mount::with_helper("none", path.as_ref(), target, &options).await
+}
+
+/// The group of the volume mounted at `target`, if another pod has the same volume mounted. It blocks.
+pub(super) fn group_if_shared(pod: &PodFolder, target: &Path) -> Result<Option<u32>> {
+    let own = target.metadata().with_context(|| format!("look at {}", target.display()))?;
+    for other in PodFolder::all(&pod.root)?.iter().filter(|other| other.uid != pod.uid) {
+        for name in layout::names_in(&other.volumes().join(layout::LOCAL))? {
+            // With nothing mounted there, it is a folder of its own.
+            let theirs = other.volume(layout::LOCAL, &name).metadata();
+            if theirs.is_ok_and(|theirs| (theirs.dev(), theirs.ino()) == (own.dev(), own.ino())) {
+                return Ok(Some(own.gid()));
+            }
+        }
+    }
+    Ok(None)
 }
 
 /// Whether the device can be read, and holds neither a file system nor a partition table.

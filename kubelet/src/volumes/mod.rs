@@ -20,12 +20,13 @@ mod ownership;
 mod persistent;
 mod pod;
 mod projected;
+mod quota;
 mod render;
 mod source;
 mod sub_path;
 mod usage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -43,7 +44,7 @@ use self::layout::PodFolder;
 pub use self::pod::PodVolumes;
 use self::pod::{Attached, Site};
 pub use self::projected::dismantle;
-pub use self::usage::{Figures, VolumeUsage};
+pub use self::usage::{Figures, USAGE_WAIT, VolumeUsage};
 use crate::config::{self, Config};
 use crate::locks::Locks;
 use crate::node::{Facts, Node};
@@ -124,8 +125,13 @@ impl Volumes {
     /// Sets up the volumes that the pod's containers use. It may be called again after a failure or a restart.
     pub async fn set_up(&self, pod: &Arc<Pod>, objects: &PodObjects) -> Result<PodVolumes> {
         let folder = PodFolder::new(&self.0.root, pod.uid())?;
-        let site =
-            Site { volumes: self.0.clone(), folder, pod: watch::Sender::new(pod.clone()), objects: objects.clone() };
+        let site = Site {
+            volumes: self.0.clone(),
+            folder,
+            pod: watch::Sender::new(pod.clone()),
+            objects: objects.clone(),
+            memory_quota: <_>::default(),
+        };
         let volumes = PodVolumes::new(site);
         volumes.set_up_for(pod.containers().collect()).await?;
         self.0.pods().insert(pod.uid().to_owned(), Arc::downgrade(&volumes.0));
@@ -155,8 +161,8 @@ impl Volumes {
         let mut counts = BTreeMap::new();
         for pod in pods.iter().filter(|entry| !entry.status.is_terminal()).map(|entry| &entry.pod) {
             let attached = self.0.pods().get(pod.uid()).and_then(Weak::upgrade);
-            let is_used =
-                |volume: &&Volume| pod.containers().flat_map(pod::names_used_by).any(|name| name == volume.name);
+            let used: BTreeSet<&str> = pod.containers().flat_map(pod::names_used_by).collect();
+            let is_used = |volume: &&Volume| used.contains(volume.name.as_str());
             for volume in pod.spec().volumes.iter().flatten().filter(is_used) {
                 let is_ready = attached.as_ref().is_some_and(|attached| attached.ready().contains_key(&volume.name));
                 *counts.entry((pod::kind(volume), "desired_state_of_world")).or_default() += 1;
@@ -166,20 +172,22 @@ impl Volumes {
         counts
     }
 
-    /// The figures of a pod's volumes, no older than `volumeStatsAggPeriod`.
-    pub async fn usage(&self, uid: &str) -> Vec<VolumeUsage> {
-        self.measure(uid, self.0.config().volume_stats_agg_period, false).await
-    }
-
-    /// The figures of the volumes that the pod keeps on the node's disk, no older than `max_age`.
-    pub async fn ephemeral_usage(&self, uid: &str, max_age: Duration) -> Vec<VolumeUsage> {
-        self.measure(uid, max_age, true).await
-    }
-
-    async fn measure(&self, uid: &str, max_age: Duration, only_ephemeral: bool) -> Vec<VolumeUsage> {
-        let Some(attached) = self.0.pods().get(uid).and_then(Weak::upgrade) else { return Vec::new() };
-        let ready = attached.ready().clone();
-        let readings = ready.into_iter().map(|(name, ready)| usage::of(name, ready, max_age, only_ephemeral));
+    /// The latest figures of a pod's volumes. Those older than `volumeStatsAggPeriod` are measured again, and the
+    /// answer waits for that until `deadline` at most.
+    pub async fn usage(&self, uid: &str, deadline: Instant) -> Vec<VolumeUsage> {
+        let max_age = self.0.config().volume_stats_agg_period;
+        let readings = self.ready(uid).into_iter().map(|(name, ready)| usage::latest(name, ready, max_age, deadline));
         join_all(readings).await.into_iter().flatten().collect()
+    }
+
+    /// Measures the volumes that the pod keeps on the node's disk, however long that takes.
+    pub async fn ephemeral_usage(&self, uid: &str) -> Vec<VolumeUsage> {
+        let readings = self.ready(uid).into_iter().map(|(name, ready)| usage::on_disk_now(name, ready));
+        join_all(readings).await.into_iter().flatten().collect()
+    }
+
+    fn ready(&self, uid: &str) -> BTreeMap<String, Arc<pod::Ready>> {
+        let attached = self.0.pods().get(uid).and_then(Weak::upgrade);
+        attached.map(|attached| attached.ready().clone()).unwrap_or_default()
     }
 }

@@ -1,5 +1,7 @@
 //! Mount points inside the volumes that are made from API objects. These are read-only, so no runtime can make them.
 
+use super::atomic::PATH_LIMIT;
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -17,17 +19,19 @@ pub(super) struct MountPoint {
 
 /// The places where one of a container's mounts lies directly in another, whose host path `is_ours`.
 pub(super) fn mount_points(mounts: &[Mount], is_ours: impl Fn(&Path) -> bool) -> Vec<MountPoint> {
+    // The first of two mounts at one path stands.
+    let by_path: BTreeMap<&Path, &Path> =
+        mounts.iter().rev().map(|mount| (mount.container_path.as_ref(), mount.host_path.as_ref())).collect();
     let point =
         |inner: &Mount| {
-            let around = mounts.iter().filter_map(|outer| {
-                let inside = Path::new(&inner.container_path).strip_prefix(&outer.container_path).ok()?;
-                inside.file_name().map(|_| (Path::new(&outer.host_path), inside))
-            });
-            let (volume, inside) = around.min_by_key(|(_, inside)| inside.components().count())?;
+            let path = Path::new(&inner.container_path);
+            let (outer, volume) = path.ancestors().skip(1).find_map(|outer| by_path.get_key_value(outer))?;
+            let inside = path.strip_prefix(outer).ok()?;
             (is_ours(volume) && inside.components().all(|part| matches!(part, Component::Normal(_))))
                 .then(|| MountPoint { volume: volume.into(), inside: inside.into(), source: (&inner.host_path).into() })
         };
-    mounts.iter().filter_map(point).collect()
+    // No runtime can mount at a longer path, and looking up each of its ancestors would take long.
+    mounts.iter().filter(|mount| mount.container_path.len() <= PATH_LIMIT).filter_map(point).collect()
 }
 
 impl MountPoint {

@@ -30,32 +30,48 @@ impl FsGroup {
     }
 
     /// The top folder comes last, so that it vouches for the rest only once they are done.
+    ///
+    /// A file that refuses the change is left as it is: a root-squashed share or a snapshot may be usable all the same.
     pub fn apply(self, volume: &Path) -> Result<()> {
-        let apply = || {
+        let mut refusals = 0_u64;
+        let mut first_refusal = None;
+        let mut change = |file: BorrowedFd, stat: &Stat| {
+            if let Err(error) = self.change_owner(file, stat) {
+                refusals += 1;
+                first_refusal.get_or_insert(error);
+            }
+            Ok(())
+        };
+        let mut apply = || {
             let top = tree::open_folder(volume)?;
             let stat = fs::fstat(&top)?;
             if self.only_on_root_mismatch && self.holds(&stat) {
                 return Ok(());
             }
-            tree::walk(top.try_clone()?, Mounts::Skip, &mut |entry| self.hand_over(entry.file, entry.stat))?;
-            self.hand_over(top.as_fd(), &stat)
+            tree::walk(top.try_clone()?, Mounts::Skip, &mut |entry| change(entry.file, entry.stat))?;
+            change(top.as_fd(), &stat)
         };
-        apply().with_context(|| format!("give {} to group {}", volume.display(), self.id))
+        apply().with_context(|| format!("give {} to group {}", volume.display(), self.id))?;
+        if let Some(error) = first_refusal {
+            tracing::warn!("{refusals} files in {} cannot be given to group {}: {error}", volume.display(), self.id);
+        }
+        Ok(())
     }
 
     fn holds(self, stat: &Stat) -> bool {
         stat.st_gid == self.id && stat.st_mode & bits(stat) == bits(stat)
     }
 
-    fn hand_over(self, file: BorrowedFd, stat: &Stat) -> io::Result<()> {
+    fn change_owner(self, file: BorrowedFd, stat: &Stat) -> io::Result<()> {
         if self.holds(stat) {
             return Ok(());
         }
-        fs::chownat(file, c"", None, Some(Gid::from_raw(self.id)), AtFlags::EMPTY_PATH)?;
+        let owned = fs::chownat(file, c"", None, Some(Gid::from_raw(self.id)), AtFlags::EMPTY_PATH);
+        // A share may refuse a change of group and still take a change of mode.
         if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
             fs::chmod(mount::path_of(file), Mode::from_raw_mode(stat.st_mode | bits(stat)))?;
         }
-        Ok(())
+        Ok(owned?)
     }
 }
 

@@ -1,19 +1,23 @@
 //! Volumes whose data outlives the pod: claims, NFS shares, and the volumes of drivers.
 //!
-//! A record in the pod's folder says what a claim was bound to, and in which boot it was last mounted. With it the node
-//! restarts without the API server or the driver, and mounts a local volume after an offline boot.
+//! A record in the pod's folder says what a claim was bound to, and in which boot its set-up was last finished. With it
+//! the node restarts without the API server or the driver, and mounts a local volume after an offline boot. Only the
+//! kernel says whether the volume is still mounted: a soft reboot loses the mounts and keeps the boot ID.
 
+use coracle_cluster::events::Kind;
+use super::layout::PodFolder;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use serde::{Deserialize, Serialize};
 
 use super::ownership::FsGroup;
-use super::pod::{Place, Ready, Site};
+use super::pod::{Expected, Place, Ready, Site};
 use super::source::{Backing, Source};
 use super::usage::Meter;
 use super::{blocking, csi, flex, host_path, layout, local, mount};
@@ -27,25 +31,78 @@ struct Record {
     source: Source,
 }
 
+/// Where the pod's mount of the volume is. A hostPath and a local block device have none.
+fn mount_point(pod: &PodFolder, source: &Source) -> Result<Option<PathBuf>> {
+    layout::check_name("volume", &source.name)?;
+    let plugin = match &source.backing {
+        Backing::Csi(_) => return Ok(Some(csi::Placement::of(pod, source).target())),
+        Backing::Local { .. } if source.is_block => return Ok(None),
+        _ if source.is_block => bail!("only local and CSI volumes can have volumeMode Block"),
+        Backing::HostPath { .. } => return Ok(None),
+        Backing::Local { .. } => layout::LOCAL.to_owned(),
+        Backing::Nfs { .. } => "kubernetes.io~nfs".to_owned(),
+        Backing::FlexVolume(flex) => flex::folder_name(&flex.driver)?,
+    };
+    Ok(Some(pod.volume(&plugin, &source.name)))
+}
+
+/// What the record says that the volume is, and whether it is still set up. It blocks.
+fn recall(pod: &PodFolder, file: &Path, boot_id: &str) -> Result<Option<(Source, bool)>> {
+    let Some(mut record) = state_file::load::<Record>(file, FORMAT) else { return Ok(None) };
+    // A record that names no valid place is as good as none.
+    let Ok(target) = mount_point(pod, &record.source) else { return Ok(None) };
+    if record.boot_id == boot_id && !target.as_deref().map_or(Ok(true), mount::is_mount_point)? {
+        // Otherwise a crash in the middle of the next set-up would leave a mount that passes for a finished one.
+        record.boot_id.clear();
+        if let Err(error) = state_file::save(file, FORMAT, &record) {
+            tracing::warn!("cannot record that volume {} is no longer mounted: {error}", record.source.name);
+        }
+    }
+    Ok(Some((record.source, record.boot_id == boot_id)))
+}
+
+/// The names of the pod's persistent volumes whose set-up has ever been finished. It blocks.
+pub(super) fn ever_ready(pod: &PodFolder) -> Result<BTreeSet<String>> {
+    let files = layout::names_in(&pod.records())?.into_iter().map(|name| pod.records().join(name));
+    let records = files.filter(|file| file.extension() == Some("json".as_ref()));
+    Ok(records.filter_map(|file| Some(state_file::load::<Record>(&file, FORMAT)?.source.name)).collect())
+}
+
 pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
     let file = site.folder.records().join(format!("{}.json", volume.name));
-    let (record, boot_id) = blocking({
+    let boot_id = tokio::fs::read_to_string("/proc/sys/kernel/random/boot_id").await.context("read the boot ID")?;
+    let recalled = site.blocking({
+        let folder = site.folder.clone();
         let file = file.clone();
-        move || {
-            Ok((state_file::load::<Record>(&file, FORMAT), std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?))
+        let boot_id = boot_id.clone();
+        move || recall(&folder, &file, &boot_id)
+    });
+    let (source, was_ready) = match recalled.await? {
+        Some(recalled) => recalled,
+        None => (Source::of(volume, pod, &site.volumes.server, &site.volumes.facts()).await?, false),
+    };
+    let target = mount_point(&site.folder, &source)?;
+    let mut ready = match (&source.backing, target.clone()) {
+        (Backing::Csi(csi), _) => csi::set_up(site, &source, csi, was_ready).await?,
+        (_, Some(target)) => {
+            if !was_ready {
+                site.finishing(mount_here(site.clone(), source.clone(), target.clone())).await?;
+            }
+            Ready::at(Place::Path(target), Meter::FileSystem)
         }
-    })
-    .await?;
-    let was_ready = record.as_ref().is_some_and(|record| record.boot_id == boot_id);
-    let source = match record {
-        Some(record) => record.source,
-        None => Source::of(volume, pod, &site.volumes.server, &site.volumes.facts()).await?,
+        (Backing::HostPath { path, r#type }, None) => {
+            host_path::set_up(path.clone(), r#type.clone().unwrap_or_default()).await?
+        }
+        (Backing::Local { path, .. }, None) => local::block_device(path.clone()).await?,
+        (Backing::Nfs { .. } | Backing::FlexVolume(_), None) => bail!("it has no mount point"),
     };
-    let mut ready = match &source.backing {
-        Backing::Csi(csi) => csi::set_up(site, &source, csi, was_ready).await?,
-        _ => site.finishing(mount_here(site.clone(), source.clone(), was_ready)).await?,
-    };
-    (ready.read_only, ready.extra_group, ready.claim) = (source.read_only, source.extra_group, source.claim.clone());
+    // Some drivers only put files at the path.
+    if blocking(move || Ok(target.as_deref().map_or(Ok(false), mount::is_mount_point)?)).await? {
+        ready.expected = Expected::MountPoint;
+    }
+    ready.read_only = source.read_only;
+    ready.extra_group = source.extra_group;
+    ready.claim = source.claim.clone();
     if !was_ready {
         // The record only spares later questions, so a full disk need not keep the pod from starting.
         if let Err(error) =
@@ -57,49 +114,56 @@ pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Resu
     Ok(ready)
 }
 
-/// Mounts a volume that no CSI driver provides.
-async fn mount_here(site: Arc<Site>, source: Source, was_ready: bool) -> Result<Ready> {
-    // A PersistentVolume's name is the cluster's, and any other only the pod's.
-    let owner = if source.claim.is_some() { "" } else { &site.folder.uid };
-    let _alone = site.volumes.volume_locks.of(&format!("{owner}/{}", source.name)).write_owned().await;
-    let plugin = match &source.backing {
-        Backing::Local { path, .. } if source.is_block => return local::block_device(path.clone()).await,
-        _ if source.is_block => anyhow::bail!("only local and CSI volumes can have volumeMode Block"),
-        Backing::HostPath { path, r#type } => {
-            let path = path.clone();
-            let kind = r#type.clone().unwrap_or_default();
-            return blocking(move || {
-                host_path::check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None))
-            })
-            .await;
-        }
-        Backing::Local { .. } => "kubernetes.io~local-volume".to_owned(),
-        Backing::Nfs { .. } => "kubernetes.io~nfs".to_owned(),
-        Backing::FlexVolume(flex) => flex::folder_name(&flex.driver)?,
-        Backing::Csi(_) => anyhow::bail!("a CSI volume needs its driver"),
+/// Mounts a volume that no CSI driver provides, and gives it to the pod's fsGroup where upstream does.
+async fn mount_here(site: Arc<Site>, source: Source, target: PathBuf) -> Result<()> {
+    let lock_name = match &source.backing {
+        // Several PersistentVolumes may name one path.
+        Backing::Local { path, .. } => format!("local:{}", path.display()),
+        // A PersistentVolume's name is the cluster's, and any other only the pod's.
+        _ if source.claim.is_some() => format!("/{}", source.name),
+        _ => format!("{}/{}", site.folder.uid, source.name),
     };
-    let target = site.folder.volume(&plugin, &source.name);
+    let _alone = site.volumes.volume_locks.of(&lock_name).write_owned().await;
     let is_mounted = prepare_mount_point(target.clone()).await?;
-    if is_mounted && was_ready {
-        return Ok(Ready::at(Place::Path(target), Meter::FileSystem));
-    }
     let mut options = source.mount_options.clone();
     options.extend(source.read_only.then(|| "ro".to_owned()));
+    let group = FsGroup::of(&site.pod());
     let takes_group = match &source.backing {
         Backing::FlexVolume(flex) => flex::mount(&site, &source, flex, &target, is_mounted).await?,
-        Backing::Local { path, fs_type } if !is_mounted => {
-            local::mount(path, fs_type.as_deref(), &target, options).await.map(|()| true)?
+        Backing::Local { path, fs_type } => {
+            if !is_mounted {
+                local::mount(path, fs_type.as_deref(), &target, options).await?;
+            }
+            match group {
+                Some(group) => is_first_user(&site, &source, &target, group).await?,
+                None => false,
+            }
         }
         Backing::Nfs { server, path } if !is_mounted => {
-            mount_nfs(server, path, &target, &options).await.map(|()| false)?
+            mount_nfs(server, path, &target, &options).await?;
+            false
         }
-        backing => matches!(backing, Backing::Local { .. }),
+        _ => false,
     };
-    if let Some(group) = FsGroup::of(&site.pod()).filter(|_| takes_group && !source.read_only) {
-        let target = target.clone();
-        blocking(move || group.apply(&target)).await?;
+    match group.filter(|_| takes_group && !source.read_only) {
+        Some(group) => blocking(move || group.apply(&target)).await,
+        None => Ok(()),
     }
-    Ok(Ready::at(Place::Path(target), Meter::FileSystem))
+}
+
+/// Whether no other pod has this local volume. A change of group would lock such a pod out of its files.
+async fn is_first_user(site: &Site, source: &Source, target: &Path, group: FsGroup) -> Result<bool> {
+    let folder = site.folder.clone();
+    let target = target.to_owned();
+    let present = blocking(move || local::group_if_shared(&folder, &target)).await?;
+    if let Some(present) = present.filter(|present| *present != group.id) {
+        let message = format!(
+            "The requested fsGroup is {}, but the volume {} has GID {present}. The volume may not be shareable.",
+            group.id, source.name
+        );
+        site.volumes.events.pod(&site.pod(), Kind::Warning, "AlreadyMountedVolume", message);
+    }
+    Ok(present.is_none())
 }
 
 /// Returns whether something is mounted there already.

@@ -1,5 +1,6 @@
 //! The volumes of one pod: setting each up by its kind, and keeping it current.
 
+use super::quota::PodQuota;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,7 +16,7 @@ use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
 use super::render::Projection;
 use super::usage::{Gauge, Meter};
-use super::{Shared, host_path, persistent, projected, timed};
+use super::{Shared, atomic, host_path, mount, persistent, projected, timed};
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
 
@@ -25,6 +26,7 @@ pub(super) struct Site {
     pub folder: PodFolder,
     pub pod: watch::Sender<Arc<Pod>>,
     pub objects: PodObjects,
+    pub memory_quota: PodQuota,
 }
 
 impl Site {
@@ -56,9 +58,19 @@ pub(super) enum Place {
     Image(String),
 }
 
+/// What must be at a volume's path for it to be still set up.
+#[derive(Clone, Copy)]
+pub(super) enum Expected {
+    Anything,
+    MountPoint,
+    /// The files that are made from API objects.
+    Files,
+}
+
 /// A volume that is set up.
 pub(super) struct Ready {
     pub place: Place,
+    pub expected: Expected,
     pub read_only: bool,
     /// Whether the runtime may relabel it for SELinux.
     pub is_managed: bool,
@@ -71,7 +83,27 @@ pub(super) struct Ready {
 impl Ready {
     pub fn at(place: Place, meter: Meter) -> Self {
         let gauge = Gauge::new(meter);
-        Self { place, read_only: false, is_managed: false, extra_group: None, claim: None, gauge, upkeep: None }
+        let expected = Expected::Anything;
+        Self {
+            place,
+            expected,
+            read_only: false,
+            is_managed: false,
+            extra_group: None,
+            claim: None,
+            gauge,
+            upkeep: None,
+        }
+    }
+
+    /// Whether its mount has gone since it was set up. It blocks.
+    fn is_lost(&self) -> Result<bool> {
+        let (Place::Path(path) | Place::Device(path)) = &self.place else { return Ok(false) };
+        Ok(match self.expected {
+            Expected::Anything => false,
+            Expected::MountPoint => !mount::is_mount_point(path)?,
+            Expected::Files => !atomic::is_filled(path),
+        })
     }
 
     pub fn managed(path: PathBuf, meter: Meter) -> Self {
@@ -145,6 +177,26 @@ impl PodVolumes {
         self.0.ready().values().filter_map(|ready| ready.extra_group).collect()
     }
 
+    /// Forgets the container's volumes whose mounts are gone, so that it never starts on the empty folder beneath.
+    pub(super) async fn forget_lost(&self, container: &Container) -> Result<()> {
+        let ready = |name: &str| Some((name.to_owned(), self.0.ready().get(name)?.clone()));
+        let used: BTreeMap<_, _> = names_used_by(container).filter_map(ready).collect();
+        if used.is_empty() {
+            return Ok(());
+        }
+        let attached = self.0.clone();
+        super::blocking(move || {
+            for (name, ready) in used {
+                if ready.is_lost().with_context(|| format!("look at volume {name:?}"))? {
+                    tracing::warn!(pod = attached.site.pod().title(), "volume {name} is no longer mounted");
+                    attached.ready().retain(|_, known| !Arc::ptr_eq(known, &ready));
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
     /// Sets up, all at once, the volumes that these containers use and that are not ready yet.
     pub(super) async fn set_up_for(&self, containers: Vec<&Container>) -> Result<()> {
         let mut wanted: BTreeSet<&str> = containers.into_iter().flat_map(names_used_by).collect();
@@ -178,14 +230,13 @@ async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
         let medium = Medium::of(source, pod, &site.volumes.facts().allocatable)?;
         let path = site.folder.volume(layout::EMPTY_DIR, &volume.name);
         let group = FsGroup::of(pod);
-        let ready =
-            Ready::managed(path.clone(), if medium == Medium::Disk { Meter::Folder } else { Meter::FileSystem });
+        let ready = match medium {
+            Medium::Disk => Ready::managed(path.clone(), Meter::Folder),
+            _ => Ready { expected: Expected::MountPoint, ..Ready::managed(path.clone(), Meter::FileSystem) },
+        };
         site.blocking(move || empty_dir::set_up(&path, &medium, group).map(|()| ready)).await
     } else if let Some(source) = &volume.host_path {
-        let path = PathBuf::from(&source.path);
-        let kind = source.type_.clone().unwrap_or_default();
-        super::blocking(move || host_path::check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None)))
-            .await
+        host_path::set_up(PathBuf::from(&source.path), source.type_.clone().unwrap_or_default()).await
     } else if let Some(source) = &volume.image {
         let reference = source.reference.clone().context("the image volume has no reference")?;
         Ok(Ready { read_only: true, ..Ready::at(Place::Image(reference), Meter::None) })

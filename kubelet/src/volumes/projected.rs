@@ -3,6 +3,7 @@
 //! Every mount on the host slows each later container start, so these volumes share one tmpfs and have a link at
 //! upstream's path. They are empty after a reboot, so no container finds files that a power cut has torn.
 
+use super::quota::Quota;
 use std::fs::{self, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
@@ -22,7 +23,7 @@ use super::atomic::{self, Files};
 use super::layout::{self, PodFolder};
 use super::mount;
 use super::ownership::FsGroup;
-use super::pod::{Ready, Site};
+use super::pod::{Expected, Ready, Site};
 use super::render::{Inputs, Projection};
 use super::usage::Meter;
 
@@ -45,6 +46,7 @@ struct Follower {
     /// A hash of the files that were last written.
     written: Option<u64>,
     hasher: RandomState,
+    quota: Quota,
     pod: watch::Receiver<Arc<Pod>>,
 }
 
@@ -58,13 +60,21 @@ pub(super) async fn set_up(site: &Arc<Site>, name: &str, projection: Projection)
     let path = site.folder.memory().join(name);
     let pod = site.pod.subscribe();
     let hasher = RandomState::new();
-    let mut follower = Follower { site: site.clone(), name: name.to_owned(), projection, written: None, hasher, pod };
+    let mut follower = Follower {
+        site: site.clone(),
+        name: name.to_owned(),
+        projection,
+        written: None,
+        hasher,
+        quota: Quota::new(&site.memory_quota),
+        pod,
+    };
     // Files from before a restart of the node serve until the API server can be reached.
     let (objects, at) = match atomic::is_filled(&path) {
         true => (site.objects.changed(), Some(Instant::now())),
         false => (site.objects.changed(), follower.refresh().await?),
     };
-    let ready = Ready { read_only: true, ..Ready::managed(path, Meter::Memory) };
+    let ready = Ready { read_only: true, expected: Expected::Files, ..Ready::managed(path, Meter::Memory) };
     Ok(ready.kept_by(follower.follow(Wake { objects, at })))
 }
 
@@ -90,9 +100,16 @@ impl Follower {
 
     /// Returns when a token is due.
     async fn refresh(&mut self) -> Result<Option<Instant>> {
+        let due = self.render_and_write().await;
+        self.quota.settle(due.is_ok());
+        due
+    }
+
+    async fn render_and_write(&mut self) -> Result<Option<Instant>> {
         let pod = self.pod.borrow_and_update().clone();
         let facts = self.site.volumes.facts();
-        let inputs = Inputs { pod: &pod, objects: &self.site.objects, allocatable: &facts.allocatable };
+        let inputs =
+            Inputs { pod: &pod, objects: &self.site.objects, allocatable: &facts.allocatable, quota: &self.quota };
         let rendered = self.projection.render(inputs).await?;
         let hash = Some(self.hasher.hash_one(&rendered.files));
         if hash != self.written {

@@ -1,5 +1,6 @@
 //! The files of a ConfigMap, Secret, downwardAPI or projected volume. The first three are projections of one source.
 
+use super::quota::Quota;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -43,6 +44,7 @@ pub(super) struct Inputs<'a> {
     pub pod: &'a Pod,
     pub objects: &'a PodObjects,
     pub allocatable: &'a BTreeMap<String, Amount>,
+    pub quota: &'a Quota,
 }
 
 type Part = (Vec<(String, Content)>, Option<Instant>);
@@ -94,6 +96,11 @@ impl Projection {
     }
 
     async fn part(&self, source: &Source, inputs: &Inputs<'_>) -> Result<Part> {
+        let file = |(path, bytes, mode): Picked| {
+            inputs.quota.reserve(path, bytes.len())?;
+            let mode = mode.map_or(self.default_mode, i32::cast_unsigned);
+            Ok((path.to_owned(), Content { bytes: bytes.to_vec(), mode, user: None }))
+        };
         let files = match source {
             Source::ConfigMap(ConfigMapProjection { name, items, optional }) => {
                 let map = inputs.objects.config_map(name).await?;
@@ -102,57 +109,61 @@ impl Projection {
                 let binary = map.iter().flat_map(|map| map.binary_data.iter().flatten());
                 let keys =
                     text.map(|(key, text)| (key, text.as_bytes())).chain(binary.map(|(key, bytes)| (key, &*bytes.0)));
-                self.pick(keys.collect(), items, *optional).context("configmap references non-existent config key")?
+                let picked = pick(&keys.collect(), items, *optional);
+                picked
+                    .context("configmap references non-existent config key")?
+                    .into_iter()
+                    .map(file)
+                    .collect::<Result<_>>()?
             }
             Source::Secret(SecretProjection { name, items, optional }) => {
                 let secret = inputs.objects.secret(name).await?;
                 ensure!(secret.is_some() || *optional == Some(true), "secret {name:?} not found");
                 let keys = secret.iter().flat_map(|secret| secret.data.iter().flatten());
                 let keys = keys.map(|(key, bytes)| (key, &*bytes.0));
-                self.pick(keys.collect(), items, *optional).context("references non-existent secret key")?
+                let picked = pick(&keys.collect(), items, *optional);
+                picked.context("references non-existent secret key")?.into_iter().map(file).collect::<Result<_>>()?
             }
             Source::Downward(source) => {
-                let file = |item: &DownwardAPIVolumeFile| {
-                    Ok((item.path.clone(), self.content(downward_value(item, inputs)?.as_bytes(), item.mode)))
+                let of_item = |item: &DownwardAPIVolumeFile| {
+                    file((&item.path, downward_value(item, inputs)?.as_bytes(), item.mode))
                 };
-                source.items.iter().flatten().map(file).collect::<Result<_>>()?
+                source.items.iter().flatten().map(of_item).collect::<Result<_>>()?
             }
             Source::Token(source) => {
                 let audience = source.audience.as_deref().unwrap_or_default();
                 let token = inputs.objects.token(audience, source.expiration_seconds).await?;
                 let user = only_user(inputs.pod);
                 let is_private = user.is_some() || inputs.pod.security().fs_group.is_some();
-                let content = Content { user, ..self.content(token.text.as_bytes(), is_private.then_some(0o600)) };
-                return Ok((vec![(source.path.clone(), content)], Some(token.renew_at)));
+                let (path, content) = file((&source.path, token.text.as_bytes(), is_private.then_some(0o600)))?;
+                return Ok((vec![(path, Content { user, ..content })], Some(token.renew_at)));
             }
             Source::Unsupported(field) => bail!("this node does not support the projected source {field}"),
         };
         Ok((files, None))
     }
+}
 
-    fn content(&self, bytes: &[u8], mode: Option<i32>) -> Content {
-        Content { bytes: bytes.to_vec(), mode: mode.map_or(self.default_mode, i32::cast_unsigned), user: None }
-    }
+/// A file's path, bytes and own mode.
+type Picked<'a> = (&'a str, &'a [u8], Option<i32>);
 
-    /// The files that `items` ask for, or one for each key. The error is the name of a missing key.
-    fn pick(
-        &self,
-        keys: BTreeMap<&String, &[u8]>,
-        items: &Option<Vec<KeyToPath>>,
-        optional: Option<bool>,
-    ) -> Result<Vec<(String, Content)>> {
-        let Some(items) = items.as_ref().filter(|items| !items.is_empty()) else {
-            return Ok(keys.into_iter().map(|(key, bytes)| (key.clone(), self.content(bytes, None))).collect());
-        };
-        let mut files = Vec::new();
-        for item in items {
-            match keys.get(&item.key) {
-                Some(bytes) => files.push((item.path.clone(), self.content(bytes, item.mode))),
-                None => ensure!(optional == Some(true), "{}", item.key),
-            }
+/// The files that `items` ask for, or one for each key. The error is the name of a missing key.
+fn pick<'a>(
+    keys: &BTreeMap<&'a String, &'a [u8]>,
+    items: &'a Option<Vec<KeyToPath>>,
+    optional: Option<bool>,
+) -> Result<Vec<Picked<'a>>> {
+    let Some(items) = items.as_ref().filter(|items| !items.is_empty()) else {
+        return Ok(keys.iter().map(|(key, bytes)| (key.as_str(), *bytes, None)).collect());
+    };
+    let mut files = Vec::new();
+    for item in items {
+        match keys.get(&item.key) {
+            Some(bytes) => files.push((item.path.as_str(), *bytes, item.mode)),
+            None => ensure!(optional == Some(true), "{}", item.key),
         }
-        Ok(files)
     }
+    Ok(files)
 }
 
 fn downward_value(item: &DownwardAPIVolumeFile, inputs: &Inputs) -> Result<String> {
@@ -181,7 +192,12 @@ mod tests {
         let store = Objects::new(None);
         store.set_local(vec![from_value(json!({"metadata": {"name": "map"}, "data": {"a": "1"}})).unwrap()], vec![]);
         let pod = Pod::default();
-        let inputs = Inputs { pod: &pod, objects: &store.for_pod(&pod), allocatable: &BTreeMap::new() };
+        let inputs = Inputs {
+            pod: &pod,
+            objects: &store.for_pod(&pod),
+            allocatable: &BTreeMap::new(),
+            quota: &Quota::new(&<_>::default()),
+        };
         let rendered = Projection::of(&from_value(volume).unwrap()).unwrap().render(inputs).await;
         rendered.err().map(|error| format!("{error:#}"))
     }
@@ -204,6 +220,13 @@ mod tests {
         ] {
             assert_eq!(fault(volume).await.as_deref(), expected);
         }
+    }
+
+    #[tokio::test]
+    async fn a_key_that_is_named_too_often_is_refused() {
+        let items: Vec<_> = (0..20_000).map(|count| json!({"key": "a", "path": count.to_string()})).collect();
+        let fault = fault(json!({"configMap": {"name": "map", "items": items}})).await.unwrap();
+        assert!(fault.ends_with("hold more than 64 MiB together"), "{fault}");
     }
 
     #[test]

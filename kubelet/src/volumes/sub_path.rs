@@ -3,6 +3,7 @@
 //! The pod can write to the volume, and swap any part of the path for a link at any moment. So the kernel opens the
 //! path beneath the volume, and that open file is mounted in the pod's folder, where the runtime finds it.
 
+use super::atomic::PATH_LIMIT;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,6 +17,7 @@ use rustix::io::Errno;
 use super::mount;
 
 pub(super) fn validate(sub_path: &str) -> Result<()> {
+    ensure!(sub_path.len() <= PATH_LIMIT, "subPath `{sub_path:.40}...` is longer than {PATH_LIMIT} bytes");
     let path = Path::new(sub_path);
     ensure!(!path.is_absolute(), "subPath `{sub_path}` must not be an absolute path");
     ensure!(path.components().all(|part| part != Component::ParentDir), "subPath `{sub_path}` must not contain '..'");

@@ -3,18 +3,17 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coracle_base::tree;
-use tokio::sync::Mutex;
-use tokio::time::Instant;
+use tokio::sync::watch;
 
 use super::pod::{Place, Ready};
 use super::{blocking, csi};
 
-/// How long a caller waits for a measurement, which goes on behind it.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A request for figures waits this long for them, and no longer for a measurement that began earlier.
+pub const USAGE_WAIT: Duration = Duration::from_millis(500);
 
 /// Bytes and inodes of a file system, or of a folder on one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,34 +67,59 @@ pub(super) enum Meter {
     Csi(Arc<csi::Published>),
 }
 
-type Reading = Option<(Instant, Option<Figures>)>;
+#[derive(Clone, Copy, Default)]
+struct Reading {
+    figures: Option<Figures>,
+    measured_at: Option<Instant>,
+    measuring_since: Option<Instant>,
+}
 
 /// A volume's latest figures. One measurement runs at a time, so a dead file system holds up one thread at most.
 pub(super) struct Gauge {
     meter: Meter,
-    latest: Arc<Mutex<Reading>>,
+    latest: watch::Sender<Reading>,
 }
 
 impl Gauge {
     pub fn new(meter: Meter) -> Self {
-        Self { meter, latest: Arc::default() }
+        Self { meter, latest: watch::Sender::default() }
     }
 
-    async fn read(&self, path: PathBuf, max_age: Duration) -> Option<Figures> {
-        let mut latest = self.latest.clone().lock_owned().await;
-        if let Some((_, figures)) = latest.filter(|(at, _)| at.elapsed() < max_age) {
-            return figures;
+    /// Starts a measurement, unless one runs or the last is younger than `max_age`.
+    fn refresh(&self, path: &Path, max_age: Duration) {
+        let is_due = self.latest.send_if_modified(|reading| {
+            let is_fresh = reading.measured_at.is_some_and(|at| at.elapsed() < max_age);
+            let is_due = !is_fresh && reading.measuring_since.is_none();
+            if is_due {
+                reading.measuring_since = Some(Instant::now());
+            }
+            is_due
+        });
+        if !is_due {
+            return;
         }
         let meter = self.meter.clone();
-        let measuring = tokio::spawn(async move {
+        let latest = self.latest.clone();
+        let path = path.to_owned();
+        tokio::spawn(async move {
             let figures = meter.measure(path.clone()).await.unwrap_or_else(|error| {
                 tracing::warn!("cannot measure the volume at {}: {error:#}", path.display());
-                latest.and_then(|(_, figures)| figures)
+                latest.borrow().figures
             });
-            *latest = Some((Instant::now(), figures));
-            figures
+            latest.send_replace(Reading { figures, measured_at: Some(Instant::now()), measuring_since: None });
         });
-        measuring.await.ok()?
+    }
+
+    async fn measured(&self) {
+        // The gauge holds the sender, so the channel cannot close.
+        let _ = self.latest.subscribe().wait_for(|reading| reading.measuring_since.is_none()).await;
+    }
+
+    /// Waits for a measurement that runs until `deadline`, unless it is overdue by then.
+    async fn measured_by(&self, deadline: Instant) {
+        let Some(since) = self.latest.borrow().measuring_since else { return };
+        // The measurement goes on behind a caller that has left.
+        let _ = tokio::time::timeout_at(deadline.min(since + USAGE_WAIT).into(), self.measured()).await;
     }
 }
 
@@ -110,20 +134,55 @@ impl Meter {
     }
 }
 
-/// With `only_ephemeral`, other volumes are passed over and the answer is awaited however long it takes.
-pub(super) async fn of(
+impl Ready {
+    fn path(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Path(path) | Place::Device(path) => Some(path),
+            Place::Image(_) => None,
+        }
+    }
+
+    fn is_ephemeral(&self) -> bool {
+        matches!(self.gauge.meter, Meter::Folder)
+    }
+
+    fn usage(&self, name: String) -> Option<VolumeUsage> {
+        let figures = self.gauge.latest.borrow().figures?;
+        Some(VolumeUsage { name, claim: self.claim.clone(), figures, is_ephemeral: self.is_ephemeral() })
+    }
+}
+
+/// The figures that are known at `deadline`, or sooner.
+pub(super) async fn latest(
     name: String,
     ready: Arc<Ready>,
     max_age: Duration,
-    only_ephemeral: bool,
+    deadline: Instant,
 ) -> Option<VolumeUsage> {
-    let (Place::Path(path) | Place::Device(path)) = &ready.place else { return None };
-    let is_ephemeral = matches!(ready.gauge.meter, Meter::Folder);
-    let reading = ready.gauge.read(path.clone(), max_age);
-    let figures = match (only_ephemeral, is_ephemeral) {
-        (true, false) => None,
-        (true, true) => reading.await,
-        (false, _) => tokio::time::timeout(PATIENCE, reading).await.ok()?,
-    };
-    Some(VolumeUsage { name, claim: ready.claim.clone(), figures: figures?, is_ephemeral })
+    ready.gauge.refresh(ready.path()?, max_age);
+    ready.gauge.measured_by(deadline).await;
+    ready.usage(name)
+}
+
+/// Fresh figures, if the volume counts as ephemeral storage.
+pub(super) async fn on_disk_now(name: String, ready: Arc<Ready>) -> Option<VolumeUsage> {
+    ready.gauge.refresh(ready.path().filter(|_| ready.is_ephemeral())?, Duration::ZERO);
+    ready.gauge.measured().await;
+    ready.usage(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_measurement_that_never_ends_leaves_the_last_figures_in_use() {
+        let folder = tempfile::tempdir().unwrap();
+        let ready = Arc::new(Ready::managed(folder.path().to_owned(), Meter::Folder));
+        assert_eq!(on_disk_now("v".into(), ready.clone()).await.unwrap().figures.inodes_used, 1);
+        std::fs::write(folder.path().join("new"), "").unwrap();
+        ready.gauge.latest.send_modify(|reading| reading.measuring_since = Some(Instant::now() - USAGE_WAIT));
+        let never = Instant::now() + Duration::from_secs(86_400);
+        assert_eq!(latest("v".into(), ready, Duration::ZERO, never).await.unwrap().figures.inodes_used, 1);
+    }
 }

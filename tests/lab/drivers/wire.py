@@ -4,7 +4,8 @@ A schema maps a field's number to (name, type). A type is str, int, bool, dict (
 or one of these in a list when the field repeats. The codec is written apart from the node's, so that each checks the other.
 
 In its working folder a driver appends each call to `calls`, as a line of JSON. While `hold.METHOD` exists, that method
-does its work, creates `held.METHOD` and withholds its answer. While `fail.METHOD` exists, it refuses.
+does its work, creates `held.METHOD` and withholds its answer. While `fail.METHOD` exists, it refuses,
+with the gRPC code that the file names or else with UNAVAILABLE.
 """
 
 import json
@@ -89,7 +90,7 @@ class Service:
                 with open("calls", "a") as calls:
                     calls.write(json.dumps({"call": name, **message}) + "\n")
                 if os.path.exists(f"fail.{name}"):
-                    context.abort(grpc.StatusCode.UNAVAILABLE, "told to fail")
+                    context.abort(grpc.StatusCode[Path(f"fail.{name}").read_text().strip() or "UNAVAILABLE"], "told to fail")
                 result = work(message) or {}
                 while os.path.exists(f"hold.{name}"):
                     Path(f"held.{name}").touch()

@@ -28,12 +28,16 @@ pub struct Assignment {
     boot_id: String,
     /// The plugin's ContainerAllocateResponse, in base64.
     answer: String,
+    /// Whether the answer was given to this process.
+    #[serde(skip)]
+    is_fresh: bool,
 }
 
 /// Picks `count` devices: the pod's own spare ones first, then those that the plugin prefers, then any that are free.
 fn choose(count: usize, spare: &[String], preferred: &[String], free: &[String]) -> Option<Vec<String>> {
     let mut seen = BTreeSet::new();
-    let ranked = spare.iter().chain(preferred.iter().filter(|id| free.contains(id))).chain(free);
+    let is_free: BTreeSet<&String> = free.iter().collect();
+    let ranked = spare.iter().chain(preferred.iter().filter(|id| is_free.contains(id))).chain(free);
     let chosen: Vec<String> = ranked.filter(|id| seen.insert(*id)).take(count).cloned().collect();
     (chosen.len() == count).then_some(chosen)
 }
@@ -41,19 +45,23 @@ fn choose(count: usize, spare: &[String], preferred: &[String], free: &[String])
 /// The devices of init containers that have ended by the time `container` starts, and that no other container took.
 fn spare(pod: &Pod, held: &Holdings, container: &str, resource: &str) -> Vec<String> {
     let mut spare = BTreeSet::new();
-    for member in pod.members().iter().take_while(|member| member.name() != container) {
+    for member in
+        pod.members().iter().take_while(|member| member.name() != container).filter(|it| it.role == Role::Init)
+    {
         for id in held.get(member.name()).and_then(|held| held.get(resource)).iter().flat_map(|held| &held.ids) {
-            if member.role == Role::Init {
-                spare.insert(id)
-            } else {
-                spare.remove(id)
-            };
+            spare.insert(id);
+        }
+    }
+    // Later containers count too: they have their devices already when one of this container's is replaced.
+    for member in pod.members().iter().filter(|member| member.role != Role::Init && member.name() != container) {
+        for id in held.get(member.name()).and_then(|held| held.get(resource)).iter().flat_map(|held| &held.ids) {
+            spare.remove(id);
         }
     }
     spare.into_iter().cloned().collect()
 }
 
-/// The container's spare devices, and those of the `healthy` ones that nobody holds.
+/// Of the `healthy` devices: those that the container has or can take from its pod, and those that nobody holds.
 fn candidates(
     pods: &BTreeMap<String, Holdings>,
     pod: &Pod,
@@ -61,10 +69,17 @@ fn candidates(
     resource: &str,
     mut healthy: Vec<String>,
 ) -> (Vec<String>, Vec<String>) {
+    let mut own = Vec::new();
+    if let Some(held) = pods.get(pod.uid()) {
+        own.extend(held.get(container).and_then(|held| held.get(resource)).iter().flat_map(|held| held.ids.clone()));
+        own.extend(spare(pod, held, container, resource));
+    }
+    let mut unseen: BTreeSet<&String> = healthy.iter().collect();
+    own.retain(|id| unseen.remove(id));
     let held = pods.values().flat_map(Holdings::values).filter_map(|held| held.get(resource));
     let held: BTreeSet<&String> = held.flat_map(|held| &held.ids).collect();
     healthy.retain(|id| !held.contains(id));
-    (pods.get(pod.uid()).map(|held| spare(pod, held, container, resource)).unwrap_or_default(), healthy)
+    (own, healthy)
 }
 
 fn none_healthy(resource: &str) -> String {
@@ -171,12 +186,59 @@ impl DevicePlugins {
         } else if matches!(self.provider(resource), Provider::Absent) {
             bail!("the device plugin for {resource} is gone");
         }
-        let assignment =
-            Assignment { ids, boot_id: self.boot_id.clone(), answer: BASE64_STANDARD.encode(answer.encode_to_vec()) };
+        let assignment = Assignment {
+            ids,
+            boot_id: self.boot_id.clone(),
+            answer: BASE64_STANDARD.encode(answer.encode_to_vec()),
+            is_fresh: true,
+        };
         if let Some(held) = self.ledger.entries().pods.get_mut(uid).and_then(|held| held.get_mut(container)) {
             held.insert(resource.to_owned(), assignment.clone());
         }
         self.ledger.save().await.map(|()| assignment)
+    }
+
+    /// Keeps the container's healthy devices, and takes free ones for the others. Without enough, nothing changes.
+    async fn replace_unhealthy(
+        &self,
+        pod: &Pod,
+        container: &str,
+        resource: &str,
+        ids: Vec<String>,
+    ) -> Result<Vec<String>> {
+        let healthy = BTreeSet::from_iter(self.healthy(resource));
+        let Some(unhealthy) = ids.iter().find(|id| !healthy.contains(*id)) else { return Ok(ids) };
+        let replaced = self.reserve(pod, container, resource, ids.len()).await;
+        let replaced = replaced.with_context(|| format!("device {unhealthy} of {resource} is not healthy"))?;
+        tracing::warn!(
+            pod = pod.title(),
+            container,
+            "device {unhealthy} of {resource} is not healthy, and is replaced"
+        );
+        Ok(replaced)
+    }
+
+    /// The pod has no sandbox, so the machine may have lost what the plugins set up for it, even under the same boot ID.
+    /// What an earlier process was told is asked for again.
+    pub async fn expire_old_answers(&self, uid: &str) {
+        let mut has_changed = false;
+        for assignment in self
+            .ledger
+            .entries()
+            .pods
+            .get_mut(uid)
+            .into_iter()
+            .flat_map(Holdings::values_mut)
+            .flat_map(BTreeMap::values_mut)
+        {
+            if !assignment.is_fresh {
+                has_changed |= !std::mem::take(&mut assignment.boot_id).is_empty();
+            }
+        }
+        // A full disk need not hold the pod back: this process knows.
+        if has_changed && let Err(error) = self.ledger.save().await {
+            tracing::warn!("cannot record that the devices of pod {uid} are to be allocated again: {error:#}");
+        }
     }
 
     /// What the container gets with each of its resources. It tells the plugins that the container is about to start.
@@ -190,9 +252,10 @@ impl DevicePlugins {
                 }
             };
             let provider = self.provider(&resource);
-            if assignment.boot_id != self.boot_id {
+            if assignment.boot_id != self.boot_id || assignment.answer().is_err() {
                 ensure!(!matches!(provider, Provider::Absent), "waiting for the device plugin for {resource}");
-                assignment = self.allocate(pod.uid(), &container.name, &resource, assignment.ids).await?;
+                let ids = self.replace_unhealthy(pod, &container.name, &resource, assignment.ids).await?;
+                assignment = self.allocate(pod.uid(), &container.name, &resource, ids).await?;
             }
             answers.push(match provider {
                 Provider::Host => tokio::task::spawn_blocking(move || host::grant(&assignment.ids)).await??,
@@ -253,6 +316,15 @@ mod tests {
     }
 
     #[test]
+    fn a_container_keeps_only_its_healthy_devices() {
+        let pod = crate::spec::pod("containers: [{name: one}, {name: two}]");
+        let holding = |text| [("r".to_owned(), Assignment { ids: ids(text), ..Assignment::default() })].into();
+        let held = [("one", "ab"), ("two", "c")].map(|(name, text)| (name.to_owned(), holding(text))).into();
+        let pods = [(pod.uid().to_owned(), held)].into();
+        assert_eq!(candidates(&pods, &pod, "one", "r", ids("bcd")), (ids("b"), ids("d")));
+    }
+
+    #[test]
     fn only_what_an_init_container_leaves_is_spare() {
         let pod = crate::spec::pod(
             "initContainers: [{name: init}, {name: side, restartPolicy: Always}], containers: [{name: one}, {name: two}]",
@@ -262,7 +334,7 @@ mod tests {
             [("init", "abc"), ("side", "a"), ("one", "b")].map(|(name, text)| (name.to_owned(), holding(text))).into();
         assert_eq!(
             ["init", "side", "one", "two"].map(|name| spare(&pod, &held, name, "r").concat()),
-            ["", "abc", "bc", "c"]
+            ["", "ac", "bc", "c"]
         );
     }
 }

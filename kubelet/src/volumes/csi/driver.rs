@@ -23,6 +23,10 @@ pub async fn call<T>(name: &str, answer: impl Future<Output = Result<T, Status>>
     plugins::call(name, HELPER_TIMEOUT, answer).await
 }
 
+pub fn is_final(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(plugins::RpcError::is_final)
+}
+
 /// A volume that the driver does not know has nothing left to undo. Its mount point shows whether that is true.
 pub async fn undo(name: &str, answer: impl Future<Output = Result<Empty, Status>>) -> Result<()> {
     let unless_unknown = |status: Status| if status.code() == Code::NotFound { Ok(()) } else { Err(status) };

@@ -1,13 +1,15 @@
 //! Volumes of CSI drivers: attach, stage and publish, and the same backwards.
 //!
 //! A note is on disk before the driver hears of a volume, and goes once the driver has let go of it. Every call may be
-//! repeated, so a crash at any point is mended by starting again.
+//! repeated, so a crash at any point is mended by starting again. A call that the driver has refused for good needs no
+//! undoing: the staging folder and the mark `unpublished` tell which calls may have had an effect.
 
 mod driver;
 mod placement;
 mod terms;
 mod upkeep;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use coracle_proto::plugins::csi::{
 };
 use tokio::time::Instant;
 
-use self::driver::{Driver, call, text, undo};
+use self::driver::{Driver, call, is_final, text, undo};
 use self::placement::{Note, sha256};
 pub(super) use self::placement::{Placement, in_use};
 use self::terms::{Strings, Terms};
@@ -32,6 +34,8 @@ use super::{Shared, blocking, layout, mount};
 use crate::objects::path;
 
 const ATTACH_PATIENCE: Duration = Duration::from_secs(30);
+/// A PersistentVolume's name may have 253 letters, and a file's only 255 with `.json.new`.
+const LONGEST_STEM: usize = 246;
 const TERMS_FORMAT: u32 = 1;
 
 /// One CSI volume of one pod, from the moment that its note is written.
@@ -46,9 +50,7 @@ pub(super) struct Published {
 
 pub(super) async fn set_up(site: &Arc<Site>, source: &Source, csi: &Csi, was_ready: bool) -> Result<Ready> {
     let volume = Arc::new(Published::note_down(site, source, csi, was_ready).await?);
-    let target = volume.placement.target();
-    let is_there = was_ready && blocking(move || Ok(mount::is_mount_point(&target)? || target.exists())).await?;
-    if !is_there {
+    if !was_ready {
         let attachment = volume.attachment().await?;
         site.finishing(volume.clone().mount(attachment)).await?;
     }
@@ -59,7 +61,8 @@ pub(super) async fn set_up(site: &Arc<Site>, source: &Source, csi: &Csi, was_rea
 impl Published {
     async fn note_down(site: &Arc<Site>, source: &Source, csi: &Csi, was_ready: bool) -> Result<Self> {
         layout::check_name("CSI driver", &csi.driver)?;
-        let file = site.folder.records().join("csi").join(format!("{}.json", source.name));
+        let stem = if source.name.len() > LONGEST_STEM { sha256(&[&source.name]) } else { source.name.clone() };
+        let file = site.folder.records().join("csi").join(format!("{stem}.json"));
         let saved = blocking({
             let file = file.clone();
             move || Ok(state_file::load::<Terms>(&file, TERMS_FORMAT))
@@ -90,7 +93,7 @@ impl Published {
             node_name: node,
             volume_lifecycle_mode: mode.into(),
         };
-        let placement = Placement { pod: site.folder.clone(), name: source.name.clone(), is_block: source.is_block };
+        let placement = Placement::of(&site.folder, source);
         if !was_ready {
             // Without a driver there is nothing to note, and the pod can be deleted without one.
             Driver::connect(&site.volumes.drivers, &csi.driver).await?;
@@ -147,7 +150,6 @@ impl Published {
         let staging = self.staging(&driver);
         if !staging.is_empty() {
             let folder = self.placement.staging(&self.note);
-            blocking(move || if mount::is_mount_point(&folder)? { Ok(()) } else { layout::create(&folder) }).await?;
             let request = NodeStageVolumeRequest {
                 volume_id: self.note.volume_handle.clone(),
                 publish_context: attachment.clone(),
@@ -156,12 +158,12 @@ impl Published {
                 secrets: terms::secrets(&self.site, &self.csi.node_stage_secret_ref).await?,
                 volume_context: self.csi.volume_attributes.clone(),
             };
-            call("NodeStageVolume", driver.client.node_stage_volume(request)).await?;
+            stage(&driver, folder, request).await?;
         }
         let target = self.placement.target();
         let parent = target.parent().unwrap_or(&target).to_owned();
         blocking(move || layout::create(&parent)).await?;
-        self.publish(&driver, attachment).await?;
+        self.publish_first(&driver, attachment).await?;
         let takes_group = self.terms.takes_group(&self.source, &self.csi) && !driver.can(Ability::VolumeMountGroup);
         if let Some(group) = FsGroup::of(&pod).filter(|_| takes_group) {
             blocking(move || group.apply(&target)).await?;
@@ -171,8 +173,25 @@ impl Published {
         Ok(())
     }
 
-    /// Returns when the first token that the driver was given is due.
-    async fn publish(&self, driver: &Driver, attachment: Strings) -> Result<Option<Instant>> {
+    /// Publishes the volume, and keeps track of whether the driver may have something to undo.
+    async fn publish_first(&self, driver: &Driver, attachment: Strings) -> Result<()> {
+        let (request, _) = self.publish_request(driver, attachment).await?;
+        let placement = self.placement.clone();
+        let was_unpublished = blocking(move || placement.mark_published()).await?;
+        let answer = call("NodePublishVolume", driver.client.node_publish_volume(request)).await;
+        if was_unpublished && answer.as_ref().is_err_and(is_final) {
+            let placement = self.placement.clone();
+            blocking(move || placement.mark_unpublished()).await?;
+        }
+        answer.map(drop)
+    }
+
+    /// Also returns when the first token in it is due.
+    async fn publish_request(
+        &self,
+        driver: &Driver,
+        attachment: Strings,
+    ) -> Result<(NodePublishVolumeRequest, Option<Instant>)> {
         let (volume_context, due) = self.terms.context(&self.site, &self.source, &self.csi).await?;
         let request = NodePublishVolumeRequest {
             volume_id: self.note.volume_handle.clone(),
@@ -184,33 +203,73 @@ impl Published {
             secrets: terms::secrets(&self.site, &self.csi.node_publish_secret_ref).await?,
             volume_context,
         };
-        call("NodePublishVolume", driver.client.node_publish_volume(request)).await.map(|_| due)
+        Ok((request, due))
     }
 }
 
+/// The staging folder exists for as long as the driver may have staged the volume.
+async fn stage(driver: &Driver, folder: PathBuf, request: NodeStageVolumeRequest) -> Result<()> {
+    let is_new = blocking({
+        let folder = folder.clone();
+        move || if is_present(&folder)? { Ok(false) } else { layout::create(&folder).map(|()| true) }
+    });
+    let is_new = is_new.await?;
+    let answer = call("NodeStageVolume", driver.client.node_stage_volume(request)).await;
+    if is_new && answer.as_ref().is_err_and(is_final) {
+        // It stays if the driver has left a mount or files there after all.
+        let _ = tokio::fs::remove_dir(folder).await;
+    }
+    answer.map(drop)
+}
+
+/// It asks nothing of a file system that is mounted there, which may be dead. It blocks.
+fn is_present(path: &Path) -> Result<bool> {
+    Ok(mount::is_mount_point(path)? || path.symlink_metadata().is_ok())
+}
+
+/// A driver that could never set a volume up may refuse to take it down as well. That is no fault if the kernel has
+/// nothing mounted at `path`.
+async fn unless_never_mounted(answer: Result<()>, path: &Path, was_ever_ready: bool) -> Result<()> {
+    let Err(error) = answer else { return Ok(()) };
+    let path = path.to_owned();
+    if was_ever_ready || !is_final(&error) || blocking(move || Ok(mount::is_mount_point(&path)?)).await? {
+        return Err(error);
+    }
+    tracing::warn!("a volume that was never mounted is dropped, though its driver objects: {error:#}");
+    Ok(())
+}
+
 /// Unpublishes a volume, and unstages it if no other pod has it.
-pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement) -> Result<()> {
-    let place = placement.clone();
+pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement, was_ever_ready: bool) -> Result<()> {
     let target = placement.target();
+    let place = placement.clone();
     let Some(note) = blocking(move || place.read()).await? else {
         return blocking(move || forget_unnoted(&placement)).await;
     };
     let _alone = volumes.volume_locks.of(&note.unique_name()).write_owned().await;
-    let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
     let volume_id = note.volume_handle.clone();
-    let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
-    undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await?;
+    let place = placement.clone();
+    if blocking(move || place.may_be_published()).await? {
+        let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
+        let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
+        let answer = undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await;
+        unless_never_mounted(answer, &target, was_ever_ready).await?;
+    }
     let place = placement.clone();
     let noted = note.clone();
-    let is_last = blocking(move || {
+    let (is_last, may_be_staged) = blocking(move || {
         layout::remove_mount_point(&target)?;
-        Ok(!place.is_shared(&noted)?)
+        Ok((!place.is_shared(&noted)?, !noted.is_inline() && is_present(&place.staging(&noted))?))
     })
     .await?;
     let staging = placement.staging(&note);
-    if is_last && driver.can(Ability::StageUnstageVolume) && !note.is_inline() {
-        let request = NodeUnstageVolumeRequest { volume_id, staging_target_path: text(&staging) };
-        undo("NodeUnstageVolume", driver.client.node_unstage_volume(request)).await?;
+    if is_last && may_be_staged {
+        let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
+        if driver.can(Ability::StageUnstageVolume) {
+            let request = NodeUnstageVolumeRequest { volume_id, staging_target_path: text(&staging) };
+            let answer = undo("NodeUnstageVolume", driver.client.node_unstage_volume(request)).await;
+            unless_never_mounted(answer, &staging, was_ever_ready).await?;
+        }
     }
     blocking(move || {
         if is_last {

@@ -1,5 +1,8 @@
 //! The paths of a CSI volume, and the note beside it from which it is taken down. Both are upstream's.
 
+use crate::volumes::mount;
+use crate::volumes::source::Source;
+use coracle_base::tree;
 use std::collections::BTreeSet;
 use std::fs;
 use std::io;
@@ -12,6 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::volumes::layout::{self, CSI, PodFolder};
 
 const NOTE: &str = "vol_data.json";
+/// An empty file beside the note, while the driver is known to have published nothing for this pod.
+const UNPUBLISHED: &str = "unpublished";
 
 /// Backup tools and drivers read this file too, so it has upstream's keys and no envelope.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,6 +59,10 @@ pub struct Placement {
 }
 
 impl Placement {
+    pub fn of(pod: &PodFolder, source: &Source) -> Self {
+        Self { pod: pod.clone(), name: source.name.clone(), is_block: source.is_block }
+    }
+
     /// The CSI volumes that a pod has on disk.
     pub fn all_of(pod: &PodFolder) -> Result<Vec<Self>> {
         let mut all = Vec::new();
@@ -92,13 +101,18 @@ impl Placement {
     /// `None` if there is no note or it is damaged.
     pub fn read(&self) -> Result<Option<Note>> {
         let file = self.folder().join(NOTE);
-        match fs::read(&file).map(|bytes| serde_json::from_slice(&bytes)) {
+        let parse = |bytes: Vec<u8>| {
+            let note: Note = serde_json::from_slice(&bytes)?;
+            layout::check_name("CSI driver", &note.driver_name).map(|()| note)
+        };
+        match fs::read(&file).map(parse) {
             Ok(Ok(note)) => Ok(Some(note)),
             Ok(Err(error)) => {
                 tracing::warn!("{} is damaged ({error}), and is set aside", file.display());
                 Ok(fs::rename(&file, file.with_added_extension("damaged")).map(|()| None)?)
             }
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::IsADirectory => tree::remove_tree(&file).map(|()| None),
             Err(error) => Err(error).with_context(|| format!("read {}", file.display())),
         }
     }
@@ -110,13 +124,37 @@ impl Placement {
         Ok(all_notes(&self.pod.root)?.iter().any(|(folder, other)| *folder != own && other.unique_name() == unique))
     }
 
+    pub fn mark_unpublished(&self) -> Result<()> {
+        let file = self.folder().join(UNPUBLISHED);
+        fs::write(&file, "").with_context(|| format!("write {}", file.display()))
+    }
+
+    /// Comes before the driver is asked to publish. Returns whether the volume was marked as unpublished.
+    pub fn mark_published(&self) -> Result<bool> {
+        let file = self.folder().join(UNPUBLISHED);
+        match fs::remove_file(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            removed => removed
+                .and_then(|()| fs::File::open(self.folder())?.sync_all())
+                .map(|()| true)
+                .with_context(|| format!("remove {}", file.display())),
+        }
+    }
+
+    pub fn may_be_published(&self) -> Result<bool> {
+        Ok(!self.folder().join(UNPUBLISHED).exists() || mount::is_mount_point(&self.target())?)
+    }
+
     /// Returns once the note would outlast a power cut.
     pub fn write(&self, note: &Note) -> Result<()> {
         if self.read()?.as_ref() == Some(note) {
             return Ok(());
         }
         let folder = self.folder();
-        layout::create(&folder)?;
+        if !folder.exists() {
+            layout::create(&folder)?;
+            self.mark_unpublished()?;
+        }
         state_file::replace(&folder.join(NOTE), &serde_json::to_vec(note)?, 0o600)
             .with_context(|| format!("write {NOTE} in {}", folder.display()))
     }
@@ -125,8 +163,8 @@ impl Placement {
 /// The notes of every pod's CSI volumes, each with its folder.
 fn all_notes(root: &Path) -> Result<Vec<(PathBuf, Note)>> {
     let mut notes = Vec::new();
-    for uid in layout::names_in(&root.join("pods"))? {
-        for placement in Placement::all_of(&PodFolder::new(root, &uid)?)? {
+    for pod in PodFolder::all(root)? {
+        for placement in Placement::all_of(&pod)? {
             notes.extend(placement.read()?.map(|note| (placement.folder(), note)));
         }
     }

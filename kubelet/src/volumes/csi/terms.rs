@@ -47,7 +47,7 @@ impl Terms {
         }
         let found = server.get(&path("apis/storage.k8s.io/v1", &["csidrivers", driver])).await;
         let found = found.with_context(|| format!("get CSIDriver {driver}"))?;
-        Ok(found.map(|mut found| serde_json::from_value(found["spec"].take())).transpose()?.unwrap_or_default())
+        Ok(found.map(|found| serde_json::from_value(found["spec"].clone())).transpose()?.unwrap_or_default())
     }
 
     pub fn attaches(&self) -> bool {

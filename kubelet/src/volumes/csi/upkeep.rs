@@ -62,7 +62,11 @@ impl Published {
             driver => driver?,
         };
         self.expand_or_warn(&driver).await;
-        if self.terms.requires_republish { self.publish(&driver, self.attachment().await?).await } else { Ok(None) }
+        if !self.terms.requires_republish {
+            return Ok(None);
+        }
+        let (request, due) = self.publish_request(&driver, self.attachment().await?).await?;
+        call("NodePublishVolume", driver.client.node_publish_volume(request)).await.map(|_| due)
     }
 
     pub(super) async fn expand_or_warn(&self, driver: &Driver) {

@@ -72,22 +72,37 @@ eventually 30 test -s disk/runs
 echo "first run: $(<disk/runs)"
 eventually 30 grep -rq expirationTimestamp /var/lib/coracle/offline-objects
 
+# come_back RUNS: starts the node and its plugins, and waits for the pod's next run.
+come_back() {
+  : >calls
+  lab node launch
+  eventually 30 curl -sf localhost:10248/healthz
+  # The plugins come back well after the node, as they do when they run in pods.
+  sleep 3
+  driver device_plugin
+  driver dra
+  has_run() { (($(wc -l <disk/runs) == $1)); }
+  eventually 90 has_run "$1"
+}
+asked() { echo "asked again: $(jq -r '.call | select(IN("Allocate", "NodePrepareResources"))' calls | sort -u | xargs)"; }
 lab apiserver kill
 kill_driver device_plugin
 kill_driver dra
 power_cut
 ln -sf /dev/full by-id/usb-meter
-: >calls
-lab node launch
-eventually 30 curl -sf localhost:10248/healthz
-# The plugins come back well after the node, as they do when they run in pods.
-sleep 3
-driver device_plugin
-driver dra
-has_run_again() { (($(wc -l <disk/runs) == 2)); }
-eventually 90 has_run_again
+come_back 2
 echo "after a reboot with no API server: $(tail -1 disk/runs)"
-echo "asked again: $(jq -r '.call | select(IN("Allocate", "NodePrepareResources"))' calls | sort -u | xargs)"
+asked
+
+kill_driver device_plugin
+kill_driver dra
+boot=$(</run/lab/boot-id)
+power_cut
+echo "$boot" >/run/lab/boot-id
+printf '%s\n' "a Healthy" "b Unhealthy" >health
+come_back 3
+echo "after a soft reboot, with its widget unhealthy: $(tail -1 disk/runs)"
+asked
 
 lab apiserver start
 rm by-id/usb-meter
