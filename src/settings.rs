@@ -20,8 +20,8 @@ const LAST_GOOD_VERSION: u32 = 1;
 pub struct Settings {
     /// Keep the API server's pods on disk, and start them after a boot without it.
     pub offline_start: bool,
-    /// Let eviction take the pods of manifests too, unless their priority is critical.
-    pub evict_static_pods: bool,
+    /// Whether eviction ranks the pods of manifests like any others. Unset: with no cluster, one that is at fault goes.
+    pub evict_static_pods: Option<bool>,
     /// Outside OCI runtimes, by RuntimeClass handler.
     pub runtime_handlers: BTreeMap<String, RuntimeHandler>,
     pub network: NetworkSettings,

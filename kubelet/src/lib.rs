@@ -21,6 +21,7 @@ pub mod pod_table;
 pub mod pressure;
 mod probes;
 pub mod resources;
+mod saved_state;
 mod series;
 pub mod server;
 pub mod shutdown;

@@ -10,6 +10,7 @@ use coracle_base::yaml;
 use coracle_cluster::events::{Event, Kind};
 use coracle_kubelet::config::{Config, Flags};
 use coracle_kubelet::pod::{self, folders};
+use coracle_kubelet::pod_table::Restart;
 use coracle_kubelet::pod_table::{Entry, Outcome, Termination};
 use coracle_kubelet::sources::Source;
 use coracle_kubelet::sources::manifest::{self, Contents, Reader, Reading};
@@ -175,8 +176,13 @@ impl Foreground<'_> {
     fn stop(&self, uid: &str, grace: Option<Duration>) {
         let pods = self.kubelet.pods.clone();
         let uid = uid.to_owned();
-        let ending =
-            Termination { reason: "Stopped".into(), message: "coracle run is ending".into(), grace, disruption: false };
+        let ending = Termination {
+            reason: "Stopped".into(),
+            message: "coracle run is ending".into(),
+            grace,
+            disruption: false,
+            restart: Restart::No,
+        };
         tokio::spawn(async move { pods.end(&uid, ending).await });
     }
 

@@ -66,7 +66,9 @@ pub async fn start(
     let node = Node::start(live.clone(), client.clone(), cri.clone(), events.clone()).await;
     let capacity = node.facts().borrow().capacity.clone();
     let cgroups = Cgroups::open(&config, driver(cri, &config).await, &capacity).await?;
-    let cpus = Arc::new(Cpus::open(&config, Path::new(STATE).join("cpus.json"))?);
+    let for_cpus = config.clone();
+    let open_cpus = move || Cpus::open(&for_cpus, Path::new(STATE).join("cpus.json"));
+    let cpus = Arc::new(tokio::task::spawn_blocking(open_cpus).await??);
     let (pods, terminations) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let offline = match &client {
@@ -82,7 +84,6 @@ pub async fn start(
             cgroups: cgroups.clone(),
             cpus: cpus.clone(),
             volumes: storage.volumes.clone(),
-            devices: storage.devices.clone(),
         },
         sandbox_creator: SandboxCreator {
             config: config.clone(),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use coracle_kubelet::config::{self, Config, Flags};
 use coracle_kubelet::metrics::Metrics;
 use coracle_kubelet::pod_table::{Outcome, Pods};
-use coracle_kubelet::pressure::{Guard, Sensors};
+use coracle_kubelet::pressure::{Guard, Sensors, StaticPods};
 use coracle_kubelet::sources::files::{self, Folder};
 use coracle_kubelet::sources::manifest::{Contents, Reader};
 use coracle_kubelet::sources::{Source, url};
@@ -75,7 +75,8 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     let kubepods = cgroups.kubepods().clone();
     let sensors = Sensors { tree, kubepods, root_dir: config.root_dir.clone(), image_dir: <_>::default() };
     let volumes = storage.volumes.clone();
-    Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, settings.evict_static_pods)
+    let static_pods = StaticPods::of(settings.evict_static_pods, config.kubeconfig.is_none());
+    Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, static_pods)
         .start(node.clone());
     let certificate = cluster::serving_certificate(&config, client.clone(), &node)?;
     let metrics = Metrics::new(live.clone(), cri.clone(), node.clone(), pods.clone(), cgroups, storage.volumes.clone());

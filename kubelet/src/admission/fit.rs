@@ -93,11 +93,15 @@ impl fmt::Display for Shortage {
     }
 }
 
+pub fn is_extended(resource: &str) -> bool {
+    resource.contains('/')
+}
+
 /// What there is too little of, in upstream's order.
 pub fn shortages(claim: &Claim, others: &[&Claim], node: &Facts) -> Vec<Shortage> {
     let short = |(name, &requested): (&String, &Amount)| {
         // An extended resource that the node does not list belongs to the cluster.
-        let capacity = node.allocatable.get(name).copied().or((!name.contains('/')).then_some(Amount::ZERO))?;
+        let capacity = node.allocatable.get(name).copied().or((!is_extended(name)).then_some(Amount::ZERO))?;
         let used = others.iter().map(|other| other.request(name)).sum();
         (requested > Amount::ZERO && requested + used > capacity).then(|| Shortage {
             name: name.clone(),

@@ -3,6 +3,7 @@
 mod fit;
 mod placement;
 mod preemption;
+mod refusal;
 mod safety;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -12,28 +13,12 @@ use crate::node::Facts;
 use crate::resources::{self, Qos};
 pub use fit::{Claim, PendingResize, resize};
 pub use placement::matches as term_matches;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Refusal {
-    pub reason: String,
-    pub message: String,
-}
-
-impl Refusal {
-    pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into() }
-    }
-
-    /// Whether the refusal may rest on a view of the Node that is a moment old.
-    pub fn may_be_stale(&self) -> bool {
-        ["NodeAffinity", "TaintToleration"].contains(&self.reason.as_str()) || self.reason.contains('/')
-    }
-}
+pub use refusal::{Refusal, RefusalReason};
 
 /// Admits the pod beside `others`. Returns the UIDs of those that must make room for it.
 pub fn admit(pod: &Pod, others: &[&Claim], node: &Facts, config: &Config) -> Result<Vec<String>, Refusal> {
     if node.shutting_down {
-        return Err(Refusal::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
+        return Err(Refusal::new(RefusalReason::NodeShutdown, "Pod was rejected as the node is shutting down."));
     }
     bears_pressure(pod, node)?;
     safety::check(pod, node, config)?;
@@ -41,13 +26,13 @@ pub fn admit(pod: &Pod, others: &[&Claim], node: &Facts, config: &Config) -> Res
     let claim = Claim::of(pod);
     if others.iter().any(|other| other.shares_a_port(&claim)) {
         let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
-        return Err(Refusal::new("NodePorts", message));
+        return Err(Refusal::new(RefusalReason::NodePorts, message));
     }
     let shortages = fit::shortages(&claim, others, node);
     match shortages.first() {
         None => Ok(Vec::new()),
         Some(first) => (claim.critical.then(|| preemption::victims(&claim, others, &shortages)).flatten())
-            .ok_or_else(|| Refusal::new(format!("OutOf{}", first.name), first.to_string())),
+            .ok_or_else(|| Refusal::new(RefusalReason::OutOf(first.name.clone()), first.to_string())),
     }
 }
 
@@ -59,7 +44,7 @@ fn bears_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
     if present.is_empty() || resources::is_critical(pod) || (present == ["MemoryPressure"] && bears_memory()) {
         return Ok(());
     }
-    Err(Refusal::new("Evicted", format!("The node had condition: [{}]. ", present.join(" "))))
+    Err(Refusal::new(RefusalReason::Evicted, format!("The node had condition: [{}]. ", present.join(" "))))
 }
 
 #[cfg(test)]
@@ -81,7 +66,7 @@ mod tests {
         let mut config = Config::default();
         config.allowed_unsafe_sysctls = vec!["net.core.*".into()];
         admit(&pod(spec), &others.iter().collect::<Vec<_>>(), node, &config)
-            .map_or_else(|no| no.reason, |uids| uids.join(" "))
+            .map_or_else(|no| no.reason.to_string(), |uids| uids.join(" "))
     }
 
     fn running(uid: &str, spec: &str) -> Claim {

@@ -2,18 +2,21 @@
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Pod, Taint};
 
-use super::Refusal;
+use super::{Refusal, RefusalReason};
 use crate::node::Facts;
 use crate::spec::{PodExt, lookup};
 
 pub fn check(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
     let spec = pod.spec();
     if spec.os.as_ref().is_some_and(|os| os.name != "linux") {
-        return Err(Refusal::new("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS"));
+        return Err(Refusal::new(
+            RefusalReason::PodOSNotSupported,
+            "Failed to admit pod as the OS field doesn't match node OS",
+        ));
     }
     if lookup(&pod.metadata.labels, "kubernetes.io/os").is_some_and(|os| os != "linux") {
         let message = "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label";
-        return Err(Refusal::new("PodOSSelectorNodeLabelDoesNotMatch", message));
+        return Err(Refusal::new(RefusalReason::PodOSSelectorNodeLabelDoesNotMatch, message));
     }
     let selected = spec.node_selector.iter().flatten().all(|(key, value)| node.labels.get(key) == Some(value));
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
@@ -22,11 +25,11 @@ pub fn check(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
         || required.is_some_and(|required| !required.node_selector_terms.iter().any(|term| matches(term, node)))
     {
         let message = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
-        return Err(Refusal::new("NodeAffinity", message));
+        return Err(Refusal::new(RefusalReason::NodeAffinity, message));
     }
     if !pod.is_static() && node.taints.iter().any(|taint| taint.effect == "NoExecute" && !tolerates(pod, taint)) {
         let message = "Predicate TaintToleration failed: node(s) had taints that the pod didn't tolerate";
-        return Err(Refusal::new("TaintToleration", message));
+        return Err(Refusal::new(RefusalReason::TaintToleration, message));
     }
     Ok(())
 }

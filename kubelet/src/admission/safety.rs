@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Refusal;
+use super::{Refusal, RefusalReason};
 use crate::config::Config;
 use crate::node::Facts;
 use crate::spec::{PodExt, app_armor, sysctl_name};
@@ -25,17 +25,23 @@ const SAFE_SYSCTLS: [&str; 12] = [
 pub fn check(pod: &Pod, node: &Facts, config: &Config) -> Result<(), Refusal> {
     for sysctl in pod.security().sysctls.iter().flatten() {
         if let Some(why) = sysctl_fault(pod, &sysctl_name(&sysctl.name), config) {
-            return Err(Refusal::new("SysctlForbidden", format!("forbidden sysctl: {:?} {why}", sysctl.name)));
+            return Err(Refusal::new(
+                RefusalReason::SysctlForbidden,
+                format!("forbidden sysctl: {:?} {why}", sysctl.name),
+            ));
         }
     }
     let confined = |container| app_armor(pod, container).is_some_and(|profile| profile.type_ != "Unconfined");
     let enabled = || std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|flag| flag.starts_with(b"Y"));
     if pod.containers().any(confined) && !enabled() {
-        return Err(Refusal::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
+        return Err(Refusal::new(
+            RefusalReason::AppArmor,
+            "Cannot enforce AppArmor: AppArmor is not enabled on the host",
+        ));
     }
     if pod.security().supplemental_groups_policy.as_deref() == Some("Strict") && !node.supplemental_groups_policy {
         let message = "SupplementalGroupsPolicy=Strict is not supported in this node";
-        return Err(Refusal::new("SupplementalGroupsPolicyNotSupported", message));
+        return Err(Refusal::new(RefusalReason::SupplementalGroupsPolicyNotSupported, message));
     }
     Ok(())
 }

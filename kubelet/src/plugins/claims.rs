@@ -1,6 +1,6 @@
 //! Dynamic resource allocation: has drivers prepare a pod's ResourceClaims, and undo that after the last pod.
 //!
-//! A claim is in the ledger before its drivers hear of it, and until they have all let go of it.
+//! A claim is in the state file before its drivers hear of it, and until they have all let go of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -14,11 +14,11 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::ledger::Ledger;
 use super::registry::{DRA_V1, Drivers, Protocol};
 use super::socket::call;
 use crate::locks::Locks;
 use crate::objects::{Server, path};
+use crate::saved_state::SavedState;
 use crate::spec::PodExt;
 
 const FORMAT: u32 = 1;
@@ -55,7 +55,7 @@ pub(super) struct Claims {
     drivers: Drivers,
     boot_id: String,
     /// By the claim's UID.
-    ledger: Ledger<BTreeMap<String, Claim>>,
+    state: SavedState<BTreeMap<String, Claim>>,
     locks: Locks,
 }
 
@@ -78,24 +78,24 @@ impl Claim {
 impl Claims {
     /// It blocks.
     pub fn load(file: PathBuf, server: Server, drivers: Drivers, boot_id: String) -> Arc<Self> {
-        Arc::new(Self { server, drivers, boot_id, ledger: Ledger::load(file, FORMAT), locks: Locks::default() })
+        Arc::new(Self { server, drivers, boot_id, state: SavedState::load(file, FORMAT), locks: Locks::default() })
     }
 
     /// With `is_new_sandbox`, what an earlier process had prepared is prepared again: the machine may have lost it,
     /// even under the same boot ID.
     pub async fn prepare(self: &Arc<Self>, pod: &Pod, is_new_sandbox: bool) -> Result<()> {
         for wanted in pod.spec().resource_claims.iter().flatten() {
-            let known = self.ledger.entries().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
+            let known = self.state.lock().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
             let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
             let Some((uid, claim)) = found else { continue };
             let alone = self.locks.of(&uid).write_owned().await;
-            let mut book = self.ledger.entries().clone();
-            let entry = book.entry(uid.clone()).or_insert(claim);
+            let mut state = self.state.lock().clone();
+            let entry = state.entry(uid.clone()).or_insert(claim);
             if is_new_sandbox && !entry.is_fresh {
                 entry.boot_id.clear();
             }
             entry.pods.entry(pod.uid().to_owned()).or_default().insert(wanted.name.clone());
-            self.ledger.entries().insert(uid.clone(), entry.clone());
+            self.state.lock().insert(uid.clone(), entry.clone());
             let claims = self.clone();
             let entry = entry.clone();
             // The driver's answer is awaited and recorded even if the pod is deleted meanwhile.
@@ -149,7 +149,7 @@ impl Claims {
     }
 
     async fn prepare_claim(&self, uid: &str, mut claim: Claim) -> Result<()> {
-        self.ledger.save().await?;
+        self.state.save().await?;
         if claim.boot_id == self.boot_id {
             return Ok(());
         }
@@ -176,15 +176,15 @@ impl Claims {
         }
         claim.boot_id = self.boot_id.clone();
         claim.is_fresh = true;
-        self.ledger.entries().insert(uid.to_owned(), claim);
-        self.ledger.save().await
+        self.state.lock().insert(uid.to_owned(), claim);
+        self.state.save().await
     }
 
     /// The claims that a container names, each with only the devices that are meant for it.
     pub fn held_by(&self, pod_uid: &str, container: &Container) -> Vec<Claim> {
-        let book = self.ledger.entries();
+        let state = self.state.lock();
         let narrowed = container.resources.iter().flat_map(|it| it.claims.iter().flatten()).filter_map(|wanted| {
-            let mut claim = book.values().find(|claim| claim.is(pod_uid, &wanted.name))?.clone();
+            let mut claim = state.values().find(|claim| claim.is(pod_uid, &wanted.name))?.clone();
             if let Some(request) = wanted.request.as_deref().filter(|request| !request.is_empty()) {
                 // A subrequest is written `request/subrequest`.
                 let serves = |name: &String| name.split('/').next() == Some(request);
@@ -197,13 +197,13 @@ impl Claims {
     }
 
     pub fn holders(&self) -> Vec<String> {
-        self.ledger.entries().values().flat_map(|claim| claim.pods.keys().cloned()).collect()
+        self.state.lock().values().flat_map(|claim| claim.pods.keys().cloned()).collect()
     }
 
     pub async fn release(self: &Arc<Self>, pod_uid: &str) -> Result<()> {
         let held: Vec<String> = self
-            .ledger
-            .entries()
+            .state
+            .lock()
             .iter()
             .filter(|(_, it)| it.pods.contains_key(pod_uid))
             .map(|(uid, _)| uid.clone())
@@ -218,16 +218,16 @@ impl Claims {
 
     async fn release_claim(&self, uid: &str, pod_uid: &str) -> Result<()> {
         let _alone = self.locks.of(uid).write_owned().await;
-        let Some(mut claim) = self.ledger.entries().get(uid).cloned() else { return Ok(()) };
+        let Some(mut claim) = self.state.lock().get(uid).cloned() else { return Ok(()) };
         if claim.pods.keys().any(|other| other != pod_uid) {
             claim.pods.remove(pod_uid);
-            self.ledger.entries().insert(uid.to_owned(), claim);
-            return self.ledger.save().await;
+            self.state.lock().insert(uid.to_owned(), claim);
+            return self.state.save().await;
         }
         // From here on a new pod must have it prepared again, even after a crash.
         claim.boot_id.clear();
-        self.ledger.entries().insert(uid.to_owned(), claim.clone());
-        self.ledger.save().await?;
+        self.state.lock().insert(uid.to_owned(), claim.clone());
+        self.state.save().await?;
         for driver in claim.drivers.keys() {
             let request = claim.request(uid);
             let answer = match self.connect(driver).await? {
@@ -240,7 +240,7 @@ impl Claims {
                 answer?.claims.remove(uid).with_context(|| format!("{driver} left the claim out of its answer"))?;
             ensure!(answer.error.is_empty(), "NodeUnprepareResources of {driver} failed: {}", answer.error);
         }
-        self.ledger.entries().remove(uid);
-        self.ledger.save().await
+        self.state.lock().remove(uid);
+        self.state.save().await
     }
 }

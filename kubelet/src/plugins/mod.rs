@@ -7,7 +7,6 @@
 mod announce;
 mod claims;
 mod devices;
-mod ledger;
 mod pod_resources;
 mod registry;
 mod socket;
@@ -20,10 +19,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coracle_proto::cri;
 use coracle_proto::plugins::device::ContainerAllocateResponse;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use tokio::sync::watch;
 
 use self::claims::Claims;
 use self::devices::DevicePlugins;
+pub(crate) use self::devices::TooFewDevices;
 pub use self::devices::host::HostDevices;
 pub use self::pod_resources::ExclusiveCpus;
 use self::registry::Registrar;
@@ -89,10 +90,6 @@ pub struct Devices {
     drivers: Drivers,
 }
 
-fn refusal(cause: &str) -> String {
-    format!("Allocate failed due to {cause}, which is unexpected")
-}
-
 impl Devices {
     /// Reads the assignments in `state`, and offers the host devices. It blocks, and needs a tokio runtime.
     pub fn open(state: &Path, host: BTreeMap<String, HostDevices>, node: Node, server: Server) -> Result<Self> {
@@ -125,16 +122,34 @@ impl Devices {
         tokio::spawn(announce::csi(self.drivers(), server, node));
     }
 
-    /// Assigns the pod's devices. The error is the message of an `UnexpectedAdmissionError`.
-    pub async fn admit(&self, pod: &Pod) -> Result<(), String> {
-        let Err(error) = Box::pin(self.plugins.admit(pod)).await else { return Ok(()) };
-        self.plugins.release(pod.uid()).await;
-        Err(refusal(&format!("{error:#}")))
+    /// Whether the container asks for a device of a plugin or of the host.
+    pub(crate) fn are_wanted_by(&self, container: &Container) -> bool {
+        !self.plugins.wanted_by(container).is_empty()
     }
 
-    /// What [`Devices::admit`] would say to a pod that does not fit for lack of `resource`, if that is a device.
-    pub fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
-        self.plugins.shortage(pod, resource).as_deref().map(refusal)
+    /// Assigns the container's devices. The error may be a [`TooFewDevices`].
+    pub(crate) async fn assign(&self, pod: &Pod, container: &Container) -> Result<()> {
+        Box::pin(self.plugins.assign(pod, container)).await
+    }
+
+    /// Takes back what [`Devices::assign`] gave to a pod.
+    pub(crate) fn unassign(&self, uid: &str) {
+        self.plugins.release(uid);
+    }
+
+    /// The UIDs of the pods that have devices assigned.
+    pub(crate) fn holders(&self) -> Vec<String> {
+        self.plugins.holders()
+    }
+
+    /// Changes when a pod gives up its devices.
+    pub(crate) fn freed(&self) -> watch::Receiver<()> {
+        self.plugins.freed.subscribe()
+    }
+
+    /// What [`Devices::assign`] would say to a pod that does not fit for lack of `resource`, if that is a device.
+    pub(crate) fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
+        self.plugins.shortage(pod, resource)
     }
 
     /// Has the pod's ResourceClaims prepared, before its sandbox. An error means `FailedPrepareDynamicResources`.
@@ -148,7 +163,7 @@ impl Devices {
         let mut grants = Grants::default();
         let Some(container) = pod.containers().find(|candidate| candidate.name == container) else { return Ok(grants) };
         Box::pin(self.plugins.for_start(pod, container)).await?.into_iter().for_each(|answer| grants.add(answer));
-        // It costs nothing if the claims are prepared, and mends a ledger that was lost under a running sandbox.
+        // It costs nothing if the claims are prepared, and mends a state file that was lost under a running sandbox.
         Box::pin(self.claims.prepare(pod, false)).await?;
         let claimed =
             self.claims.held_by(pod.uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
@@ -158,7 +173,7 @@ impl Devices {
 
     /// Frees what a pod held, once its containers have stopped. It fails while a DRA driver cannot let go.
     pub async fn release(&self, uid: &str) -> Result<()> {
-        self.plugins.release(uid).await;
+        self.plugins.release(uid);
         self.claims.release(uid).await
     }
 
@@ -166,6 +181,7 @@ impl Devices {
     pub fn retain(&self, uids: &BTreeSet<String>) {
         let holders: BTreeSet<String> = self.plugins.holders().into_iter().chain(self.claims.holders()).collect();
         for uid in holders.into_iter().filter(|uid| !uids.contains(uid)) {
+            self.plugins.release(&uid);
             let devices = self.clone();
             tokio::spawn(async move {
                 let mut pause = Duration::from_secs(1);

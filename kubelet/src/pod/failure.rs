@@ -7,8 +7,6 @@ pub enum Reason {
     Cancelled,
     /// The runtime has stopped a container, and still lists it as running.
     StillRunning,
-    /// The pod cannot have its devices.
-    UnexpectedAdmissionError,
     FailedCleanUp,
     InvalidImageName,
     ImageInspectError,

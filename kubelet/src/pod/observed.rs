@@ -20,7 +20,7 @@ pub struct Observed {
     pub ips: Vec<String>,
     /// When the pod came to the node, as its ready sandbox tells.
     pub began: Option<Instant>,
-    /// Its cgroup and devices are in place.
+    /// Its folder and cgroup are in place.
     pub prepared: bool,
     /// Its volumes are in place.
     pub mounted: bool,

@@ -33,6 +33,8 @@ pub struct History {
     pub blocked_by: Option<String>,
     /// Where the time of its first start went.
     pub timings: Vec<(String, Duration)>,
+    /// It has stopped, and its volumes, devices and cgroup have been given back.
+    pub released: bool,
 }
 
 /// Why the node ends a pod of its own accord. The pod's phase becomes `Failed`.
@@ -45,6 +47,16 @@ pub struct Termination {
     pub grace: Option<Duration>,
     /// Whether the pod gets the condition `DisruptionTarget`.
     pub disruption: bool,
+    pub restart: Restart,
+}
+
+/// Whether a static pod that the node has ended starts afresh, as no controller will see to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restart {
+    No,
+    AfterBackoff,
+    /// After the back-off, and once the node reports no pressure.
+    AfterPressure,
 }
 
 #[derive(Default)]
@@ -108,6 +120,12 @@ impl Pods {
     pub(crate) async fn stopped(&self, uid: &str) {
         let stopped = |table: &Table| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
         let _ = self.table.subscribe().wait_for(stopped).await;
+    }
+
+    /// Returns once the pod has stopped, and its volumes are unmounted.
+    pub(crate) async fn released(&self, uid: &str) {
+        let released = |table: &Table| table.entries.get(uid).is_none_or(|entry| entry.history.released);
+        let _ = self.table.subscribe().wait_for(released).await;
     }
 
     pub(crate) fn edit(&self, edit: impl FnOnce(&mut Table)) {

@@ -1,7 +1,7 @@
 //! Answers one shortage: frees what no pod needs, and if that is not enough, evicts one pod.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use coracle_cluster::events::Kind;
@@ -10,10 +10,11 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::Guard;
 use super::footprint::{DiskUse, of_pod};
-use super::judge::Rule;
-use super::ranking::{self, Candidate};
-use super::signals::{Resource, Signal};
+use super::judge::{Rule, SLOW_TICK};
+use super::ranking::{self, Candidate, StaticPods};
+use super::signals::{Reading, Readings, Resource, Signal};
 use crate::pod::folders;
+use crate::pod_table::Restart;
 use crate::pod_table::Termination;
 use crate::resources::Qos;
 use crate::series::EVICTIONS;
@@ -25,11 +26,72 @@ pub const PROMPT: Duration = Duration::from_secs(1);
 /// How long a pod may take, beyond its grace period, to give back what it held.
 const CLEAN_UP: Duration = Duration::from_secs(30);
 
+/// The wait after a try that freed no memory or PIDs, which are quick to measure and quick to run out.
+const QUICK_RETRY: Duration = Duration::from_secs(1);
+/// How long pods' files are not measured again for a shortage that they cannot end, while the disk stays as it is.
+const REMEASURE_AFTER: Duration = Duration::from_secs(300);
+
+/// The shortages that go on and that stopping pods would not end.
+#[derive(Default)]
+pub struct Unrelieved(Mutex<BTreeMap<Signal, FutileTry>>);
+
+struct FutileTry {
+    at: Instant,
+    available: i64,
+    /// Whether the try before it found as much available. The runtime's figures lag, so one try is not enough.
+    is_settled: bool,
+}
+
+impl Unrelieved {
+    fn tries(&self) -> MutexGuard<'_, BTreeMap<Signal, FutileTry>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn retain(&self, due: &[Rule]) {
+        self.tries().retain(|signal, _| due.iter().any(|rule| rule.signal == *signal));
+    }
+
+    /// Returns whether this is the shortage's first futile try.
+    fn insert(&self, rule: Rule, reading: &Reading) -> bool {
+        let mut tries = self.tries();
+        let is_settled = tries.get(&rule.signal).is_some_and(|last| last.is_like(rule, reading));
+        tries.insert(rule.signal, FutileTry { at: Instant::now(), available: reading.available, is_settled }).is_none()
+    }
+
+    fn is_unchanged(&self, rule: Rule, readings: &Readings) -> bool {
+        self.tries().get(&rule.signal).zip(readings.get(&rule.signal)).is_some_and(|(last, reading)| {
+            last.is_settled && last.at.elapsed() < REMEASURE_AFTER && last.is_like(rule, reading)
+        })
+    }
+}
+
+impl FutileTry {
+    fn is_like(&self, rule: Rule, reading: &Reading) -> bool {
+        (self.available - reading.available).abs()
+            < ranking::least_at_fault(rule.signal.resource(), rule.level(reading))
+    }
+}
+
 impl Guard {
+    /// Answers the first of these shortages that can be answered, or else waits before the next try.
+    pub(super) async fn relieve_any(self: &Arc<Self>, rules: Vec<Rule>) {
+        for rule in &rules {
+            if self.relieve(*rule).await {
+                return;
+            }
+        }
+        let is_on_disk = rules.iter().any(|rule| rule.signal.resource().is_on_disk());
+        let is_quick = self.static_pods == StaticPods::EvictedIfAtFault && !is_on_disk;
+        tokio::time::sleep(if is_quick { QUICK_RETRY } else { SLOW_TICK }).await;
+    }
+
     /// Returns whether it has freed anything.
-    pub(super) async fn relieve(self: &Arc<Self>, rule: Rule) -> bool {
+    async fn relieve(self: &Arc<Self>, rule: Rule) -> bool {
         let resource = rule.signal.resource();
-        self.events.node(Kind::Warning, "EvictionThresholdMet", format!("Attempting to reclaim {}", resource.name()));
+        if !self.unrelieved.tries().contains_key(&rule.signal) {
+            let message = format!("Attempting to reclaim {}", resource.name());
+            self.events.node(Kind::Warning, "EvictionThresholdMet", message);
+        }
         let has_separate_images = resource.is_on_disk() && self.sensing(|sensors| sensors.has_separate_images()).await;
         if resource.is_on_disk() {
             for entry in self.pods.list().iter().filter(|entry| entry.status.is_terminal()) {
@@ -37,6 +99,10 @@ impl Guard {
             }
             if rule.signal.is_of_images() || !has_separate_images {
                 self.remove_images_while(|readings| rule.is_unresolved(readings)).await;
+            }
+            let readings = self.read().await;
+            if self.unrelieved.is_unchanged(rule, &readings) {
+                return false;
             }
         }
         let mut candidates = Vec::new();
@@ -55,7 +121,9 @@ impl Guard {
         // Measuring takes time, in which the shortage may have ended.
         let readings = self.read().await;
         let Some(reading) = readings.get(&rule.signal).filter(|_| rule.is_unresolved(&readings)) else { return true };
-        let Some(pod) = ranking::first_to_go(candidates, resource) else { return false };
+        let Some(pod) = self.choose(candidates, rule, reading) else { return false };
+        let restart =
+            if self.static_pods == StaticPods::Ranked { Restart::AfterPressure } else { Restart::AfterBackoff };
         let usage = match resource {
             Resource::Memory => self.memory_by_container(&pod).await,
             _ => by_container.remove(pod.uid()).unwrap_or_default(),
@@ -71,13 +139,32 @@ impl Guard {
         self.evict(
             &pod,
             rule.signal.name(),
-            Termination { reason: "Evicted".into(), message, grace: Some(grace), disruption: true },
+            Termination { reason: "Evicted".into(), message, grace: Some(grace), disruption: true, restart },
         )
         .await;
         if resource.is_on_disk() {
             self.remove_remains(&pod).await;
         }
         true
+    }
+
+    fn choose(&self, candidates: Vec<Candidate>, rule: Rule, reading: &Reading) -> Option<Arc<Pod>> {
+        let resource = rule.signal.resource();
+        if self.static_pods != StaticPods::EvictedIfAtFault {
+            return ranking::first_to_go(candidates, resource);
+        }
+        let level = rule.level(reading);
+        let pod = ranking::at_fault(candidates, resource, level, reading.available);
+        if pod.is_none() && self.unrelieved.insert(rule, reading) {
+            let message = format!(
+                "There is a shortage of {}: {} is left, and the threshold is {}. No pod is stopped, since stopping pods would not end it.",
+                resource.name(),
+                resource.show(reading.available),
+                resource.show(level),
+            );
+            self.events.node(Kind::Warning, "EvictionWouldNotHelp", message);
+        }
+        pod
     }
 
     /// Returns once the pod has stopped and its volumes are gone, so that the next reading shows what that freed.

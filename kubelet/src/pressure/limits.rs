@@ -15,6 +15,7 @@ use super::evict::PROMPT;
 use super::footprint::DiskUse;
 use super::judge::SLOW_TICK;
 use super::signals::Signal;
+use crate::pod_table::Restart;
 use crate::pod_table::Termination;
 use crate::resources;
 use crate::spec::PodExt;
@@ -109,7 +110,13 @@ impl Guard {
         self.evict(
             &pod,
             signal,
-            Termination { reason: "Evicted".into(), message, grace: Some(PROMPT), disruption: false },
+            Termination {
+                reason: "Evicted".into(),
+                message,
+                grace: Some(PROMPT),
+                disruption: false,
+                restart: Restart::AfterBackoff,
+            },
         )
         .await;
         self.remove_remains(&pod).await;

@@ -25,7 +25,8 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::JoinSet;
 
 use self::alarms::Alarms;
-use self::judge::{FAST_TICK, Judge, SLOW_TICK};
+use self::judge::{FAST_TICK, Judge, Rule, SLOW_TICK};
+pub use self::ranking::StaticPods;
 pub use self::signals::Sensors;
 use self::signals::{Readings, Resource};
 use crate::config::Config;
@@ -41,9 +42,10 @@ pub struct Guard {
     events: Recorder,
     volumes: Volumes,
     sensors: Sensors,
-    evict_static_pods: bool,
+    static_pods: StaticPods,
     history: Mutex<images::History>,
     image_disk_filled: Notify,
+    unrelieved: evict::Unrelieved,
 }
 
 impl Guard {
@@ -54,7 +56,7 @@ impl Guard {
         events: Recorder,
         volumes: Volumes,
         sensors: Sensors,
-        evict_static_pods: bool,
+        static_pods: StaticPods,
     ) -> Self {
         Self {
             config,
@@ -63,9 +65,10 @@ impl Guard {
             events,
             volumes,
             sensors,
-            evict_static_pods,
+            static_pods,
             history: Mutex::default(),
             image_disk_filled: Notify::new(),
+            unrelieved: <_>::default(),
         }
     }
 
@@ -110,7 +113,7 @@ impl Guard {
 
     fn evictable(&self) -> Vec<Arc<Pod>> {
         let running = self.pods.list().into_iter().filter(|entry| !entry.status.is_terminal());
-        running.map(|entry| entry.pod).filter(|pod| !ranking::is_spared(pod, self.evict_static_pods)).collect()
+        running.map(|entry| entry.pod).filter(|pod| !self.static_pods.spares(pod)).collect()
     }
 
     async fn watch(self: Arc<Self>, node: Node) {
@@ -124,20 +127,22 @@ impl Guard {
             let now = Instant::now();
             let verdict = judge.judge(&readings, now);
             node.report(|reported| reported.pressure = verdict.pressure);
-            for rule in verdict.due {
-                // One pod at a time for each resource, but a hard threshold does not wait out a soft one's grace.
-                let resource =
-                    if rule.signal.resource().is_on_disk() { Resource::Disk } else { rule.signal.resource() };
-                let lane = (resource, rule.grace.is_some());
-                let guard = self.clone();
-                if !being_answered.contains(&(resource, false)) && being_answered.insert(lane) {
-                    answers.spawn(async move {
-                        if !guard.relieve(rule).await {
-                            tokio::time::sleep(SLOW_TICK).await;
-                        }
-                        lane
-                    });
+            self.unrelieved.retain(&verdict.due);
+            // One pod at a time for each resource, but a hard threshold does not wait out a soft one's grace.
+            let group_of = |rule: &Rule| {
+                let resource = rule.signal.resource();
+                (if resource.is_on_disk() { Resource::Disk } else { resource }, rule.grace.is_some())
+            };
+            for group in verdict.due.iter().map(group_of) {
+                if being_answered.contains(&(group.0, false)) || !being_answered.insert(group) {
+                    continue;
                 }
+                let rules: Vec<Rule> = verdict.due.iter().copied().filter(|rule| group_of(rule) == group).collect();
+                let guard = self.clone();
+                answers.spawn(async move {
+                    guard.relieve_any(rules).await;
+                    group
+                });
             }
             if self.is_image_disk_full(&readings) {
                 self.image_disk_filled.notify_waiters();
@@ -150,8 +155,8 @@ impl Guard {
                 () = tokio::time::sleep(if has_pods { patience } else { SLOW_TICK }) => {}
                 Ok(()) = pod_changes.changed(), if !has_pods => {}
                 () = alarms.rung() => {}
-                Some(Ok(lane)) = answers.join_next() => {
-                    being_answered.remove(&lane);
+                Some(Ok(group)) = answers.join_next() => {
+                    being_answered.remove(&group);
                 }
             }
             tokio::time::sleep_until((now + FAST_TICK).into()).await;

@@ -16,18 +16,65 @@ pub struct Candidate {
     pub usage: i64,
 }
 
-pub fn is_spared(pod: &Pod, evict_static_pods: bool) -> bool {
-    if evict_static_pods { resources::has_critical_priority(pod) } else { resources::is_critical(pod) }
+/// What eviction does with the pods of manifests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StaticPods {
+    /// None is evicted, as upstream.
+    Spared,
+    /// One is evicted only if it passes its own limit or causes the shortage.
+    EvictedIfAtFault,
+    /// They are ranked like any others.
+    Ranked,
+}
+
+impl StaticPods {
+    /// `setting` is `evictStaticPods`.
+    pub fn of(setting: Option<bool>, is_standalone: bool) -> Self {
+        match setting {
+            Some(true) => Self::Ranked,
+            None if is_standalone => Self::EvictedIfAtFault,
+            Some(false) | None => Self::Spared,
+        }
+    }
+
+    pub(super) fn spares(self, pod: &Pod) -> bool {
+        if self == Self::Spared { resources::is_critical(pod) } else { resources::has_critical_priority(pod) }
+    }
+}
+
+impl Candidate {
+    fn excess(&self, resource: Resource) -> i64 {
+        let request = resources::requests(&self.pod).get(resource.name()).map_or(0, |request| request.whole());
+        self.usage.saturating_sub(request)
+    }
+}
+
+/// The least use above its request for which a pod can be held to cause a shortage under the threshold `level`.
+/// Without it, any small pod would be stopped at the moment when something else crosses the threshold.
+pub fn least_at_fault(resource: Resource, level: i64) -> i64 {
+    let most = match resource {
+        Resource::Memory | Resource::Disk => 16 << 20,
+        Resource::Inodes => 1000,
+        Resource::Pids => 100,
+    };
+    (level / 10).clamp(1, most)
+}
+
+/// The pod that is furthest above its request, if stopping all that are well above theirs would end the shortage.
+pub fn at_fault(mut candidates: Vec<Candidate>, resource: Resource, level: i64, available: i64) -> Option<Arc<Pod>> {
+    candidates.retain(|candidate| candidate.excess(resource) >= least_at_fault(resource, level));
+    let afterwards = candidates.iter().map(|candidate| candidate.usage).fold(available, i64::saturating_add);
+    let worst = candidates.into_iter().max_by_key(|candidate| candidate.excess(resource))?;
+    (available < level && level <= afterwards).then_some(worst.pod)
 }
 
 /// Pods above their request go before the others; then the lowest priority; then the largest excess.
 /// Inodes and PIDs cannot be requested, so for them priority comes first.
 pub fn first_to_go(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc<Pod>> {
-    let rank = |Candidate { pod, usage }: &Candidate| {
-        let excess =
-            usage.saturating_sub(resources::requests(pod).get(resource.name()).map_or(0, |request| request.whole()));
+    let rank = |candidate: &Candidate| {
+        let excess = candidate.excess(resource);
         let is_within = excess <= 0 && matches!(resource, Resource::Memory | Resource::Disk);
-        (is_within, resources::priority(pod), Reverse(excess))
+        (is_within, resources::priority(&candidate.pod), Reverse(excess))
     };
     candidates.into_iter().min_by_key(rank).map(|it| it.pod)
 }
@@ -75,7 +122,9 @@ mod tests {
                     json!({"metadata": {"name": name}, "spec": {"priority": priority, "containers": [container]}});
                 Candidate { pod: Arc::new(serde_json::from_value(pod).unwrap()), usage }
             });
-            let Some(pod) = first_to_go(candidates.filter(|it| !is_spared(&it.pod, false)).collect(), resource) else {
+            let Some(pod) =
+                first_to_go(candidates.filter(|it| !StaticPods::Spared.spares(&it.pod)).collect(), resource)
+            else {
                 return order;
             };
             left.retain(|(name, ..)| *name != pod.name());
@@ -90,13 +139,39 @@ mod tests {
     }
 
     #[test]
-    fn a_static_pod_is_spared_unless_the_setting_says_otherwise() {
+    fn a_pod_is_at_fault_only_if_stopping_pods_can_end_the_shortage() {
+        // Each pod's request and usage, what is available under a threshold of 100, and the pod to stop.
+        for (pods, available, expected) in [
+            (&[(0, 20), (0, 500)][..], 0, Some("1")),
+            (&[(0, 60), (0, 50)], 0, Some("0")),
+            (&[(0, 60), (0, 30)], 0, None),
+            (&[(0, 9)], 99, None),
+            (&[(900, 800), (0, 50)], 60, Some("1")),
+            (&[(900, 800), (0, 50)], 10, None),
+            (&[(0, 500)], 100, None),
+        ] {
+            let candidate = |(index, (request, usage)): (usize, &(i64, i64))| {
+                let mut pod = crate::spec::pod(&format!(
+                    "containers: [{{name: c, resources: {{requests: {{memory: '{request}'}}}}}}]"
+                ));
+                pod.metadata.name = Some(index.to_string());
+                Candidate { pod: Arc::new(pod), usage: *usage }
+            };
+            let found = at_fault(pods.iter().enumerate().map(candidate).collect(), Resource::Memory, 100, available);
+            assert_eq!(found.as_ref().map(|pod| pod.name()), expected, "{pods:?} {available}");
+        }
+    }
+
+    #[test]
+    fn a_static_pod_is_spared_in_a_cluster_or_by_the_setting() {
         for (fields, spared) in
             [("", false), ("priority: 2000000000", true), ("priorityClassName: system-node-critical", true)]
         {
             let mut pod = crate::spec::pod(&format!("containers: [], {fields}"));
             pod.metadata.annotations = Some([(crate::spec::SOURCE.into(), "file".into())].into());
-            assert_eq!((is_spared(&pod, false), is_spared(&pod, true)), (true, spared), "{fields}");
+            let policies = [(None, false), (Some(false), true), (None, true), (Some(true), false)];
+            let found = policies.map(|(setting, is_standalone)| StaticPods::of(setting, is_standalone).spares(&pod));
+            assert_eq!(found, [true, true, spared, spared], "{fields}");
         }
     }
 }

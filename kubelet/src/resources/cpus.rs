@@ -5,15 +5,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use coracle_base::quantity::Amount;
-use coracle_base::state_file;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio::sync::watch;
 
 use super::demand::{Qos, request};
 use crate::config::{Config, cpu_list};
-use crate::spec::{PodExt, is_sidecar};
+use crate::saved_state::SavedState;
+use crate::spec::{PodExt, Role};
 
 const FORMAT: u32 = 1;
+const UNSAVED: &str = "a restart may move containers to other CPUs";
 const TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 type Set = BTreeSet<u16>;
@@ -23,11 +24,12 @@ type Assignments = BTreeMap<String, BTreeMap<String, Set>>;
 pub struct Cpus {
     /// None when the policy is `none`.
     policy: Option<Policy>,
-    assigned: watch::Sender<Assignments>,
+    changes: watch::Sender<()>,
+    /// None when the policy is `none`.
+    assigned: Option<SavedState<Assignments>>,
 }
 
 struct Policy {
-    file: PathBuf,
     /// The threads of each core.
     cores: BTreeSet<Set>,
     reserved: Set,
@@ -37,9 +39,10 @@ struct Policy {
 }
 
 impl Cpus {
+    /// It blocks.
     pub fn open(config: &Config, file: PathBuf) -> anyhow::Result<Self> {
         if config.cpu_manager_policy != "static" {
-            return Ok(Self { policy: None, assigned: watch::Sender::default() });
+            return Ok(Self { policy: None, changes: <_>::default(), assigned: None });
         }
         let read = |path: String| cpu_list(&std::fs::read_to_string(format!("{TOPOLOGY}/{path}")).ok()?);
         let online = read("online".into()).with_context(|| format!("cannot read {TOPOLOGY}/online"))?;
@@ -62,22 +65,23 @@ impl Cpus {
         for name in options.keys() {
             tracing::warn!("cpuManagerPolicyOptions.{name} is not implemented, and has no effect");
         }
-        let mut assigned: Assignments = state_file::load(&file, FORMAT).unwrap_or_default();
+        let assigned = SavedState::<Assignments>::load(file, FORMAT);
         let usable = &online - &reserved;
-        assigned.retain(|_, containers| containers.values().all(|cpus| cpus.is_subset(&usable)));
+        assigned.lock().retain(|_, containers| containers.values().all(|cpus| cpus.is_subset(&usable)));
         Ok(Self {
-            policy: Some(Policy { file, cores, reserved, strict, whole_cores }),
-            assigned: watch::Sender::new(assigned),
+            policy: Some(Policy { cores, reserved, strict, whole_cores }),
+            changes: <_>::default(),
+            assigned: Some(assigned),
         })
     }
 
     /// Changes when the CPUs that are left for sharing do.
-    pub fn changes(&self) -> watch::Receiver<Assignments> {
-        self.assigned.subscribe()
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     pub fn has_exclusive(&self, uid: &str) -> bool {
-        self.assigned.borrow().contains_key(uid)
+        self.assigned.as_ref().is_some_and(|assigned| assigned.lock().contains_key(uid))
     }
 
     pub fn is_static(&self) -> bool {
@@ -86,7 +90,7 @@ impl Cpus {
 
     /// The CPUs that are a container's own.
     pub fn exclusive(&self, uid: &str, container: &str) -> Option<Set> {
-        self.assigned.borrow().get(uid)?.get(container).cloned()
+        self.assigned.as_ref()?.lock().get(uid)?.get(container).cloned()
     }
 
     /// The CPUs that containers can be given for their own.
@@ -96,43 +100,46 @@ impl Cpus {
 
     /// The CPUs that a container may run on, as the kernel lists them, and whether they are its own.
     pub fn of(&self, uid: &str, container: &str) -> (String, bool) {
-        let Some(policy) = &self.policy else { return (String::new(), false) };
+        let (Some(policy), Some(assigned)) = (&self.policy, &self.assigned) else { return (String::new(), false) };
         let own = self.exclusive(uid, container);
         let exclusive = own.is_some();
         let pool = if policy.strict { self.assignable() } else { policy.all() };
-        let cpus = own.unwrap_or_else(|| &pool - &taken(&self.assigned.borrow()));
+        let cpus = own.unwrap_or_else(|| &pool - &taken(&assigned.lock()));
         (cpus.iter().map(u16::to_string).collect::<Vec<_>>().join(","), exclusive)
     }
 
-    /// Sets CPUs aside for a pod that is due some. Blocks while it writes them down.
-    pub fn assign(&self, pod: &Pod) -> Result<(), String> {
-        let Some(policy) = self.policy.as_ref().filter(|_| !self.has_exclusive(pod.uid())) else { return Ok(()) };
-        let mut outcome = Ok(());
-        self.assigned.send_if_modified(|assigned| match policy.choose(pod, &self.assignable() - &taken(assigned)) {
-            Ok(chosen) if chosen.is_empty() => false,
-            Ok(chosen) => {
-                assigned.insert(pod.uid().to_owned(), chosen);
-                policy.save(assigned);
-                true
+    /// Sets CPUs aside for each container of the pod that is due some. It fails only if too few are free.
+    pub async fn assign(&self, pod: &Pod) -> Result<(), String> {
+        let (Some(policy), Some(state)) = (&self.policy, &self.assigned) else { return Ok(()) };
+        {
+            let mut assigned = state.lock();
+            if assigned.contains_key(pod.uid()) {
+                return Ok(());
             }
-            Err(why) => {
-                outcome = Err(why);
-                false
+            let chosen = policy.choose(pod, &self.assignable() - &taken(&assigned))?;
+            if chosen.is_empty() {
+                return Ok(());
             }
-        });
-        outcome
+            assigned.insert(pod.uid().to_owned(), chosen);
+        }
+        self.changes.send_replace(());
+        // The task only logs, so it has no result.
+        let _ = state.save_or_warn(UNSAVED).await;
+        Ok(())
     }
 
-    /// Frees the CPUs of the pods that are not to be kept. Blocks while it writes that down.
+    /// The UIDs of the pods that have CPUs of their own.
+    pub fn holders(&self) -> Vec<String> {
+        self.assigned.as_ref().map(|assigned| assigned.lock().keys().cloned().collect()).unwrap_or_default()
+    }
+
+    /// Frees the CPUs of the pods that are not to be kept.
     pub fn retain(&self, keep: impl Fn(&str) -> bool) {
-        let Some(policy) = &self.policy else { return };
-        self.assigned.send_if_modified(|assigned| {
-            let freed = assigned.extract_if(.., |uid, _| !keep(uid)).count() > 0;
-            if freed {
-                policy.save(assigned);
-            }
-            freed
-        });
+        let Some(state) = &self.assigned else { return };
+        if state.lock().extract_if(.., |uid, _| !keep(uid)).count() > 0 {
+            self.changes.send_replace(());
+            state.save_or_warn(UNSAVED);
+        }
     }
 }
 
@@ -145,12 +152,6 @@ impl Policy {
         self.cores.iter().flatten().copied().collect()
     }
 
-    fn save(&self, assigned: &Assignments) {
-        if let Err(error) = state_file::save(&self.file, FORMAT, assigned) {
-            tracing::warn!("a restart may move containers to other CPUs: {error}");
-        }
-    }
-
     fn choose(&self, pod: &Pod, mut free: Set) -> Result<BTreeMap<String, Set>, String> {
         let whole = |container: &Container| {
             let milli = request(&container.resources, "cpu").milli();
@@ -158,16 +159,15 @@ impl Policy {
                 milli > 0 && milli % 1000 == 0 && Qos::of(pod) == Qos::Guaranteed && pod.spec().resources.is_none();
             due.then_some(milli as usize / 1000)
         };
-        let inits = pod.spec().init_containers.as_ref().map_or(0, Vec::len);
         let mut chosen = BTreeMap::new();
-        for (at, container) in pod.containers().enumerate() {
-            let Some(count) = whole(container) else { continue };
+        for member in pod.members() {
+            let Some(count) = whole(&member.container) else { continue };
             let cpus = self.pick(count, &free)?;
             // An init container has ended by the time the later ones need its CPUs.
-            if at >= inits || is_sidecar(container) {
+            if member.role != Role::Init {
                 free = &free - &cpus;
             }
-            chosen.insert(container.name.clone(), cpus);
+            chosen.insert(member.name().to_owned(), cpus);
         }
         if self.strict && !chosen.is_empty() && free.is_empty() {
             return Err("no CPU would be left for the other containers".to_owned());
@@ -207,7 +207,7 @@ mod tests {
     #[test]
     fn whole_cores_come_first_and_init_containers_lend_their_cpus() {
         let cores = [[0, 4], [1, 5], [2, 6], [3, 7]].map(Set::from).into();
-        let policy = Policy { file: PathBuf::new(), cores, reserved: [0].into(), strict: false, whole_cores: false };
+        let policy = Policy { cores, reserved: [0].into(), strict: false, whole_cores: false };
         let asks = |name: &str, cpu: &str| {
             format!("{{name: {name}, resources: {{requests: &{name} {{cpu: {cpu}, memory: 1Gi}}, limits: *{name}}}}}")
         };

@@ -11,6 +11,8 @@ use tracing::{info, warn};
 use self::logind::Logind;
 use crate::config::{self, Config, ShutdownPeriod};
 use crate::node::Node;
+use crate::pod_table::Entry;
+use crate::pod_table::Restart;
 use crate::pod_table::{Pods, Termination};
 use crate::resources::priority;
 use crate::spec::PodExt;
@@ -72,7 +74,10 @@ struct Shutdown {
 
 impl Shutdown {
     async fn follow_logind(&self) -> Result<()> {
-        let mut logind = Logind::connect(self.periods.iter().map(|period| period.grace + SETTLE).sum()).await?;
+        let mut logind = Logind::connect(
+            self.periods.iter().map(|period| period.grace + SETTLE).fold(Duration::ZERO, Duration::saturating_add),
+        )
+        .await?;
         loop {
             let lock = logind.delay().await?;
             logind.wait_for(true).await?;
@@ -94,11 +99,24 @@ impl Shutdown {
                 message: "Pod was terminated in response to imminent node shutdown.".into(),
                 grace: Some(period.grace),
                 disruption: true,
+                restart: Restart::No,
             };
             let due = pods.iter().filter(|entry| turn(&self.periods, priority(&entry.pod)) == index);
-            let stopped = futures::future::join_all(due.map(|entry| self.pods.end(entry.pod.uid(), ending.clone())));
+            // A volume's driver may be a pod of the next group.
+            let stop = async |entry: &Entry| {
+                self.pods.end(entry.pod.uid(), ending.clone()).await;
+                self.pods.released(entry.pod.uid()).await;
+            };
+            let mut stopping = Vec::new();
+            for entry in due {
+                stopping.push(stop(entry));
+            }
+            let stopped = futures::future::join_all(stopping);
             if tokio::time::timeout(period.grace + SETTLE / 2, stopped).await.is_err() {
-                warn!("some pods of priority {} did not stop within {:?}", period.priority, period.grace);
+                warn!(
+                    "some pods of priority {} did not stop, or their volumes were not unmounted, within {:?}",
+                    period.priority, period.grace
+                );
             }
         }
         tokio::time::sleep(SETTLE / 2).await;

@@ -1,13 +1,14 @@
 //! hostPath volumes.
 
-use super::pod::{Place, Ready};
-use super::usage::Meter;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+
+use super::pod::{Place, Ready};
+use super::usage::Meter;
 
 pub(super) async fn set_up(path: PathBuf, kind: String) -> Result<Ready> {
     super::blocking(move || check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None))).await

@@ -1,6 +1,5 @@
 //! Local PersistentVolumes: a folder or a block device of this machine.
 
-use super::layout::{self, PodFolder};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
@@ -9,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::layout::{self, PodFolder};
 use super::mount::{self, HELPER_TIMEOUT};
 use super::pod::{Place, Ready};
 use super::usage::Meter;

@@ -1,6 +1,5 @@
 //! Mount points inside the volumes that are made from API objects. These are read-only, so no runtime can make them.
 
-use super::atomic::PATH_LIMIT;
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -9,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coracle_proto::cri::Mount;
+
+use super::atomic::PATH_LIMIT;
 
 pub(super) struct MountPoint {
     volume: PathBuf,

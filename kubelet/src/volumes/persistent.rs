@@ -4,8 +4,6 @@
 //! the node restarts without the API server or the driver, and mounts a local volume after an offline boot. Only the
 //! kernel says whether the volume is still mounted: a soft reboot loses the mounts and keeps the boot ID.
 
-use coracle_cluster::events::Kind;
-use super::layout::PodFolder;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -13,9 +11,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use coracle_base::state_file;
+use coracle_cluster::events::Kind;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use serde::{Deserialize, Serialize};
 
+use super::layout::PodFolder;
 use super::ownership::FsGroup;
 use super::pod::{Expected, Place, Ready, Site};
 use super::source::{Backing, Source};

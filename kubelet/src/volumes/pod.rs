@@ -1,6 +1,5 @@
 //! The volumes of one pod: setting each up by its kind, and keeping it current.
 
-use super::quota::PodQuota;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::empty_dir::{self, Medium};
 use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
+use super::quota::PodQuota;
 use super::render::Projection;
 use super::usage::{Gauge, Meter};
 use super::{Shared, atomic, host_path, mount, persistent, projected, timed};

@@ -3,7 +3,6 @@
 //! Every mount on the host slows each later container start, so these volumes share one tmpfs and have a link at
 //! upstream's path. They are empty after a reboot, so no container finds files that a power cut has torn.
 
-use super::quota::Quota;
 use std::fs::{self, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
@@ -24,6 +23,7 @@ use super::layout::{self, PodFolder};
 use super::mount;
 use super::ownership::FsGroup;
 use super::pod::{Expected, Ready, Site};
+use super::quota::Quota;
 use super::render::{Inputs, Projection};
 use super::usage::Meter;
 

@@ -1,6 +1,5 @@
 //! The files of a ConfigMap, Secret, downwardAPI or projected volume. The first three are projections of one source.
 
-use super::quota::Quota;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,6 +13,7 @@ use tokio::time::Instant;
 
 use super::atomic::{Content, Files};
 use super::layout;
+use super::quota::Quota;
 use crate::downward;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;

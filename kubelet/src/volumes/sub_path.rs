@@ -3,7 +3,6 @@
 //! The pod can write to the volume, and swap any part of the path for a link at any moment. So the kernel opens the
 //! path beneath the volume, and that open file is mounted in the pod's folder, where the runtime finds it.
 
-use super::atomic::PATH_LIMIT;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,6 +13,7 @@ use coracle_base::tree;
 use rustix::fs::{Mode, OFlags, ResolveFlags, fstat};
 use rustix::io::Errno;
 
+use super::atomic::PATH_LIMIT;
 use super::mount;
 
 pub(super) fn validate(sub_path: &str) -> Result<()> {

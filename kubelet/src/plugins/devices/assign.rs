@@ -33,6 +33,11 @@ pub struct Assignment {
     is_fresh: bool,
 }
 
+/// Other pods hold the devices that a container asks for.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TooFewDevices(String);
+
 /// Picks `count` devices: the pod's own spare ones first, then those that the plugin prefers, then any that are free.
 fn choose(count: usize, spare: &[String], preferred: &[String], free: &[String]) -> Option<Vec<String>> {
     let mut seen = BTreeSet::new();
@@ -99,12 +104,12 @@ impl DevicePlugins {
         if healthy.is_empty() {
             return Some(none_healthy(resource));
         }
-        let (_, free) = candidates(&self.ledger.entries().pods, pod, "", resource, healthy);
+        let (_, free) = candidates(&self.state.lock().pods, pod, "", resource, healthy);
         (free.len() < count).then(|| too_few(resource, count, free.len()))
     }
 
     /// The container's limits that name devices.
-    fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
+    pub fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
         let offers = self.offers();
         let limits = container.resources.iter().flat_map(|it| it.limits.iter().flatten());
         let counts = limits.map(|(name, count)| (name, Amount::of(count).whole().try_into().unwrap_or(0)));
@@ -115,7 +120,7 @@ impl DevicePlugins {
     }
 
     fn assignment(&self, uid: &str, container: &str, resource: &str) -> Option<Assignment> {
-        self.ledger.entries().pods.get(uid)?.get(container)?.get(resource).cloned()
+        self.state.lock().pods.get(uid)?.get(container)?.get(resource).cloned()
     }
 
     fn provider(&self, resource: &str) -> Provider {
@@ -133,14 +138,12 @@ impl DevicePlugins {
             .collect()
     }
 
-    /// Assigns what the pod does not hold yet. So a pod from before a restart is admitted even with its plugin away.
-    pub async fn admit(&self, pod: &Pod) -> Result<()> {
-        for container in pod.containers().collect::<Vec<_>>() {
-            for (resource, count) in self.wanted_by(container) {
-                if self.assignment(pod.uid(), &container.name, &resource).is_none() {
-                    let ids = self.reserve(pod, &container.name, &resource, count).await?;
-                    self.allocate(pod.uid(), &container.name, &resource, ids).await?;
-                }
+    /// Assigns what the container does not hold yet. So a pod from before a restart is admitted with its plugin away.
+    pub async fn assign(&self, pod: &Pod, container: &Container) -> Result<()> {
+        for (resource, count) in self.wanted_by(container) {
+            if self.assignment(pod.uid(), &container.name, &resource).is_none() {
+                let ids = self.reserve(pod, &container.name, &resource, count).await?;
+                self.allocate(pod.uid(), &container.name, &resource, ids).await?;
             }
         }
         Ok(())
@@ -150,7 +153,7 @@ impl DevicePlugins {
         let candidates = |pods: &_, healthy| candidates(pods, pod, container, resource, healthy);
         let healthy = self.healthy(resource);
         ensure!(!healthy.is_empty(), none_healthy(resource));
-        let (spare, free) = candidates(&self.ledger.entries().pods, healthy);
+        let (spare, free) = candidates(&self.state.lock().pods, healthy);
         let mut preferred = Vec::new();
         if let Provider::Plugin(client, options) = self.provider(resource)
             && options.get_preferred_allocation_available
@@ -167,11 +170,11 @@ impl DevicePlugins {
         }
         // Another pod may have taken some meanwhile, so the choice and its entry are made under one lock.
         let healthy = self.healthy(resource);
-        let mut book = self.ledger.entries();
-        let (spare, free) = candidates(&book.pods, healthy);
+        let mut state = self.state.lock();
+        let (spare, free) = candidates(&state.pods, healthy);
         let ids = choose(count, &spare, &preferred, &free)
-            .with_context(|| too_few(resource, count, spare.len() + free.len()))?;
-        let held = book.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
+            .ok_or_else(|| TooFewDevices(too_few(resource, count, spare.len() + free.len())))?;
+        let held = state.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
         held.insert(resource.to_owned(), Assignment { ids: ids.clone(), ..Assignment::default() });
         Ok(ids)
     }
@@ -192,10 +195,10 @@ impl DevicePlugins {
             answer: BASE64_STANDARD.encode(answer.encode_to_vec()),
             is_fresh: true,
         };
-        if let Some(held) = self.ledger.entries().pods.get_mut(uid).and_then(|held| held.get_mut(container)) {
+        if let Some(held) = self.state.lock().pods.get_mut(uid).and_then(|held| held.get_mut(container)) {
             held.insert(resource.to_owned(), assignment.clone());
         }
-        self.ledger.save().await.map(|()| assignment)
+        self.state.save().await.map(|()| assignment)
     }
 
     /// Keeps the container's healthy devices, and takes free ones for the others. Without enough, nothing changes.
@@ -223,8 +226,8 @@ impl DevicePlugins {
     pub async fn expire_old_answers(&self, uid: &str) {
         let mut has_changed = false;
         for assignment in self
-            .ledger
-            .entries()
+            .state
+            .lock()
             .pods
             .get_mut(uid)
             .into_iter()
@@ -236,7 +239,7 @@ impl DevicePlugins {
             }
         }
         // A full disk need not hold the pod back: this process knows.
-        if has_changed && let Err(error) = self.ledger.save().await {
+        if has_changed && let Err(error) = self.state.save().await {
             tracing::warn!("cannot record that the devices of pod {uid} are to be allocated again: {error:#}");
         }
     }
@@ -272,8 +275,7 @@ impl DevicePlugins {
 
     /// The devices of one container, by resource.
     pub fn held_by(&self, uid: &str, container: &str) -> Vec<(String, Device)> {
-        let held =
-            self.ledger.entries().pods.get(uid).and_then(|held| held.get(container)).cloned().unwrap_or_default();
+        let held = self.state.lock().pods.get(uid).and_then(|held| held.get(container)).cloned().unwrap_or_default();
         let offers = self.offers();
         let describe = |resource: &str, id: String| {
             let listed = offers.get(resource).and_then(|offer| offer.devices.iter().find(|device| device.id == id));
@@ -283,14 +285,14 @@ impl DevicePlugins {
     }
 
     pub fn holders(&self) -> Vec<String> {
-        self.ledger.entries().pods.keys().cloned().collect()
+        self.state.lock().pods.keys().cloned().collect()
     }
 
-    pub async fn release(&self, uid: &str) {
-        let held = self.ledger.entries().pods.remove(uid).is_some();
-        // A stale entry on disk is dropped at the next start, so a full disk need not hold the pod back.
-        if held && let Err(error) = self.ledger.save().await {
-            tracing::warn!("cannot record that pod {uid} has given up its devices: {error:#}");
+    pub fn release(&self, uid: &str) {
+        if self.state.lock().pods.remove(uid).is_some() {
+            // A stale entry on disk is dropped at the next start.
+            self.state.save_or_warn("cannot record that a pod has given up its devices");
+            self.freed.send_replace(());
         }
     }
 }

@@ -15,12 +15,14 @@ use coracle_proto::plugins::{Empty, serve_any_authority};
 use coracle_proto::{Status, grpc};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::assign::Holdings;
-use super::ledger::Ledger;
+pub use self::assign::TooFewDevices;
 use super::socket::{call, listen};
 use crate::node::{DeviceCount, Node};
+use crate::saved_state::SavedState;
 
 /// Plugins have this path built in, whatever the node's root folder is.
 const FOLDER: &str = "/var/lib/kubelet/device-plugins";
@@ -31,7 +33,7 @@ const LINGER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Book {
+struct DeviceState {
     /// Every resource that a plugin has offered, so that it is known before the plugin is back.
     resources: BTreeSet<String>,
     /// By pod UID.
@@ -58,7 +60,9 @@ pub(super) struct DevicePlugins {
     node: Node,
     boot_id: String,
     offers: Mutex<BTreeMap<String, Offer>>,
-    ledger: Ledger<Book>,
+    state: SavedState<DeviceState>,
+    /// Changes when a pod gives up its devices.
+    pub freed: watch::Sender<()>,
 }
 
 fn is_healthy(device: &&Device) -> bool {
@@ -81,8 +85,14 @@ fn is_extended(name: &str) -> bool {
 impl DevicePlugins {
     /// It blocks.
     pub fn load(file: PathBuf, node: Node, boot_id: String) -> Arc<Self> {
-        let plugins = Self { node, boot_id, offers: Mutex::default(), ledger: Ledger::load(file, FORMAT) };
-        let known = plugins.ledger.entries().resources.clone();
+        let plugins = Self {
+            node,
+            boot_id,
+            offers: Mutex::default(),
+            state: SavedState::load(file, FORMAT),
+            freed: <_>::default(),
+        };
+        let known = plugins.state.lock().resources.clone();
         known.iter().for_each(|resource| plugins.edit(resource, |_| {}));
         Arc::new(plugins)
     }
@@ -141,8 +151,8 @@ impl DevicePlugins {
                 (options, _) => break options?,
             }
         };
-        let is_new = self.ledger.entries().resources.insert(resource.clone());
-        if is_new && let Err(error) = self.ledger.save().await {
+        let is_new = self.state.lock().resources.insert(resource.clone());
+        if is_new && let Err(error) = self.state.save().await {
             tracing::warn!("cannot remember the resource {resource}: {error:#}");
         }
         self.edit(&resource, |offer| {

@@ -20,7 +20,7 @@ const RUNS_KEPT: usize = 2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    /// Grant devices and make the cgroup.
+    /// Make the pod's folder and cgroup.
     Prepare,
     Mount,
     CreateSandbox {

@@ -85,7 +85,7 @@ pub fn status(inputs: &Inputs) -> PodStatus {
 pub fn refused(pod: &Pod, previous: &PodStatus, refusal: &Refusal, clock: Timestamp) -> PodStatus {
     PodStatus {
         phase: Some("Failed".to_owned()),
-        reason: Some(refusal.reason.clone()),
+        reason: Some(refusal.reason.to_string()),
         message: Some(format!("Pod was rejected: {}", refusal.message)),
         ..basics(pod, previous, clock)
     }

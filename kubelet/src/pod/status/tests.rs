@@ -3,6 +3,7 @@ use std::time::Duration;
 use super::*;
 use crate::pod::failure::Reason;
 use crate::pod::observed::{Backoff, Exit, FailedStep, Sandbox, State, StepKey, StopReason, Stopping};
+use crate::pod_table::Restart;
 use crate::spec::pod;
 
 fn run(name: &str, attempt: u32, exit_code: Option<i32>, now: Instant) -> Run {
@@ -101,7 +102,13 @@ fn the_status_tells_upstreams_story() {
 fn an_evicted_pod_fails_once_it_has_stopped_however_its_containers_exit() {
     let now = Instant::now();
     let spec = "containers: [{name: a}]";
-    let ending = Termination { reason: "Evicted".into(), message: String::new(), grace: None, disruption: true };
+    let ending = Termination {
+        reason: "Evicted".into(),
+        message: String::new(),
+        grace: None,
+        disruption: true,
+        restart: Restart::No,
+    };
     let stopping = Observed { end: Some(now), ..seen(vec![run("a", 0, Some(0), now)]) };
     assert_eq!(story(spec, &stopping, Some(&ending), now), "Running a=Ended/0 Initialized");
     let stopped = stopped(stopping.runs, now);

@@ -83,13 +83,8 @@ impl Cleaner {
             let began = Instant::now();
             self.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;
             CGROUP_OPERATION.observe(&["destroy"], began.elapsed());
-            let cpus = self.cpus.clone();
-            let uid = uid.to_owned();
-            blocking(move || {
-                cpus.retain(|holder| holder != uid);
-                Ok(())
-            })
-            .await
+            self.cpus.retain(|holder| holder != uid);
+            Ok(())
         };
         let (volumes, devices, cgroup) = tokio::join!(self.volumes.tear_down(uid), self.devices.release(uid), cgroup);
         volumes.and(devices).and(cgroup).map(|()| Done::Nothing).map_err(because(FAILED))

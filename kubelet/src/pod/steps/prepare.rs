@@ -1,4 +1,4 @@
-//! What a pod needs before its containers: devices, folders, a cgroup and volumes.
+//! What a pod needs before its containers: folders, a cgroup and volumes.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -8,9 +8,8 @@ use std::time::Instant;
 use anyhow::Context;
 use coracle_proto::cri;
 
-use super::{Done, Failure, Job, Outcome, Reason, blocking, sandbox};
+use super::{Done, Job, Outcome, Reason, blocking, sandbox};
 use crate::config::Config;
-use crate::plugins::Devices;
 use crate::pod::translate::Placement;
 use crate::pod::{folders, id_ranges};
 use crate::resources::{self, Cgroups, Cpus};
@@ -25,20 +24,12 @@ pub struct Preparer {
     pub cgroups: Cgroups,
     pub cpus: Arc<Cpus>,
     pub volumes: Volumes,
-    pub devices: Devices,
 }
 
 impl Preparer {
     pub(super) async fn prepare(&self, job: &Job) -> Outcome {
         let pod = &job.pod;
         let config = self.config.clone();
-        let admitted = async {
-            self.devices
-                .admit(pod)
-                .await
-                .map_err(|message| Failure { reason: Reason::UnexpectedAdmissionError, message })
-        };
-        job.unless_ending(admitted).await?;
         let handler = async { self.runtime_classes.handler(pod).await.map_err(sandbox::failed(job)) };
         let handler = job.unless_ending(handler).await?;
 

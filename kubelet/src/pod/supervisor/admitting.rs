@@ -3,10 +3,15 @@
 use std::time::{Duration, Instant};
 
 use coracle_cluster::events::Kind;
+use futures::FutureExt;
+use futures::future::{Abortable, BoxFuture, abortable};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{ManagedPod, Supervisor};
-use crate::admission::{self, Claim, Refusal};
+use crate::admission::{self, Claim, Refusal, RefusalReason};
 use crate::pod::desired::Admission;
+use crate::pod_table::Restart;
 use crate::pod_table::Termination;
 use crate::resources::Qos;
 use crate::sources::Source;
@@ -15,86 +20,82 @@ use crate::spec::{PodExt, StatusExt};
 /// A label or a device that the scheduler has seen reaches the node within this time.
 const NODE_LAG: Duration = Duration::from_secs(1);
 
+/// A pod's UID, and how the allocation of its CPUs and devices ended.
+pub(super) type Allocation = Abortable<BoxFuture<'static, (String, Result<(), Refusal>)>>;
+
+/// A pod whose admission is pending. Those that ran before come first, since they have their place already.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Waiting {
+    is_new: bool,
+    created: Option<Time>,
+    arrived: Instant,
+    uid: String,
+    has_stopped: bool,
+}
+
 impl Supervisor {
     /// Returns when to come back to a pod whose refusal is put off.
-    pub(super) async fn admit(&mut self) -> Option<Instant> {
+    pub(super) fn admit(&mut self) -> Option<Instant> {
+        self.release_stopped();
         let mut wake = None;
-        for (uid, new, stopped) in self.waiting() {
-            let undecided = self.managed_pods.get(&uid).is_some_and(|managed| managed.claim.is_none());
-            let decision = if stopped || !undecided { Ok(()) } else { self.decide(&uid, new).await };
-            match decision {
+        for Waiting { uid, is_new, has_stopped, .. } in self.waiting() {
+            if has_stopped {
+                self.finish_admission(&uid, Ok(()));
+                continue;
+            }
+            match self.claim(&uid, is_new) {
+                Ok(()) => self.allocate(&uid, is_new),
                 Err(NotAdmitted::Until(time)) => wake = wake.into_iter().chain(time).min(),
-                Err(NotAdmitted::Refused(refusal)) => {
-                    self.edit(&uid, |desired| desired.admission = Admission::Refused(refusal))
-                }
-                Ok(()) if self.managed_pods.get(&uid).is_some_and(|managed| managed.after.is_empty()) => {
-                    self.edit(&uid, |desired| desired.admission = Admission::Admitted);
-                }
-                Ok(()) => {}
+                Err(NotAdmitted::Refused(refusal)) => self.finish_admission(&uid, Err(refusal)),
             }
         }
         wake
     }
 
-    /// Lets go of what stopped pods held, and lists the pods at the admission: the UID, whether new, whether stopped.
-    fn waiting(&mut self) -> Vec<(String, bool, bool)> {
+    /// Lets go of what stopped pods held, and of what was being allocated for pods that will not start.
+    fn release_stopped(&mut self) {
         let table = self.pods.table.borrow();
-        let stopped = |uid: &String| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
-        let mut waiting = Vec::new();
-        // Both maps have the same keys, and this runs at every change of any pod.
-        for ((uid, managed), entry) in self.managed_pods.iter_mut().zip(table.entries.values()) {
-            debug_assert_eq!(uid, entry.pod.uid());
-            managed.claim.take_if(|_| entry.status.is_terminal());
-            managed.after.retain(|other| !stopped(other));
-            if managed.desired.borrow().admission == Admission::Pending && !managed.removed() {
-                // Pods that ran before have their place already.
-                let ran = self.leftovers.has(uid)
-                    || managed.wanted.status.as_ref().is_some_and(|status| status.start_time.is_some());
-                waiting.push((
-                    !ran,
-                    managed.wanted.metadata.creation_timestamp.clone(),
-                    managed.arrived,
-                    uid.clone(),
-                    stopped(uid),
-                ));
+        let has_stopped = |uid: &String| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
+        for (uid, managed) in &mut self.managed_pods {
+            let is_stopped = has_stopped(uid);
+            let is_leaving = is_stopped || managed.removed();
+            managed.claim.take_if(|_| is_stopped);
+            managed.after.retain(|other| !has_stopped(other));
+            if let Some(allocation) = managed.allocation.take_if(|_| is_leaving) {
+                allocation.abort();
+                // Its worker may have released the pod before the allocation's last move.
+                if is_stopped {
+                    self.allocator.free(uid);
+                }
             }
         }
-        waiting.sort();
-        waiting.into_iter().map(|(new, _, _, uid, stopped)| (uid, new, stopped)).collect()
     }
 
-    async fn decide(&mut self, uid: &str, new: bool) -> Result<(), NotAdmitted> {
-        let (facts, Some(managed)) = (self.handles.node.current(), self.managed_pods.get(uid)) else { return Ok(()) };
+    fn waiting(&self) -> Vec<Waiting> {
+        let is_waiting = |managed: &ManagedPod| {
+            managed.desired.borrow().admission == Admission::Pending
+                && !managed.removed()
+                && managed.allocation.is_none()
+        };
+        let describe = |(uid, managed): (&String, &ManagedPod)| Waiting {
+            is_new: !self.leftovers.has(uid)
+                && managed.wanted.status.as_ref().is_none_or(|status| status.start_time.is_none()),
+            created: managed.wanted.metadata.creation_timestamp.clone(),
+            arrived: managed.arrived,
+            uid: uid.clone(),
+            has_stopped: self.pods.get(uid).is_none_or(|entry| entry.status.is_terminal()),
+        };
+        let mut waiting: Vec<_> =
+            self.managed_pods.iter().filter(|(_, managed)| is_waiting(managed)).map(describe).collect();
+        waiting.sort();
+        waiting
+    }
+
+    /// Checks that a new pod may run here, and sets its requests and ports aside.
+    fn claim(&mut self, uid: &str, is_new: bool) -> Result<(), NotAdmitted> {
+        let Some(managed) = self.managed_pods.get(uid).filter(|managed| managed.claim.is_none()) else { return Ok(()) };
         let pod = managed.desired.borrow().pod.clone();
-        let mut victims = Vec::new();
-        if new {
-            if (managed.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
-                return Err(NotAdmitted::Until(None));
-            }
-            victims =
-                admission::admit(&pod, &self.claims_beside(uid), &facts, &self.handles.config).map_err(|refusal| {
-                    let settled = managed.arrived + NODE_LAG;
-                    if refusal.may_be_stale() && Instant::now() < settled {
-                        NotAdmitted::Until(Some(settled))
-                    } else {
-                        // Upstream assigns devices before it checks the fit, and so gives this reason for them.
-                        let lacking = refusal.reason.strip_prefix("OutOf");
-                        let why = lacking.and_then(|resource| self.handles.devices.shortage(&pod, resource));
-                        NotAdmitted::Refused(why.map_or(refusal, |why| Refusal::new("UnexpectedAdmissionError", why)))
-                    }
-                })?;
-        }
-        if self.handles.cpus.is_static() {
-            let cpus = self.handles.cpus.clone();
-            let asking = pod.clone();
-            if let Ok(Err(why)) = tokio::task::spawn_blocking(move || cpus.assign(&asking)).await {
-                let message = format!("Allocate failed due to {why}, which is unexpected");
-                if new {
-                    return Err(NotAdmitted::Refused(Refusal::new("UnexpectedAdmissionError", message)));
-                }
-                tracing::warn!(pod = pod.title(), "a running pod gets no CPUs of its own: {why}");
-            }
-        }
+        let mut victims = if is_new { self.check(managed, &pod)? } else { Vec::new() };
         for victim in &victims {
             self.preempt(victim);
         }
@@ -111,9 +112,62 @@ impl Supervisor {
                 .map(|(other, _)| other.clone()),
         );
         if let Some(managed) = self.managed_pods.get_mut(uid) {
-            (managed.claim, managed.after) = (Some(claim), victims);
+            managed.claim = Some(claim);
+            managed.after = victims;
         }
         Ok(())
+    }
+
+    /// Returns the UIDs of the pods that must make room.
+    fn check(&self, managed: &ManagedPod, pod: &Pod) -> Result<Vec<String>, NotAdmitted> {
+        let facts = self.handles.node.current();
+        if (managed.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
+            return Err(NotAdmitted::Until(None));
+        }
+        admission::admit(pod, &self.claims_beside(pod.uid()), &facts, &self.handles.config).map_err(|refusal| {
+            let settled = managed.arrived + NODE_LAG;
+            if refusal.may_be_stale() && Instant::now() < settled {
+                return NotAdmitted::Until(Some(settled));
+            }
+            // Upstream assigns devices before it checks the fit, and so gives their reason for a lack of them.
+            let device_shortage = match &refusal.reason {
+                RefusalReason::OutOf(resource) => self.handles.devices.shortage(pod, resource),
+                _ => None,
+            };
+            NotAdmitted::Refused(device_shortage.map_or(refusal, Refusal::allocation_failed))
+        })
+    }
+
+    /// Begins once the pods that are in the way have stopped. A slow plugin holds up only this pod.
+    fn allocate(&mut self, uid: &str, is_new: bool) {
+        let Some(managed) = self.managed_pods.get_mut(uid).filter(|managed| managed.after.is_empty()) else { return };
+        let pod = managed.desired.borrow().pod.clone();
+        if !self.allocator.is_needed_by(&pod) {
+            return self.finish_admission(uid, Ok(()));
+        }
+        let allocator = self.allocator.clone();
+        let allocating = async move {
+            let outcome = if is_new {
+                allocator.allocate_new(&pod).await
+            } else {
+                allocator.allocate_resumed(&pod).await;
+                Ok(())
+            };
+            (pod.uid().to_owned(), outcome)
+        };
+        let (allocating, handle) = abortable(allocating.boxed());
+        managed.allocation = Some(handle);
+        self.allocations.push(allocating);
+    }
+
+    pub(super) fn finish_admission(&mut self, uid: &str, outcome: Result<(), Refusal>) {
+        // The pod may have stopped a moment ago, with its worker's release already behind it.
+        if self.managed_pods.get_mut(uid).and_then(|managed| managed.allocation.take()).is_some()
+            && self.pods.get(uid).is_none_or(|entry| entry.status.is_terminal())
+        {
+            self.allocator.free(uid);
+        }
+        self.edit(uid, |desired| desired.admission = outcome.map_or_else(Admission::Refused, |()| Admission::Admitted));
     }
 
     fn preempt(&self, uid: &str) {
@@ -121,8 +175,13 @@ impl Supervisor {
         let message = "Preempted in order to admit critical pod";
         self.edit(uid, |desired| {
             self.handles.events.pod(&desired.pod, Kind::Warning, reason, message);
-            desired.ending =
-                Some(Termination { reason: reason.into(), message: message.into(), grace: None, disruption: true });
+            desired.ending = Some(Termination {
+                reason: reason.into(),
+                message: message.into(),
+                grace: None,
+                disruption: true,
+                restart: Restart::No,
+            });
         });
     }
 

@@ -10,7 +10,9 @@ use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Supervisor;
+use crate::config::Config;
 use crate::pod::{folders, translate};
+use crate::resources::Cgroups;
 use crate::sources::{MANIFEST, Source};
 use crate::spec::PodExt;
 
@@ -145,24 +147,34 @@ impl Leftovers {
     }
 }
 
+/// The pods that have a folder, logs or a cgroup on the node. It blocks.
+fn pods_with_traces(config: &Config, cgroups: &Cgroups) -> Vec<Pod> {
+    let names = |folder: &Path| -> Vec<String> {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    };
+    let logged = names(&config.pod_logs_dir).into_iter().filter_map(|folder| {
+        let [namespace, name, uid] = folder.split('_').collect::<Vec<_>>().try_into().ok()?;
+        Some(placeholder(namespace, name, uid))
+    });
+    let nameless = names(&folders::all_pods(config)).into_iter().chain(cgroups.pod_uids());
+    logged.chain(nameless.map(|uid| placeholder("", "", &uid))).collect()
+}
+
 impl Supervisor {
     /// Once every source is heard: clears away the folders, logs, cgroups, CPUs and devices of pods that are gone.
-    pub(super) fn sweep(&mut self) {
+    pub(super) async fn sweep(&mut self) {
         if self.leftovers.guest {
             return;
         }
         let config = self.handles.config.clone();
-        let names = |folder: &Path| -> Vec<String> {
-            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-            let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-            folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-        };
-        let logged = names(&config.pod_logs_dir).into_iter().filter_map(|folder| {
-            let [namespace, name, uid] = folder.split('_').collect::<Vec<_>>().try_into().ok()?;
-            Some(placeholder(namespace, name, uid))
+        let cgroups = self.handles.cgroups.clone();
+        let found = tokio::task::spawn_blocking(move || {
+            folders::remove_dead_log_links(&config, None);
+            pods_with_traces(&config, &cgroups)
         });
-        let nameless = names(&folders::all_pods(&config)).into_iter().chain(self.handles.cgroups.pod_uids());
-        for pod in logged.chain(nameless.map(|uid| placeholder("", "", &uid))).collect::<Vec<_>>() {
+        for pod in found.await.unwrap_or_default() {
             let uid = pod.uid();
             if !uid.is_empty()
                 && !uid.contains('.')
@@ -181,6 +193,5 @@ impl Supervisor {
             .collect();
         self.handles.cpus.retain(|uid| kept.contains(uid));
         self.handles.devices.retain(&kept);
-        folders::remove_dead_log_links(&config, None);
     }
 }

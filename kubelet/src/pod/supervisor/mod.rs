@@ -1,13 +1,14 @@
 //! Merges the pod sources, admits pods, and keeps one worker for each.
 
 mod admitting;
+mod allocating;
 mod changes;
 mod leftovers;
 mod mirrors;
 mod resizing;
 mod restarting;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,13 +16,19 @@ use coracle_base::quantity::Amount;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_proto::cri::RuntimeService;
+use futures::StreamExt;
+use futures::future::AbortHandle;
+use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
+use self::admitting::Allocation;
+use self::allocating::Allocator;
 use self::leftovers::Leftovers;
 pub use self::leftovers::{OWNER, own_name};
 use self::mirrors::Mirrors;
+use self::restarting::RestartBackoff;
 use super::desired::{Admission, DesiredPod, Mirror};
 use super::report::{ActualState, Checkpoint, DelayedStatuses, EvictionQueue, Reporter};
 use super::worker;
@@ -63,6 +70,11 @@ pub struct Supervisor {
     evictions: EvictionQueue,
     leftovers: Leftovers,
     workers: JoinSet<String>,
+    allocator: Allocator,
+    /// They run within the supervisor's own task, so one that is aborted takes nothing more.
+    allocations: FuturesUnordered<Allocation>,
+    /// By UID. They outlast the worker of a pod that starts afresh.
+    restart_backoffs: HashMap<String, RestartBackoff>,
     /// What the Burstable class was last weighted for.
     burstable_cpu: Option<Amount>,
 }
@@ -77,6 +89,8 @@ struct ManagedPod {
     claim: Option<Claim>,
     /// The pods that must stop before it starts.
     after: Vec<String>,
+    /// While its CPUs and devices are being allocated.
+    allocation: Option<AbortHandle>,
     arrived: Instant,
     /// The same pod, which came back while this one was being cleared away.
     successor: Option<Pod>,
@@ -99,6 +113,9 @@ impl Supervisor {
         sources: &[Source],
     ) -> Self {
         Self {
+            allocator: Allocator { cpus: handles.cpus.clone(), devices: handles.devices.clone(), pods: pods.clone() },
+            allocations: FuturesUnordered::new(),
+            restart_backoffs: HashMap::new(),
             handles,
             for_workers: Arc::new(for_workers),
             mirrors: Mirrors::new(client.clone()),
@@ -127,10 +144,13 @@ impl Supervisor {
             for _ in 0..updates.len() {
                 updates.try_recv().into_iter().for_each(|update| self.apply(update));
             }
+            if self.unsynced.is_empty() && !self.pods.table.borrow().synced {
+                self.sweep().await;
+                self.pods.edit(|table| table.synced = true);
+            }
             table.mark_unchanged();
-            let wake = self.admit().await;
+            let wake = self.admit().into_iter().chain(self.restart_evicted(Instant::now())).min();
             self.resize();
-            self.restart_evicted();
             self.update_burstable_weight().await;
             // News of a container concerns its worker alone.
             loop {
@@ -147,6 +167,9 @@ impl Supervisor {
                         Ok(uid) => self.remove_worker(&uid),
                         Err(error) => std::panic::resume_unwind(error.into_panic()),
                     },
+                    Some(allocated) = self.allocations.next() => {
+                        allocated.into_iter().for_each(|(uid, outcome)| self.finish_admission(&uid, outcome));
+                    }
                     Ok(()) = table.changed() => {}
                     Ok(()) = facts.changed() => {
                         if std::mem::replace(&mut host_ips, facts.borrow().ips.clone()) != host_ips {
@@ -202,10 +225,6 @@ impl Supervisor {
                 }
                 pods.into_iter().for_each(|pod| self.put(source, pod));
                 self.sync_mirrors();
-                if self.unsynced.is_empty() && !self.pods.table.borrow().synced {
-                    self.sweep();
-                    self.pods.edit(|table| table.synced = true);
-                }
             }
         }
     }
@@ -261,6 +280,7 @@ impl Supervisor {
             runtime_changed: runtime_changed.clone(),
             claim: None,
             after: Vec::new(),
+            allocation: None,
             arrived: Instant::now(),
             successor: None,
         };
@@ -312,7 +332,10 @@ impl Supervisor {
         series::forget_pod(managed.wanted.name(), uid);
         match managed.successor {
             Some(pod) => self.put(managed.source, pod),
-            None => self.handles.events.forget(uid),
+            None => {
+                self.handles.events.forget(uid);
+                self.restart_backoffs.remove(uid);
+            }
         }
         if managed.wanted.is_static() {
             self.sync_mirrors();

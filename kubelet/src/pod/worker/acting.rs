@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use tokio::task::{AbortHandle, Id, JoinError};
 
 use super::Worker;
-use crate::admission::Refusal;
 use crate::pod::failure::{Failure, Reason};
 use crate::pod::observed::{Backoff, FailedStep};
 use crate::pod::plan::Step;
@@ -139,14 +138,9 @@ impl Worker {
         if self.seen.end.is_some() && (starting || reason == Reason::Cancelled) {
             return;
         }
-        if reason == Reason::UnexpectedAdmissionError && self.seen.runs.is_empty() {
-            return self.refuse(Refusal::new(reason.to_string(), message));
-        }
         let before = self.seen.failed_steps.get(&key).filter(|before| before.reason == reason);
         // The other failures have had their event.
-        if matches!(reason, Reason::FailedCleanUp | Reason::UnexpectedAdmissionError)
-            && before.is_none_or(|before| before.message != message)
-        {
+        if reason == Reason::FailedCleanUp && before.is_none_or(|before| before.message != message) {
             tracing::warn!(
                 pod = self.desired.pod.title(),
                 cause = message,

@@ -29,6 +29,7 @@ use crate::admission::Refusal;
 use crate::config::Config;
 use crate::node::Node;
 use crate::objects::Objects;
+use crate::pod_table::Restart;
 use crate::pod_table::{Pods, Termination};
 use crate::probes::Finding;
 use crate::series::{POD_WORKER, RELIST};
@@ -233,7 +234,7 @@ impl Worker {
 
     fn refuse(&mut self, refusal: Refusal) {
         if self.refusal.is_none() {
-            self.handles.events.pod(&self.desired.pod, Kind::Warning, &refusal.reason, &refusal.message);
+            self.handles.events.pod(&self.desired.pod, Kind::Warning, &refusal.reason.to_string(), &refusal.message);
             self.refusal = Some(refusal);
             self.seen.end_by(Instant::now());
         }
@@ -249,7 +250,16 @@ impl Worker {
         let reason = "DeadlineExceeded";
         let message = "Pod was active on the node longer than the specified deadline";
         self.handles.events.pod(&self.desired.pod, Kind::Normal, reason, message);
-        self.end(Termination { reason: reason.into(), message: message.into(), grace: None, disruption: false }, now);
+        self.end(
+            Termination {
+                reason: reason.into(),
+                message: message.into(),
+                grace: None,
+                disruption: false,
+                restart: Restart::No,
+            },
+            now,
+        );
         None
     }
 

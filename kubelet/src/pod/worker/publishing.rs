@@ -57,12 +57,16 @@ impl Worker {
         let blocked_by =
             blocked_by.map(|failed_step| format!("{}: {}", failed_step.reason, failed_step.message)).next();
         let outdated = |entry: Entry| {
-            !Arc::ptr_eq(&entry.status, &status) || entry.history.blocked_by != blocked_by || !self.timings.is_empty()
+            !Arc::ptr_eq(&entry.status, &status)
+                || entry.history.blocked_by != blocked_by
+                || entry.history.released != self.seen.released
+                || !self.timings.is_empty()
         };
         if self.pods.get(pod.uid()).is_some_and(outdated) {
             self.pods.edit(|table| {
                 if let Some(entry) = table.entries.get_mut(pod.uid()) {
                     (entry.status, entry.history.blocked_by) = (status.clone(), blocked_by);
+                    entry.history.released = self.seen.released;
                     entry.history.timings.extend(std::mem::take(&mut self.timings));
                 }
             });

@@ -1,8 +1,5 @@
 //! The paths of a CSI volume, and the note beside it from which it is taken down. Both are upstream's.
 
-use crate::volumes::mount;
-use crate::volumes::source::Source;
-use coracle_base::tree;
 use std::collections::BTreeSet;
 use std::fs;
 use std::io;
@@ -10,9 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coracle_base::state_file;
+use coracle_base::tree;
 use serde::{Deserialize, Serialize};
 
 use crate::volumes::layout::{self, CSI, PodFolder};
+use crate::volumes::mount;
+use crate::volumes::source::Source;
 
 const NOTE: &str = "vol_data.json";
 /// An empty file beside the note, while the driver is known to have published nothing for this pod.

@@ -1,0 +1,57 @@
+//! Why a pod is not admitted.
+
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub reason: RefusalReason,
+    pub message: String,
+}
+
+/// The names are upstream's, and show as they are in a pod's status and events.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RefusalReason {
+    NodeShutdown,
+    Evicted,
+    SysctlForbidden,
+    AppArmor,
+    SupplementalGroupsPolicyNotSupported,
+    PodOSNotSupported,
+    PodOSSelectorNodeLabelDoesNotMatch,
+    NodeAffinity,
+    TaintToleration,
+    NodePorts,
+    /// With the name of the resource.
+    OutOf(String),
+    UnexpectedAdmissionError,
+}
+
+impl fmt::Display for RefusalReason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::OutOf(resource) => write!(formatter, "OutOf{resource}"),
+            reason => fmt::Debug::fmt(reason, formatter),
+        }
+    }
+}
+
+impl Refusal {
+    pub fn new(reason: RefusalReason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    /// For a pod that cannot have its devices or its own CPUs.
+    pub fn allocation_failed(cause: impl fmt::Display) -> Self {
+        let message = format!("Allocate failed due to {cause}, which is unexpected");
+        Self::new(RefusalReason::UnexpectedAdmissionError, message)
+    }
+
+    /// Whether the refusal may rest on a view of the Node that is a moment old.
+    pub fn may_be_stale(&self) -> bool {
+        match &self.reason {
+            RefusalReason::NodeAffinity | RefusalReason::TaintToleration => true,
+            RefusalReason::OutOf(resource) => super::fit::is_extended(resource),
+            _ => false,
+        }
+    }
+}
