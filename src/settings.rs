@@ -109,16 +109,12 @@ impl Settings {
     pub fn read(path: &Path) -> Result<(Self, Vec<String>)> {
         let mut warnings = Vec::new();
         let mut read = || {
-            let mut documents = yaml::documents(&yaml::read(path)?)?;
+            let mut documents = yaml::parse(&yaml::read(path)?)?;
             ensure!(documents.len() <= 1, "expected one document, found {}", documents.len());
-            let Some(mut document) = documents.pop() else { return Ok(Self::default()) };
-            // A section whose lines are all commented out is null.
-            document.as_object_mut().into_iter().for_each(|map| map.retain(|_, value| !value.is_null()));
-            let mut unknown = |field: serde_ignored::Path| {
-                warnings.push(format!("{}: unknown field {:?}", path.display(), field.to_string()));
-            };
-            let settings: Self =
-                serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut unknown))?;
+            let Some(document) = documents.pop() else { return Ok(Self::default()) };
+            let decoded = document.decode::<Self>(yaml::Dialect::GoYaml)?;
+            warnings.extend(decoded.warnings().map(|warning| format!("{}: {warning}", path.display())));
+            let settings = decoded.value;
             settings.validate()?;
             anyhow::Ok(settings)
         };

@@ -76,6 +76,11 @@ fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec
         *warnings = unknown.iter().map(|field| format!("{field}: is not a known field, and is ignored")).collect();
         return Ok(vec![json!({"registries": path})]);
     }
+    // An empty file is an empty configuration of ours, and of nothing else.
+    let is_ours = ["config.yaml", "registries.yaml"].iter().any(|name| path.ends_with(name));
+    if first.is_null() && is_ours && !path.starts_with("/var/lib/kubelet") {
+        return Ok(vec![json!({})]);
+    }
     if first.is_object() && !has(&["kind", "apiVersion", "metadata", "spec"]) {
         let (_, said) = Settings::read(path)?;
         *warnings = said;

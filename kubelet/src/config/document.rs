@@ -80,8 +80,9 @@ pub fn walk(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
 }
 
 fn read_one(path: &Path, warnings: &mut Vec<String>) -> Result<Value> {
-    let Some(mut document) = yaml::documents(&yaml::read(path)?)?.into_iter().find(|document| document["kind"] == KIND)
-    else {
+    let mut documents =
+        yaml::parse(&yaml::read(path)?)?.into_iter().map(|node| (node.repeated_keys(), node.into_value()));
+    let Some((repeated, mut document)) = documents.find(|(_, document)| document["kind"] == KIND) else {
         bail!("it holds no document with kind: {KIND}");
     };
     ensure!(
@@ -89,6 +90,9 @@ fn read_one(path: &Path, warnings: &mut Vec<String>) -> Result<Value> {
         "apiVersion: expected {API_VERSION}, found {}",
         document["apiVersion"]
     );
+    for name in repeated {
+        warnings.push(format!("{}: field {name:?} is written more than once, and the last counts", path.display()));
+    }
     for name in unknown_fields(&document, "")? {
         warnings.push(format!("{}: unknown field {name:?}", path.display()));
     }

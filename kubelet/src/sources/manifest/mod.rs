@@ -9,7 +9,7 @@ mod validate_container;
 use std::collections::HashSet;
 use std::fmt;
 
-use coracle_base::yaml;
+use coracle_base::yaml::{self, Decoded, Dialect, Node};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
@@ -75,25 +75,30 @@ impl Place {
 
 impl Reader {
     pub fn read(&self, bytes: &[u8], source: Source) -> Reading {
-        let documents = match yaml::documents(bytes) {
+        let documents = match yaml::parse(bytes) {
             Ok(documents) if documents.is_empty() => return Reading::failed(&anyhow::anyhow!("it is empty")),
             Ok(documents) => documents,
             Err(error) => return Reading::failed(&error),
         };
         let mut reading = Reading::default();
-        for (document, object) in documents.into_iter().enumerate() {
-            self.take(object, None, &Place { document, prefix: String::new() }, source, &mut reading);
+        for (document, object) in documents.iter().enumerate() {
+            let place = Place { document, prefix: String::new() };
+            self.take(object.clone().into_value(), None, &place, source, &mut reading);
         }
         let Contents { pods, config_maps, secrets } = &reading.contents;
         // A manifest with nothing to use is at fault for what would otherwise be passed over.
         if pods.is_empty() && config_maps.is_empty() && secrets.is_empty() && reading.faults.is_empty() {
             reading.faults.append(&mut reading.warnings);
         }
-        if !reading.faults.is_empty() || !reading.warnings.is_empty() {
-            let lines = yaml::Lines::of(bytes);
-            for remark in reading.faults.iter_mut().chain(&mut reading.warnings) {
-                remark.line = lines.find(remark.document, &remark.field);
-            }
+        for (document, object) in documents.iter().enumerate() {
+            let place = Place { document, prefix: String::new() };
+            let repeated = object.repeated_keys().into_iter();
+            reading
+                .warnings
+                .extend(repeated.map(|field| place.remark(&field, "is written more than once, and the last counts")));
+        }
+        for remark in reading.faults.iter_mut().chain(&mut reading.warnings) {
+            remark.line = documents.get(remark.document).map(|object| object.line_of(&remark.field));
         }
         reading
     }
@@ -185,26 +190,19 @@ impl Reader {
 
 /// A field that Kubernetes does not know is named. Under `securityContext` it is a fault: it was meant to confine.
 fn decode<T: DeserializeOwned>(object: Value, place: &Place, reading: &mut Reading) -> Option<T> {
-    let mut unknown = Vec::new();
-    let mut note = |path: serde_ignored::Path| unknown.push(spelled(&path));
-    let decoded = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(object, &mut note));
-    let decoded = decoded
-        .map_err(|error| reading.faults.push(place.remark(&error.path().to_string(), error.inner().to_string())));
-    let (confining, others): (Vec<_>, Vec<_>) =
-        unknown.iter().partition(|field| field.to_lowercase().contains("securitycontext"));
-    reading.warnings.extend(others.iter().map(|field| place.remark(field, "is not a known field, and is ignored")));
+    let mut confining = None;
+    let mut note = |field: &str| {
+        if confining.is_none() && field.to_lowercase().contains("securitycontext") {
+            confining = Some(field.to_owned());
+        }
+    };
+    let decoded = Node::from(object).decode_noting(Dialect::Kubernetes, &mut note);
+    let Decoded { value, unknown, .. } =
+        decoded.map_err(|error| reading.faults.push(place.remark(&error.field, error.cause))).ok()?;
+    let others = unknown.iter().filter(|field| Some(*field) != confining.as_ref());
+    reading.warnings.extend(others.map(|field| place.remark(field, "is not a known field, and is ignored")));
     reading.faults.extend(confining.iter().map(|field| place.remark(field, "is not a known field")));
-    decoded.ok().filter(|_| confining.is_empty())
-}
-
-fn spelled(path: &serde_ignored::Path) -> String {
-    use serde_ignored::Path;
-    match path {
-        Path::Root => String::new(),
-        Path::Seq { parent, index } => format!("{}[{index}]", spelled(parent)),
-        Path::Map { parent, key } => format!("{}.{key}", spelled(parent)).trim_start_matches('.').to_owned(),
-        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => spelled(parent),
-    }
+    confining.is_none().then_some(value)
 }
 
 fn is_named(metadata: &ObjectMeta, place: &Place, reading: &mut Reading) -> bool {
