@@ -80,8 +80,8 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Some(runtime) = runtime
         && runtime.dismantle().await?
     {
-        kubelet.cgroups.dismantle().await.context("cannot remove the kubepods cgroup")?;
-        volumes::dismantle(&config.root_dir)?;
+        kubelet.cgroups.remove_if_empty().await.context("cannot remove the kubepods cgroup")?;
+        volumes::unmount_shared_tmpfs(&config.root_dir)?;
         // One that something else has come to use is not empty, and stays.
         made.iter().for_each(|folder| drop(std::fs::remove_dir(folder)));
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use coracle_kubelet::config::{self, Config, Flags};
 use coracle_kubelet::metrics::Metrics;
 use coracle_kubelet::pod_table::{Outcome, Pods};
-use coracle_kubelet::pressure::{Guard, Sensors, StaticPods};
+use coracle_kubelet::pressure::{self, PressureHandles, StaticPods};
 use coracle_kubelet::sources::files::{self, Folder};
 use coracle_kubelet::sources::manifest::{Contents, Reader};
 use coracle_kubelet::sources::{Source, url};
@@ -71,13 +71,16 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
 
     let Kubelet { pods, events, node, cgroups, cpus, storage, .. } = kubelet;
     storage::serve_plugins(&storage.devices, &live, &pods, cpus).await;
-    let tree = cgroups.tree().clone();
-    let kubepods = cgroups.kubepods().clone();
-    let sensors = Sensors { tree, kubepods, root_dir: config.root_dir.clone(), image_dir: <_>::default() };
-    let volumes = storage.volumes.clone();
-    let static_pods = StaticPods::of(settings.evict_static_pods, config.kubeconfig.is_none());
-    Guard::new(config.clone(), cri.clone(), pods.clone(), events.clone(), volumes, sensors, static_pods)
-        .start(node.clone());
+    pressure::start(PressureHandles {
+        config: config.clone(),
+        cri: cri.clone(),
+        node: node.clone(),
+        pods: pods.clone(),
+        events: events.clone(),
+        volumes: storage.volumes.clone(),
+        cgroups: cgroups.clone(),
+        static_pods: StaticPods::of(settings.evict_static_pods, config.kubeconfig.is_none()),
+    });
     let certificate = cluster::serving_certificate(&config, client.clone(), &node)?;
     let metrics = Metrics::new(live.clone(), cri.clone(), node.clone(), pods.clone(), cgroups, storage.volumes.clone());
     let figures: server::Figures = Box::new(move |path, query| {

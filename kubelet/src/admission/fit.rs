@@ -13,7 +13,7 @@ use crate::spec::{PodExt, Role};
 
 /// What a pod takes of the node.
 #[derive(Clone, Debug)]
-pub struct Claim {
+pub struct Reservation {
     pub uid: String,
     pub requests: BTreeMap<String, Amount>,
     pub qos: Qos,
@@ -30,7 +30,7 @@ struct HostPort {
     ip: Option<IpAddr>,
 }
 
-impl Claim {
+impl Reservation {
     pub fn of(pod: &Pod) -> Self {
         let members = pod.members();
         let lasting = members.iter().filter(|member| member.role != Role::Init);
@@ -98,7 +98,7 @@ pub fn is_extended(resource: &str) -> bool {
 }
 
 /// What there is too little of, in upstream's order.
-pub fn shortages(claim: &Claim, others: &[&Claim], node: &Facts) -> Vec<Shortage> {
+pub fn shortages(reservation: &Reservation, others: &[&Reservation], node: &Facts) -> Vec<Shortage> {
     let short = |(name, &requested): (&String, &Amount)| {
         // An extended resource that the node does not list belongs to the cluster.
         let capacity = node.allocatable.get(name).copied().or((!is_extended(name)).then_some(Amount::ZERO))?;
@@ -110,7 +110,7 @@ pub fn shortages(claim: &Claim, others: &[&Claim], node: &Facts) -> Vec<Shortage
             capacity,
         })
     };
-    let mut found: Vec<_> = claim.requests.iter().filter_map(short).collect();
+    let mut found: Vec<_> = reservation.requests.iter().filter_map(short).collect();
     let first = ["pods", "cpu", "memory", "ephemeral-storage"];
     found.sort_by_key(|shortage| first.iter().position(|name| *name == shortage.name).unwrap_or(first.len()));
     found
@@ -130,13 +130,13 @@ impl PendingResize {
     }
 }
 
-/// Whether a running pod may have the new requests in `claim`.
-pub fn resize(claim: &Claim, others: &[&Claim], node: &Facts) -> Result<(), PendingResize> {
-    let mut found = shortages(claim, others, node);
+/// Whether a running pod may have the new requests in `reservation`.
+pub fn resize(reservation: &Reservation, others: &[&Reservation], node: &Facts) -> Result<(), PendingResize> {
+    let mut found = shortages(reservation, others, node);
     found.retain(|shortage| ["cpu", "memory"].contains(&shortage.name.as_str()));
-    let hopeless = found.iter().find(|shortage| shortage.requested > shortage.capacity);
-    match hopeless.or(found.first()) {
-        Some(shortage) => Err(PendingResize { infeasible: hopeless.is_some(), message: shortage.to_string() }),
+    let infeasible = found.iter().find(|shortage| shortage.requested > shortage.capacity);
+    match infeasible.or(found.first()) {
+        Some(shortage) => Err(PendingResize { infeasible: infeasible.is_some(), message: shortage.to_string() }),
         None => Ok(()),
     }
 }

@@ -11,37 +11,37 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::node::Facts;
 use crate::resources::{self, Qos};
-pub use fit::{Claim, PendingResize, resize};
+pub use fit::{PendingResize, Reservation, resize};
 pub use placement::matches as term_matches;
 pub use refusal::{Refusal, RefusalReason};
 
 /// Admits the pod beside `others`. Returns the UIDs of those that must make room for it.
-pub fn admit(pod: &Pod, others: &[&Claim], node: &Facts, config: &Config) -> Result<Vec<String>, Refusal> {
+pub fn admit(pod: &Pod, others: &[&Reservation], node: &Facts, config: &Config) -> Result<Vec<String>, Refusal> {
     if node.shutting_down {
         return Err(Refusal::new(RefusalReason::NodeShutdown, "Pod was rejected as the node is shutting down."));
     }
-    bears_pressure(pod, node)?;
+    check_pressure(pod, node)?;
     safety::check(pod, node, config)?;
     placement::check(pod, node)?;
-    let claim = Claim::of(pod);
-    if others.iter().any(|other| other.shares_a_port(&claim)) {
+    let reservation = Reservation::of(pod);
+    if others.iter().any(|other| other.shares_a_port(&reservation)) {
         let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
         return Err(Refusal::new(RefusalReason::NodePorts, message));
     }
-    let shortages = fit::shortages(&claim, others, node);
+    let shortages = fit::shortages(&reservation, others, node);
     match shortages.first() {
         None => Ok(Vec::new()),
-        Some(first) => (claim.critical.then(|| preemption::victims(&claim, others, &shortages)).flatten())
+        Some(first) => (reservation.critical.then(|| preemption::victims(&reservation, others, &shortages)).flatten())
             .ok_or_else(|| Refusal::new(RefusalReason::OutOf(first.name.clone()), first.to_string())),
     }
 }
 
-fn bears_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
+fn check_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
     let pressure = &node.pressure;
     let all = [(pressure.memory, "MemoryPressure"), (pressure.disk, "DiskPressure"), (pressure.pids, "PIDPressure")];
     let present: Vec<_> = all.iter().filter(|(on, _)| *on).map(|(_, name)| *name).collect();
-    let bears_memory = || Qos::of(pod) != Qos::BestEffort || placement::tolerates_memory_pressure(pod);
-    if present.is_empty() || resources::is_critical(pod) || (present == ["MemoryPressure"] && bears_memory()) {
+    let tolerates_memory = || Qos::of(pod) != Qos::BestEffort || placement::tolerates_memory_pressure(pod);
+    if present.is_empty() || resources::is_critical(pod) || (present == ["MemoryPressure"] && tolerates_memory()) {
         return Ok(());
     }
     Err(Refusal::new(RefusalReason::Evicted, format!("The node had condition: [{}]. ", present.join(" "))))
@@ -62,17 +62,17 @@ mod tests {
         node
     }
 
-    fn verdict(spec: &str, others: &[Claim], node: &Facts) -> String {
+    fn outcome(spec: &str, others: &[Reservation], node: &Facts) -> String {
         let mut config = Config::default();
         config.allowed_unsafe_sysctls = vec!["net.core.*".into()];
         admit(&pod(spec), &others.iter().collect::<Vec<_>>(), node, &config)
             .map_or_else(|no| no.reason.to_string(), |uids| uids.join(" "))
     }
 
-    fn running(uid: &str, spec: &str) -> Claim {
+    fn running(uid: &str, spec: &str) -> Reservation {
         let mut pod = pod(spec);
         pod.metadata.uid = Some(uid.into());
-        Claim::of(&pod)
+        Reservation::of(&pod)
     }
 
     #[test]
@@ -106,7 +106,7 @@ mod tests {
             (port("hostIP: 10.0.0.2"), ""),
             (port("protocol: UDP"), ""),
         ] {
-            assert_eq!(verdict(&spec, &others, &node()), want, "{spec}");
+            assert_eq!(outcome(&spec, &others, &node()), want, "{spec}");
         }
     }
 
@@ -115,10 +115,10 @@ mod tests {
         let mut node = node();
         let taint = |effect| serde_json::json!({"key": "zone", "value": "red", "effect": effect});
         node.taints = serde_json::from_value(serde_json::json!([taint("NoSchedule"), taint("NoExecute")])).unwrap();
-        assert_eq!(verdict("containers: []", &[], &node), "TaintToleration");
-        assert_eq!(verdict("tolerations: [{key: zone, value: blue}]", &[], &node), "TaintToleration");
-        assert_eq!(verdict("tolerations: [{key: zone, value: red, effect: NoExecute}]", &[], &node), "");
-        assert_eq!(verdict("tolerations: [{operator: Exists}]", &[], &node), "");
+        assert_eq!(outcome("containers: []", &[], &node), "TaintToleration");
+        assert_eq!(outcome("tolerations: [{key: zone, value: blue}]", &[], &node), "TaintToleration");
+        assert_eq!(outcome("tolerations: [{key: zone, value: red, effect: NoExecute}]", &[], &node), "");
+        assert_eq!(outcome("tolerations: [{operator: Exists}]", &[], &node), "");
     }
 
     #[test]
@@ -126,11 +126,11 @@ mod tests {
         let mut node = node();
         node.pressure.memory = true;
         let burstable = "containers: [{name: a, resources: {requests: {cpu: 1}}}]";
-        assert_eq!(verdict("containers: [{name: a}]", &[], &node), "Evicted");
-        assert_eq!(verdict(burstable, &[], &node), "");
+        assert_eq!(outcome("containers: [{name: a}]", &[], &node), "Evicted");
+        assert_eq!(outcome(burstable, &[], &node), "");
         node.pressure.disk = true;
-        assert_eq!(verdict(burstable, &[], &node), "Evicted");
-        assert_eq!(verdict("priority: 2000000000", &[], &node), "");
+        assert_eq!(outcome(burstable, &[], &node), "Evicted");
+        assert_eq!(outcome("priority: 2000000000", &[], &node), "");
     }
 
     #[test]
@@ -145,7 +145,7 @@ mod tests {
             running("vital", &asks("1", critical)),
         ];
         for (cpu, want) in [("1", "small"), ("2", "large"), ("3", "large small"), ("4", "OutOfcpu")] {
-            assert_eq!(verdict(&asks(cpu, critical), &others, &node()), want);
+            assert_eq!(outcome(&asks(cpu, critical), &others, &node()), want);
         }
     }
 }

@@ -2,15 +2,16 @@
 
 use coracle_base::quantity::Amount;
 
-use super::fit::{Claim, Shortage};
+use super::fit::{Reservation, Shortage};
 use crate::resources::Qos;
 
 /// A class is touched only for what the lower classes together cannot give. None if there is no way.
-pub fn victims(claim: &Claim, others: &[&Claim], shortages: &[Shortage]) -> Option<Vec<String>> {
-    let yields = |other: &&Claim| !other.critical || (claim.priority > other.priority && other.priority != 0);
-    let candidates: Vec<&Claim> = others.iter().copied().filter(yields).collect();
+pub fn victims(reservation: &Reservation, others: &[&Reservation], shortages: &[Shortage]) -> Option<Vec<String>> {
+    let is_preemptible =
+        |other: &&Reservation| !other.critical || (reservation.priority > other.priority && other.priority != 0);
+    let candidates: Vec<&Reservation> = others.iter().copied().filter(is_preemptible).collect();
     // For each shortage, the part of it that is left once these pods are gone.
-    let left = |gone: &[&Claim]| -> f64 {
+    let left = |gone: &[&Reservation]| -> f64 {
         let part = |shortage: &Shortage| {
             let freed: Amount = gone.iter().map(|pod| pod.request(&shortage.name)).sum();
             ((shortage.missing() - freed).milli().max(0) as f64 / shortage.missing().milli() as f64).powi(2)
@@ -20,14 +21,14 @@ pub fn victims(claim: &Claim, others: &[&Claim], shortages: &[Shortage]) -> Opti
     if left(&candidates) > 0.0 {
         return None;
     }
-    let mut chosen: Vec<&Claim> = Vec::new();
+    let mut chosen: Vec<&Reservation> = Vec::new();
     for class in [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort] {
-        let mut gone: Vec<&Claim> =
+        let mut gone: Vec<&Reservation> =
             candidates.iter().copied().filter(|pod| pod.qos < class).chain(chosen.clone()).collect();
-        let mut pool: Vec<&Claim> = candidates.iter().copied().filter(|pod| pod.qos == class).collect();
+        let mut pool: Vec<&Reservation> = candidates.iter().copied().filter(|pod| pod.qos == class).collect();
         pool.sort_by_key(|pod| (pod.request("memory"), pod.request("cpu")));
         while left(&gone) > 0.0 {
-            let after = |pod: &Claim| left(&[&gone[..], &[pod]].concat());
+            let after = |pod: &Reservation| left(&[&gone[..], &[pod]].concat());
             let best = (0..pool.len()).min_by(|a, b| after(pool[*a]).total_cmp(&after(pool[*b])))?;
             gone.push(pool[best]);
             chosen.push(pool.remove(best));

@@ -58,7 +58,7 @@ impl Metrics {
         }
         self.write_claims(&mut text).await;
         text.family("volume_manager_total_volumes", "gauge", "Volumes that pods have (actual) and need (desired).");
-        for ((plugin, state), count) in self.volumes.census(&self.pods.list()) {
+        for ((plugin, state), count) in self.volumes.count_by_plugin(&self.pods.list()) {
             text.sample("volume_manager_total_volumes", &[("plugin_name", plugin), ("state", state)], count, None);
         }
         series::write_kubelet(&mut text);

@@ -88,7 +88,7 @@ impl Claims {
             let known = self.state.lock().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
             let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
             let Some((uid, claim)) = found else { continue };
-            let alone = self.locks.of(&uid).write_owned().await;
+            let claim_lock = self.locks.of(&uid).write_owned().await;
             let mut state = self.state.lock().clone();
             let entry = state.entry(uid.clone()).or_insert(claim);
             if is_new_sandbox && !entry.is_fresh {
@@ -99,7 +99,7 @@ impl Claims {
             let claims = self.clone();
             let entry = entry.clone();
             // The driver's answer is awaited and recorded even if the pod is deleted meanwhile.
-            let prepared = tokio::spawn(async move { (claims.prepare_claim(&uid, entry).await, alone).0 });
+            let prepared = tokio::spawn(async move { (claims.prepare_claim(&uid, entry).await, claim_lock).0 });
             prepared.await?.with_context(|| format!("claim {}", wanted.name))?;
         }
         Ok(())
@@ -217,7 +217,7 @@ impl Claims {
     }
 
     async fn release_claim(&self, uid: &str, pod_uid: &str) -> Result<()> {
-        let _alone = self.locks.of(uid).write_owned().await;
+        let _claim_lock = self.locks.of(uid).write_owned().await;
         let Some(mut claim) = self.state.lock().get(uid).cloned() else { return Ok(()) };
         if claim.pods.keys().any(|other| other != pod_uid) {
             claim.pods.remove(pod_uid);

@@ -1,14 +1,15 @@
 //! Plugins, and the devices that they give to pods.
 //!
-//! - `registry` finds CSI and DRA drivers, and `announce` tells the cluster of them.
+//! - `registry` finds CSI and DRA drivers, and `csi_node` and `resource_slices` tell the cluster of them.
 //! - `devices` holds the device plugins and the host devices; `claims` is dynamic resource allocation.
 //! - `pod_resources` tells others who holds what.
 
-mod announce;
 mod claims;
+mod csi_node;
 mod devices;
 mod pod_resources;
 mod registry;
+mod resource_slices;
 mod socket;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,7 +39,7 @@ use crate::spec::PodExt;
 
 /// What a container gets with its devices.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Grants {
+pub struct DeviceOptions {
     pub envs: Vec<cri::KeyValue>,
     pub mounts: Vec<cri::Mount>,
     pub devices: Vec<cri::Device>,
@@ -46,7 +47,7 @@ pub struct Grants {
     pub annotations: BTreeMap<String, String>,
 }
 
-impl Grants {
+impl DeviceOptions {
     /// Where two plugins name the same thing, the first one's stands.
     fn add(&mut self, answer: ContainerAllocateResponse) {
         for (key, value) in answer.envs {
@@ -118,8 +119,8 @@ impl Devices {
 
     /// Keeps the cluster told of this node's drivers.
     pub fn announce(&self, server: Server, node: Node) {
-        tokio::spawn(announce::withdraw_slices(self.drivers(), server.clone(), node.facts().borrow().name.clone()));
-        tokio::spawn(announce::csi(self.drivers(), server, node));
+        tokio::spawn(resource_slices::delete_stale(self.drivers(), server.clone(), node.facts().borrow().name.clone()));
+        tokio::spawn(csi_node::keep_current(self.drivers(), server, node));
     }
 
     /// Whether the container asks for a device of a plugin or of the host.
@@ -159,16 +160,21 @@ impl Devices {
     }
 
     /// Call it once for each start of the container.
-    pub async fn grants(&self, pod: &Pod, container: &str) -> Result<Grants> {
-        let mut grants = Grants::default();
-        let Some(container) = pod.containers().find(|candidate| candidate.name == container) else { return Ok(grants) };
-        Box::pin(self.plugins.for_start(pod, container)).await?.into_iter().for_each(|answer| grants.add(answer));
+    pub async fn device_options(&self, pod: &Pod, container: &str) -> Result<DeviceOptions> {
+        let mut device_options = DeviceOptions::default();
+        let Some(container) = pod.containers().find(|candidate| candidate.name == container) else {
+            return Ok(device_options);
+        };
+        Box::pin(self.plugins.for_start(pod, container))
+            .await?
+            .into_iter()
+            .for_each(|answer| device_options.add(answer));
         // It costs nothing if the claims are prepared, and mends a state file that was lost under a running sandbox.
         Box::pin(self.claims.prepare(pod, false)).await?;
         let claimed =
             self.claims.held_by(pod.uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
-        claimed.flatten().flat_map(|device| device.cdi_devices).for_each(|name| grants.add_cdi(name));
-        Ok(grants)
+        claimed.flatten().flat_map(|device| device.cdi_devices).for_each(|name| device_options.add_cdi(name));
+        Ok(device_options)
     }
 
     /// Frees what a pod held, once its containers have stopped. It fails while a DRA driver cannot let go.

@@ -19,7 +19,7 @@ use super::socket::{FolderWatch, call};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Covers the moment between the node's start and the return of the drivers that were there before.
-const PATIENCE: Duration = Duration::from_secs(2);
+const REGISTRATION_WAIT: Duration = Duration::from_secs(2);
 const DEPTH_LIMIT: usize = 8;
 pub(super) const DRA_V1: &str = "v1.DRAPlugin";
 const DRA_BETA: &str = "v1beta1.DRAPlugin";
@@ -48,7 +48,7 @@ impl Drivers {
     pub async fn find(&self, protocol: Protocol, name: &str) -> Option<Arc<Driver>> {
         let newest = |all: &[Arc<Driver>]| all.iter().rfind(|it| it.protocol == protocol && it.name == name).cloned();
         let mut all = self.0.subscribe();
-        newest(&tokio::time::timeout(PATIENCE, all.wait_for(|all| newest(all).is_some())).await.ok()?.ok()?)
+        newest(&tokio::time::timeout(REGISTRATION_WAIT, all.wait_for(|all| newest(all).is_some())).await.ok()?.ok()?)
     }
 
     /// The newest driver of each name.
@@ -59,9 +59,9 @@ impl Drivers {
 }
 
 /// Keeps a driver in the list.
-struct Listing(Drivers, Arc<Driver>);
+struct RegisteredDriver(Drivers, Arc<Driver>);
 
-impl Drop for Listing {
+impl Drop for RegisteredDriver {
     fn drop(&mut self) {
         self.0.0.send_modify(|all| all.retain(|driver| !Arc::ptr_eq(driver, &self.1)));
     }
@@ -93,7 +93,9 @@ impl Registrar {
             let Ok((returned, sockets)) = scanned.await else { return };
             known.retain(|socket, _| sockets.contains(socket));
             for socket in sockets {
-                let start = |(path, ..): &Socket| AbortOnDropHandle::new(tokio::spawn(self.clone().keep(path.clone())));
+                let start = |(path, ..): &Socket| {
+                    AbortOnDropHandle::new(tokio::spawn(self.clone().keep_registered(path.clone())))
+                };
                 known.entry(socket).or_insert_with_key(start);
             }
             watch = returned;
@@ -101,12 +103,12 @@ impl Registrar {
         }
     }
 
-    async fn keep(self, socket: PathBuf) {
+    async fn keep_registered(self, socket: PathBuf) {
         let mut pause = Duration::from_millis(25);
         let mut last_fault = String::new();
-        let _listing = loop {
-            let fault = match self.greet(&socket).await {
-                Ok(listing) => break listing,
+        let _registered = loop {
+            let fault = match self.register(&socket).await {
+                Ok(registered) => break registered,
                 Err(error) => format!("{error:#}"),
             };
             // A socket exists a moment before its plugin listens.
@@ -120,41 +122,40 @@ impl Registrar {
         std::future::pending().await
     }
 
-    async fn greet(&self, socket: &Path) -> Result<Option<Listing>> {
+    async fn register(&self, socket: &Path) -> Result<Option<RegisteredDriver>> {
         let client = grpc::Client::new(socket);
         let info = call("GetInfo", TIMEOUT, client.get_info(Empty {})).await?;
-        let admitted = self.admit(&info, socket).await;
-        let error = admitted.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
-        let status = RegistrationStatus { plugin_registered: admitted.is_ok(), error };
+        let accepted = self.accept(&info, socket).await;
+        let error = accepted.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+        let status = RegistrationStatus { plugin_registered: accepted.is_ok(), error };
         let notified = call("NotifyRegistrationStatus", TIMEOUT, client.notify_registration_status(status)).await;
-        let listing = admitted?;
+        let registered = accepted?;
         notified?;
         tracing::info!("{} {} is registered", info.r#type, info.name);
-        Ok(listing)
+        Ok(registered)
     }
 
-    async fn admit(&self, info: &PluginInfo, socket: &Path) -> Result<Option<Listing>> {
+    async fn accept(&self, info: &PluginInfo, socket: &Path) -> Result<Option<RegisteredDriver>> {
         let endpoint = info.endpoint.trim_start_matches("unix://");
         let endpoint = if endpoint.is_empty() { socket } else { Path::new(endpoint) }.to_owned();
         let name = info.name.clone();
         let versions = info.supported_versions.clone();
-        let speaks = |wanted: &dyn Fn(&str) -> bool| {
+        let check_version = |wanted: &dyn Fn(&str) -> bool| {
             ensure!(versions.iter().any(|version| wanted(version)), "none of the versions {versions:?} is supported");
             Ok(())
         };
         let (protocol, node_info) = match info.r#type.as_str() {
             "CSIPlugin" => {
-                speaks(&|version| version.trim_start_matches('v').starts_with("1."))?;
+                check_version(&|version| version.trim_start_matches('v').starts_with("1."))?;
                 let node_info =
                     call("NodeGetInfo", TIMEOUT, grpc::Client::new(&endpoint).node_get_info(Empty {})).await?;
                 ensure!(!node_info.node_id.is_empty(), "NodeGetInfo gave no node ID");
                 (Protocol::Csi, node_info)
             }
-            "DRAPlugin" => {
-                speaks(&|version| [DRA_V1, DRA_BETA].contains(&version)).map(|()| (Protocol::Dra, <_>::default()))?
-            }
+            "DRAPlugin" => check_version(&|version| [DRA_V1, DRA_BETA].contains(&version))
+                .map(|()| (Protocol::Dra, <_>::default()))?,
             "DevicePlugin" => {
-                speaks(&|version| version == device::VERSION)?;
+                check_version(&|version| version == device::VERSION)?;
                 return self.devices.connect(name, &endpoint).await.map(|()| None);
             }
             other => bail!("no handler for plugins of type {other:?}"),
@@ -163,7 +164,7 @@ impl Registrar {
         ensure!(is_plain && !name.is_empty(), "{name:?} is not a driver's name");
         let driver = Arc::new(Driver { protocol, name, endpoint, versions, node_info });
         self.drivers.0.send_modify(|all| all.push(driver.clone()));
-        Ok(Some(Listing(self.drivers.clone(), driver)))
+        Ok(Some(RegisteredDriver(self.drivers.clone(), driver)))
     }
 }
 

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use coracle_cluster::events::Kind;
-use coracle_proto::cri;
+use coracle_cluster::events::{Kind, Recorder};
+use coracle_proto::cri::{self, Cri};
 use futures::FutureExt;
+use tokio::sync::{Mutex, Notify};
 
-use super::Guard;
-use super::judge::SLOW_TICK;
-use super::signals::{Readings, Signal};
+use super::signals::{Readings, Signal, SignalReader};
+use super::thresholds::LONGEST_INTERVAL;
+use crate::config::Config;
+use crate::pod_table::Pods;
 use crate::spec::{PodExt, StatusExt};
 
 const PERIOD: Duration = Duration::from_secs(300);
@@ -20,7 +22,7 @@ const PERIOD_WHEN_FULL: Duration = Duration::from_secs(20);
 
 /// When each image was seen and used, since the node started.
 #[derive(Default)]
-pub struct History {
+struct History {
     /// `None` until the first list of images.
     records: Option<BTreeMap<String, Record>>,
 }
@@ -74,7 +76,60 @@ fn percent_used(readings: &Readings) -> Option<i64> {
     Some(100 - (i128::from(disk.available) * 100 / i128::from(disk.capacity)) as i64)
 }
 
-impl Guard {
+pub struct ImageCollector {
+    config: Arc<Config>,
+    cri: Cri,
+    pods: Pods,
+    events: Recorder,
+    signals: Arc<SignalReader>,
+    history: Mutex<History>,
+    image_disk_filled: Notify,
+}
+
+impl ImageCollector {
+    pub(super) fn start(
+        config: Arc<Config>,
+        cri: Cri,
+        pods: Pods,
+        events: Recorder,
+        signals: Arc<SignalReader>,
+    ) -> Arc<Self> {
+        let collector = Arc::new(Self {
+            config,
+            cri,
+            pods,
+            events,
+            signals,
+            history: <_>::default(),
+            image_disk_filled: Notify::new(),
+        });
+        let task = collector.clone();
+        tokio::spawn(async move {
+            task.find_image_disk().await;
+            // Until every pod is known, an image that looks unused may not be.
+            task.pods.synced().await;
+            task.collect_images().await;
+        });
+        collector
+    }
+
+    async fn find_image_disk(&self) {
+        loop {
+            let answer = self.cri.images.image_fs_info(cri::ImageFsInfoRequest {}).await;
+            if let Some(disk) = answer.ok().and_then(|answer| answer.image_filesystems.into_iter().next()?.fs_id) {
+                self.signals.image_dir.get_or_init(|| disk.mountpoint.into());
+                return;
+            }
+            tokio::time::sleep(LONGEST_INTERVAL).await;
+        }
+    }
+
+    pub(super) fn wake_if_full(&self, readings: &Readings) {
+        if self.is_image_disk_full(readings) {
+            self.image_disk_filled.notify_waiters();
+        }
+    }
+
     /// The images of all containers, and those that pods name and have yet to start, or to start again.
     async fn images_in_use(&self) -> Result<BTreeSet<String>> {
         let containers = self.cri.runtime.list_containers(cri::ListContainersRequest::default()).await?.containers;
@@ -96,12 +151,12 @@ impl Guard {
     }
 
     /// Removes, least recently used first, the unused images that are `wanted` gone at their turn.
-    async fn remove_images(self: &Arc<Self>, wanted: impl Fn(&Unused, &Readings) -> bool) -> Result<()> {
+    async fn remove_images(&self, wanted: impl Fn(&Unused, &Readings) -> bool) -> Result<()> {
         let mut history = self.history.lock().await;
         let images =
             self.cri.images.list_images(cri::ListImagesRequest::default()).await.context("list images")?.images;
         let in_use = self.images_in_use().await.context("list containers")?;
-        let mut readings = self.read().await;
+        let mut readings = self.signals.read().await;
         for unused in history.update(images, &in_use, self.config.image_minimum_gc_age, Instant::now()) {
             // Removals take time, in which a new pod may have come to need this image.
             if wanted(&unused, &readings) && !self.images_in_use().await?.contains(&unused.id) {
@@ -112,13 +167,13 @@ impl Guard {
                     }
                     Err(status) => tracing::warn!("cannot remove image {}: {}", unused.id, status.message()),
                 }
-                readings = self.read().await;
+                readings = self.signals.read().await;
             }
         }
         Ok(())
     }
 
-    async fn collect(self: &Arc<Self>, wanted: impl Fn(&Unused, &Readings) -> bool) {
+    async fn collect(&self, wanted: impl Fn(&Unused, &Readings) -> bool) {
         match tokio::time::timeout(PERIOD, self.remove_images(wanted)).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => self.events.node(Kind::Warning, "ImageGCFailed", format!("{error:#}")),
@@ -126,19 +181,19 @@ impl Guard {
         }
     }
 
-    pub(super) async fn remove_images_while(self: &Arc<Self>, is_short: impl Fn(&Readings) -> bool) {
+    pub(super) async fn remove_images_while(&self, is_short: impl Fn(&Readings) -> bool) {
         // With the API server away since the start, an image that no known pod names may still be needed.
         if self.pods.synced().now_or_never().is_some() {
             self.collect(|_, readings| is_short(readings)).await;
         }
     }
 
-    pub(super) fn is_image_disk_full(&self, readings: &Readings) -> bool {
+    fn is_image_disk_full(&self, readings: &Readings) -> bool {
         let high = self.config.image_gc_high_threshold_percent;
         high < 100 && percent_used(readings).is_some_and(|used| used >= high.into())
     }
 
-    pub(super) async fn collect_images(self: Arc<Self>) {
+    async fn collect_images(self: Arc<Self>) {
         let low = i64::from(self.config.image_gc_low_threshold_percent);
         let max_age = self.config.image_maximum_gc_age;
         let period = if max_age.is_zero() { PERIOD } else { (max_age / 2).clamp(Duration::from_secs(1), PERIOD) };
@@ -147,10 +202,10 @@ impl Guard {
         let mut pod_changes = self.pods.changes();
         loop {
             pod_changes.mark_unchanged();
-            let was_full = self.is_image_disk_full(&self.read().await);
+            let was_full = self.is_image_disk_full(&self.signals.read().await);
             let is_old = |unused: &Unused| !max_age.is_zero() && unused.idle_for > max_age;
             self.collect(|unused, readings| is_old(unused) || was_full && is_above_low(readings)).await;
-            let readings = self.read().await;
+            let readings = self.signals.read().await;
             let is_full = self.is_image_disk_full(&readings);
             if is_full && !has_warned {
                 let used = percent_used(&readings).unwrap_or_default();
@@ -161,7 +216,7 @@ impl Guard {
             // Images come and fall out of use with pods, and an image's age counts from the pass that first sees it.
             let pods_changed = async {
                 let _ = pod_changes.changed().await;
-                tokio::time::sleep(SLOW_TICK).await;
+                tokio::time::sleep(LONGEST_INTERVAL).await;
             };
             tokio::select! {
                 () = pods_changed => {}

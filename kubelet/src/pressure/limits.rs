@@ -4,17 +4,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coracle_base::quantity::Amount;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Guard;
-use super::evict::PROMPT;
-use super::footprint::DiskUse;
-use super::judge::SLOW_TICK;
-use super::signals::Signal;
+use super::disk_usage::{DiskMeter, DiskUsage};
+use super::evict::{Evictor, IMMEDIATE_GRACE};
+use super::signals::{Signal, SignalReader};
+use super::thresholds::LONGEST_INTERVAL;
 use crate::pod_table::Restart;
 use crate::pod_table::Termination;
 use crate::resources;
@@ -24,7 +23,7 @@ const STORAGE: &str = "ephemeral-storage";
 
 /// One limit of a pod, with what counts against it.
 #[derive(Debug)]
-struct Bound {
+struct StorageLimit {
     left: i64,
     /// The label of the evictions metric.
     signal: &'static str,
@@ -32,10 +31,14 @@ struct Bound {
 }
 
 /// In the order in which upstream looks at them.
-fn bounds(pod: &Pod, found: &DiskUse) -> Vec<Bound> {
-    let mut bounds = Vec::new();
+fn storage_limits(pod: &Pod, found: &DiskUsage) -> Vec<StorageLimit> {
+    let mut storage_limits = Vec::new();
     let mut add = |limit: Amount, used: i64, signal, message| {
-        bounds.extend((limit > Amount::ZERO).then(|| Bound { left: limit.whole() - used, signal, message }));
+        storage_limits.extend((limit > Amount::ZERO).then(|| StorageLimit {
+            left: limit.whole() - used,
+            signal,
+            message,
+        }));
     };
     for volume in pod.spec().volumes.iter().flatten() {
         // The kernel holds a volume in memory to its size.
@@ -46,18 +49,24 @@ fn bounds(pod: &Pod, found: &DiskUse) -> Vec<Bound> {
         add(Amount::of(limit), used, "emptydirfs.limit", message);
     }
     let whole = resources::limits(pod).get(STORAGE).copied().unwrap_or_default();
-    let message = format!("Pod ephemeral local storage usage exceeds the total limit of containers {}. ", spelt(whole));
+    let message = format!(
+        "Pod ephemeral local storage usage exceeds the total limit of containers {}. ",
+        shortest_spelling(whole)
+    );
     add(whole, found.total().bytes.cast_signed(), "ephemeralpodfs.limit", message);
     for container in pod.containers() {
         let limit = resources::limit(&container.resources, STORAGE);
-        let message =
-            format!("Container {} exceeded its local ephemeral storage limit {:?}. ", container.name, spelt(limit));
+        let message = format!(
+            "Container {} exceeded its local ephemeral storage limit {:?}. ",
+            container.name,
+            shortest_spelling(limit)
+        );
         add(limit, found.of_container(&container.name), "ephemeralcontainerfs.limit", message);
     }
-    bounds
+    storage_limits
 }
 
-fn spelt(amount: Amount) -> String {
+fn shortest_spelling(amount: Amount) -> String {
     std::cmp::min_by_key(amount.binary().0, amount.decimal().0, String::len)
 }
 
@@ -71,56 +80,56 @@ struct Measured {
     is_settled: bool,
 }
 
-impl Guard {
-    pub(super) async fn enforce_limits(self: Arc<Self>) {
-        let mut measured: BTreeMap<String, Measured> = BTreeMap::new();
-        let period = self.config.volume_stats_agg_period;
-        loop {
-            tokio::time::sleep(period.clamp(PROMPT, SLOW_TICK)).await;
-            let mut limited = self.evictable();
-            limited.retain(|pod| has_limits(pod));
-            measured.retain(|uid, _| limited.iter().any(|pod| pod.uid() == uid));
-            if limited.is_empty() {
+/// `period` is `volumeStatsAggPeriod`.
+pub async fn enforce(period: Duration, signals: Arc<SignalReader>, disk_meter: DiskMeter, evictor: Arc<Evictor>) {
+    let mut measured: BTreeMap<String, Measured> = BTreeMap::new();
+    loop {
+        tokio::time::sleep(period.clamp(IMMEDIATE_GRACE, LONGEST_INTERVAL)).await;
+        let mut limited = evictor.evictable();
+        limited.retain(|pod| has_limits(pod));
+        measured.retain(|uid, _| limited.iter().any(|pod| pod.uid() == uid));
+        if limited.is_empty() {
+            continue;
+        }
+        let readings = signals.read().await;
+        let free = [Signal::NodeFs, Signal::ImageFs].map(|signal| readings.get(&signal).map_or(0, |it| it.available));
+        let mut over = Vec::new();
+        for pod in limited {
+            let last = measured.get(pod.uid());
+            let is_due = last.is_none_or(|last| {
+                let taken: i64 = last.free.iter().zip(free).map(|(then, now)| (then - now).max(0)).sum();
+                taken > last.left || last.at.elapsed() >= period && !(last.is_settled && last.free == free)
+            });
+            if !is_due {
                 continue;
             }
-            let readings = self.read().await;
-            let free =
-                [Signal::NodeFs, Signal::ImageFs].map(|signal| readings.get(&signal).map_or(0, |it| it.available));
-            let mut over = Vec::new();
-            for pod in limited {
-                let last = measured.get(pod.uid());
-                let is_due = last.is_none_or(|last| {
-                    let taken: i64 = last.free.iter().zip(free).map(|(then, now)| (then - now).max(0)).sum();
-                    taken > last.left || last.at.elapsed() >= period && !(last.is_settled && last.free == free)
-                });
-                if !is_due {
-                    continue;
-                }
-                let is_settled = last.is_some_and(|last| last.free == free);
-                let bounds = bounds(&pod, &self.disk_use(&pod).await);
-                let left = bounds.iter().map(|bound| bound.left).min().unwrap_or(i64::MAX);
-                measured.insert(pod.uid().to_owned(), Measured { at: Instant::now(), free, left, is_settled });
-                over.extend(bounds.into_iter().find(|bound| bound.left < 0).map(|bound| self.evict_over(pod, bound)));
-            }
-            join_all(over).await;
+            let is_settled = last.is_some_and(|last| last.free == free);
+            let storage_limits = storage_limits(&pod, &disk_meter.disk_usage(&pod).await);
+            let left = storage_limits.iter().map(|bound| bound.left).min().unwrap_or(i64::MAX);
+            measured.insert(pod.uid().to_owned(), Measured { at: Instant::now(), free, left, is_settled });
+            over.extend(
+                storage_limits.into_iter().find(|bound| bound.left < 0).map(|bound| evict_over(&evictor, pod, bound)),
+            );
         }
+        join_all(over).await;
     }
+}
 
-    async fn evict_over(&self, pod: Arc<Pod>, Bound { signal, message, .. }: Bound) {
-        self.evict(
+async fn evict_over(evictor: &Evictor, pod: Arc<Pod>, StorageLimit { signal, message, .. }: StorageLimit) {
+    evictor
+        .evict(
             &pod,
             signal,
             Termination {
                 reason: "Evicted".into(),
                 message,
-                grace: Some(PROMPT),
+                grace: Some(IMMEDIATE_GRACE),
                 disruption: false,
                 restart: Restart::AfterBackoff,
             },
         )
         .await;
-        self.remove_remains(&pod).await;
-    }
+    evictor.remove_containers_and_logs(&pod).await;
 }
 
 fn has_limits(pod: &Pod) -> bool {
@@ -142,8 +151,8 @@ mod tests {
         );
         let broken = |volume, log, layer| {
             let part = |name: &str, bytes| [(name.to_owned(), Footprint { bytes, inodes: 1 })].into();
-            let found = DiskUse { volumes: part("v", volume), logs: part("a", log), layers: part("a", layer) };
-            bounds(&pod, &found).into_iter().find(|bound| bound.left < 0).map(|bound| bound.message)
+            let found = DiskUsage { volumes: part("v", volume), logs: part("a", log), layers: part("a", layer) };
+            storage_limits(&pod, &found).into_iter().find(|bound| bound.left < 0).map(|bound| bound.message)
         };
         assert_eq!(broken(1000, 500, 500), None);
         assert_eq!(broken(2001, 0, 0).unwrap(), "Usage of EmptyDir volume \"v\" exceeds the limit \"2k\". ");

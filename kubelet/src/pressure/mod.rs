@@ -1,165 +1,80 @@
 //! Keeps the node alive when memory, disk, inodes or PIDs run short.
 //!
-//! One loop reads the `signals`, when the kernel's `alarms` or a timer say so, and has them `judge`d. Each shortage is
-//! answered by a task of its own (`evict`, by `ranking`), so that measuring a disk never delays the answer to memory.
+//! The `monitor` reads the `signals` when the `memory_notifiers` or a timer say so, and compares them with the
+//! `thresholds`. Each shortage gets a task of its own, so that measuring a disk never delays the answer to memory:
+//! `reclaim` frees what no pod needs, chooses a pod by `ranking`, and has `evict` stop it.
 //! `limits` holds pods to their own storage limits, `images` collects images, and `oom` reports system OOM kills.
 
-mod alarms;
+mod disk_usage;
 mod evict;
-mod footprint;
 mod images;
-mod judge;
 mod limits;
+mod memory_notifiers;
+mod monitor;
 mod oom;
 mod ranking;
+mod reclaim;
 mod signals;
+mod thresholds;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use coracle_cluster::events::Recorder;
-use coracle_proto::cri::{self, Cri};
-use k8s_openapi::api::core::v1::Pod;
-use tokio::sync::{Mutex, Notify};
-use tokio::task::JoinSet;
+use coracle_proto::cri::Cri;
 
-use self::alarms::Alarms;
-use self::judge::{FAST_TICK, Judge, Rule, SLOW_TICK};
+use self::disk_usage::DiskMeter;
+use self::evict::Evictor;
+use self::images::ImageCollector;
+use self::monitor::Monitor;
 pub use self::ranking::StaticPods;
-pub use self::signals::Sensors;
-use self::signals::{Readings, Resource};
+use self::reclaim::Reclaimer;
+use self::signals::SignalReader;
 use crate::config::Config;
 use crate::node::Node;
 use crate::pod_table::Pods;
-use crate::spec::StatusExt;
+use crate::resources::Cgroups;
 use crate::volumes::Volumes;
 
-pub struct Guard {
-    config: Arc<Config>,
-    cri: Cri,
-    pods: Pods,
-    events: Recorder,
-    volumes: Volumes,
-    sensors: Sensors,
-    static_pods: StaticPods,
-    history: Mutex<images::History>,
-    image_disk_filled: Notify,
-    unrelieved: evict::Unrelieved,
+pub struct PressureHandles {
+    pub config: Arc<Config>,
+    pub cri: Cri,
+    pub node: Node,
+    pub pods: Pods,
+    pub events: Recorder,
+    pub volumes: Volumes,
+    pub cgroups: Cgroups,
+    pub static_pods: StaticPods,
 }
 
-impl Guard {
-    pub fn new(
-        config: Arc<Config>,
-        cri: Cri,
-        pods: Pods,
-        events: Recorder,
-        volumes: Volumes,
-        sensors: Sensors,
-        static_pods: StaticPods,
-    ) -> Self {
-        Self {
-            config,
-            cri,
-            pods,
-            events,
-            volumes,
-            sensors,
-            static_pods,
-            history: Mutex::default(),
-            image_disk_filled: Notify::new(),
-            unrelieved: <_>::default(),
-        }
+/// Starts the tasks, which run for as long as the node does.
+pub fn start(handles: PressureHandles) {
+    let PressureHandles { config, cri, node, pods, events, volumes, cgroups, static_pods } = handles;
+    let signals = SignalReader::new(&cgroups, config.root_dir.clone());
+    let disk_meter = DiskMeter { config: config.clone(), runtime: cri.runtime.clone(), volumes: volumes.clone() };
+    let evictor = Arc::new(Evictor {
+        config: config.clone(),
+        runtime: cri.runtime.clone(),
+        pods: pods.clone(),
+        events: events.clone(),
+        volumes,
+        static_pods,
+    });
+    let images = ImageCollector::start(config.clone(), cri, pods.clone(), events.clone(), signals.clone());
+    if config.local_storage_capacity_isolation {
+        let period = config.volume_stats_agg_period;
+        tokio::spawn(limits::enforce(period, signals.clone(), disk_meter.clone(), evictor.clone()));
     }
-
-    /// Starts its tasks, which run for as long as the node does.
-    pub fn start(self, node: Node) {
-        let guard = Arc::new(self);
-        tokio::spawn(oom::report(guard.events.clone()));
-        tokio::spawn(guard.clone().watch(node));
-        if guard.config.local_storage_capacity_isolation {
-            tokio::spawn(guard.clone().enforce_limits());
-        }
-        tokio::spawn(async move {
-            guard.find_image_disk().await;
-            // Until every pod is known, an image that looks unused may not be.
-            guard.pods.synced().await;
-            guard.collect_images().await;
-        });
-    }
-
-    async fn find_image_disk(&self) {
-        loop {
-            let answer = self.cri.images.image_fs_info(cri::ImageFsInfoRequest {}).await;
-            if let Some(disk) = answer.ok().and_then(|answer| answer.image_filesystems.into_iter().next()?.fs_id) {
-                self.sensors.image_dir.get_or_init(|| disk.mountpoint.into());
-                return;
-            }
-            tokio::time::sleep(SLOW_TICK).await;
-        }
-    }
-
-    async fn sensing<T: Default + Send + 'static>(
-        self: &Arc<Self>,
-        read: impl FnOnce(&Sensors) -> T + Send + 'static,
-    ) -> T {
-        let guard = self.clone();
-        tokio::task::spawn_blocking(move || read(&guard.sensors)).await.unwrap_or_default()
-    }
-
-    async fn read(self: &Arc<Self>) -> Readings {
-        self.sensing(Sensors::read).await
-    }
-
-    fn evictable(&self) -> Vec<Arc<Pod>> {
-        let running = self.pods.list().into_iter().filter(|entry| !entry.status.is_terminal());
-        running.map(|entry| entry.pod).filter(|pod| !self.static_pods.spares(pod)).collect()
-    }
-
-    async fn watch(self: Arc<Self>, node: Node) {
-        let mut judge = Judge::new(&self.config);
-        let mut alarms = Alarms::default();
-        let mut pod_changes = self.pods.changes();
-        let mut answers = JoinSet::new();
-        let mut being_answered = BTreeSet::new();
-        loop {
-            let readings = self.read().await;
-            let now = Instant::now();
-            let verdict = judge.judge(&readings, now);
-            node.report(|reported| reported.pressure = verdict.pressure);
-            self.unrelieved.retain(&verdict.due);
-            // One pod at a time for each resource, but a hard threshold does not wait out a soft one's grace.
-            let group_of = |rule: &Rule| {
-                let resource = rule.signal.resource();
-                (if resource.is_on_disk() { Resource::Disk } else { resource }, rule.grace.is_some())
-            };
-            for group in verdict.due.iter().map(group_of) {
-                if being_answered.contains(&(group.0, false)) || !being_answered.insert(group) {
-                    continue;
-                }
-                let rules: Vec<Rule> = verdict.due.iter().copied().filter(|rule| group_of(rule) == group).collect();
-                let guard = self.clone();
-                answers.spawn(async move {
-                    guard.relieve_any(rules).await;
-                    group
-                });
-            }
-            if self.is_image_disk_full(&readings) {
-                self.image_disk_filled.notify_waiters();
-            }
-            alarms.set(&self, &readings, &judge.memory_headroom(&readings)).await;
-            pod_changes.mark_unchanged();
-            let has_pods = !self.evictable().is_empty();
-            let patience = judge.patience(&readings, now);
-            tokio::select! {
-                () = tokio::time::sleep(if has_pods { patience } else { SLOW_TICK }) => {}
-                Ok(()) = pod_changes.changed(), if !has_pods => {}
-                () = alarms.rung() => {}
-                Some(Ok(group)) = answers.join_next() => {
-                    being_answered.remove(&group);
-                }
-            }
-            tokio::time::sleep_until((now + FAST_TICK).into()).await;
-        }
-    }
+    tokio::spawn(oom::report(events.clone()));
+    let reclaimer = Arc::new(Reclaimer {
+        max_pod_grace_period: config.eviction_max_pod_grace_period,
+        signals: signals.clone(),
+        images: images.clone(),
+        evictor: evictor.clone(),
+        unrelieved: <_>::default(),
+        disk_meter,
+        cgroups,
+        events,
+    });
+    let thresholds = thresholds::Thresholds::new(&config);
+    tokio::spawn(Monitor { thresholds, signals, node, evictor, reclaimer, images }.run(pods.changes()));
 }

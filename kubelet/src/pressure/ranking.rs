@@ -70,7 +70,7 @@ pub fn at_fault(mut candidates: Vec<Candidate>, resource: Resource, level: i64, 
 
 /// Pods above their request go before the others; then the lowest priority; then the largest excess.
 /// Inodes and PIDs cannot be requested, so for them priority comes first.
-pub fn first_to_go(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc<Pod>> {
+pub fn first_to_evict(candidates: Vec<Candidate>, resource: Resource) -> Option<Arc<Pod>> {
     let rank = |candidate: &Candidate| {
         let excess = candidate.excess(resource);
         let is_within = excess <= 0 && matches!(resource, Resource::Memory | Resource::Disk);
@@ -123,7 +123,7 @@ mod tests {
                 Candidate { pod: Arc::new(serde_json::from_value(pod).unwrap()), usage }
             });
             let Some(pod) =
-                first_to_go(candidates.filter(|it| !StaticPods::Spared.spares(&it.pod)).collect(), resource)
+                first_to_evict(candidates.filter(|it| !StaticPods::Spared.spares(&it.pod)).collect(), resource)
             else {
                 return order;
             };

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use coracle_base::quantity::Amount;
 use coracle_runtime::cgroups::{Name, Tree};
 
 use crate::node::machine;
+use crate::resources::Cgroups;
 use crate::volumes::Figures;
 
 /// In the order in which they are answered: memory cannot wait.
@@ -92,10 +94,10 @@ pub struct Reading {
 /// A signal that cannot be read is absent.
 pub type Readings = BTreeMap<Signal, Reading>;
 
-pub struct Sensors {
+pub struct SignalReader {
     pub tree: Tree,
-    pub kubepods: Name,
-    pub root_dir: PathBuf,
+    kubepods: Name,
+    root_dir: PathBuf,
     /// Unknown until the runtime has answered.
     pub image_dir: std::sync::OnceLock<PathBuf>,
 }
@@ -120,7 +122,25 @@ fn pids() -> Option<Reading> {
     Some(Reading { available: capacity - tasks, capacity, reclaimable: 0 })
 }
 
-impl Sensors {
+impl SignalReader {
+    pub fn new(cgroups: &Cgroups, root_dir: PathBuf) -> Arc<Self> {
+        let kubepods = cgroups.kubepods().clone();
+        Arc::new(Self { tree: cgroups.tree().clone(), kubepods, root_dir, image_dir: <_>::default() })
+    }
+
+    /// Runs `read` off the async threads.
+    pub async fn blocking<T: Default + Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let reader = self.clone();
+        tokio::task::spawn_blocking(move || read(&reader)).await.unwrap_or_default()
+    }
+
+    pub async fn read(self: &Arc<Self>) -> Readings {
+        self.blocking(Self::read_all).await
+    }
+
     /// The cgroup whose memory a signal is about.
     pub fn group(&self, signal: Signal) -> Name {
         if signal == Signal::PodMemory { self.kubepods.clone() } else { Name::default() }
@@ -136,7 +156,7 @@ impl Sensors {
     }
 
     /// It blocks.
-    pub fn read(&self) -> Readings {
+    fn read_all(&self) -> Readings {
         let [node_fs, node_inodes] = disk(&self.root_dir);
         let [image_fs, image_inodes] = self.image_dir.get().map(|folder| disk(folder)).unwrap_or_default();
         let all = [

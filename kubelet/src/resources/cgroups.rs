@@ -10,7 +10,7 @@ use coracle_base::quantity::Amount;
 use coracle_runtime::cgroups::{Driver, Limits, Name, Tree};
 use k8s_openapi::api::core::v1::Pod;
 
-use super::demand::Qos;
+use super::requests::Qos;
 use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
 use crate::config::Config;
 use crate::node::reserved;
@@ -113,13 +113,13 @@ impl Cgroups {
     }
 
     /// Gives the Burstable class the weight of all that its pods request.
-    pub async fn weigh_burstable(&self, cpu: Amount) -> io::Result<()> {
+    pub async fn set_burstable_weight(&self, cpu: Amount) -> io::Result<()> {
         let limits = Limits { cpu_shares: Some(shares(cpu) as u64), ..Limits::default() };
         if self.per_pod { self.tree.ensure(&self.class(Qos::Burstable), &limits).await } else { Ok(()) }
     }
 
     /// Removes the tree if no pod is left in it.
-    pub async fn dismantle(&self) -> io::Result<()> {
+    pub async fn remove_if_empty(&self) -> io::Result<()> {
         if self.per_pod && self.pod_uids().is_empty() { self.tree.remove(&self.kubepods).await } else { Ok(()) }
     }
 }

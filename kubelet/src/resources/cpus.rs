@@ -8,7 +8,7 @@ use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio::sync::watch;
 
-use super::demand::{Qos, request};
+use super::requests::{Qos, request};
 use crate::config::{Config, cpu_list};
 use crate::saved_state::SavedState;
 use crate::spec::{PodExt, Role};

@@ -2,10 +2,10 @@
 
 mod cgroups;
 mod cpus;
-mod demand;
+mod requests;
 mod sizing;
 
 pub use cgroups::{Cgroups, kubepods};
 pub use cpus::Cpus;
-pub use demand::{Qos, has_critical_priority, is_critical, limit, limits, priority, request, requests};
+pub use requests::{Qos, has_critical_priority, is_critical, limit, limits, priority, request, requests};
 pub use sizing::{Limits, container_resources, pod_limits};

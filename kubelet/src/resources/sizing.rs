@@ -7,7 +7,7 @@ use coracle_proto::cri;
 use coracle_runtime::cgroups;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
-use super::demand::{Qos, is_critical, limit, limits, request, requests};
+use super::requests::{Qos, is_critical, limit, limits, request, requests};
 use crate::config::{Config, SwapBehavior};
 use crate::spec::{PodExt, is_sidecar};
 

@@ -19,7 +19,7 @@ use crate::spec::PodExt;
 
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 /// A container is killed at the end of its period, and its last status still has to be sent.
-const SETTLE: Duration = Duration::from_secs(1);
+const STATUS_DELAY: Duration = Duration::from_secs(1);
 const RECONNECT_AFTER: Duration = Duration::from_secs(60);
 
 /// Stops the pods when logind announces a shutdown, or on SIGPWR. Does nothing unless a grace period is configured.
@@ -61,7 +61,7 @@ fn periods(config: &Config) -> Vec<ShutdownPeriod> {
 }
 
 /// The last period whose priority a pod reaches, or else the first.
-fn turn(periods: &[ShutdownPeriod], priority: i32) -> usize {
+fn period_index(periods: &[ShutdownPeriod], priority: i32) -> usize {
     periods.iter().rposition(|period| period.priority <= priority).unwrap_or(0)
 }
 
@@ -75,7 +75,10 @@ struct Shutdown {
 impl Shutdown {
     async fn follow_logind(&self) -> Result<()> {
         let mut logind = Logind::connect(
-            self.periods.iter().map(|period| period.grace + SETTLE).fold(Duration::ZERO, Duration::saturating_add),
+            self.periods
+                .iter()
+                .map(|period| period.grace + STATUS_DELAY)
+                .fold(Duration::ZERO, Duration::saturating_add),
         )
         .await?;
         loop {
@@ -101,7 +104,7 @@ impl Shutdown {
                 disruption: true,
                 restart: Restart::No,
             };
-            let due = pods.iter().filter(|entry| turn(&self.periods, priority(&entry.pod)) == index);
+            let due = pods.iter().filter(|entry| period_index(&self.periods, priority(&entry.pod)) == index);
             // A volume's driver may be a pod of the next group.
             let stop = async |entry: &Entry| {
                 self.pods.end(entry.pod.uid(), ending.clone()).await;
@@ -112,14 +115,14 @@ impl Shutdown {
                 stopping.push(stop(entry));
             }
             let stopped = futures::future::join_all(stopping);
-            if tokio::time::timeout(period.grace + SETTLE / 2, stopped).await.is_err() {
+            if tokio::time::timeout(period.grace + STATUS_DELAY / 2, stopped).await.is_err() {
                 warn!(
                     "some pods of priority {} did not stop, or their volumes were not unmounted, within {:?}",
                     period.priority, period.grace
                 );
             }
         }
-        tokio::time::sleep(SETTLE / 2).await;
+        tokio::time::sleep(STATUS_DELAY / 2).await;
         info!("pods have stopped for the shutdown");
     }
 }
@@ -136,7 +139,7 @@ mod tests {
         let periods = periods(&config);
         assert_eq!(periods.iter().map(|period| period.grace.as_secs()).collect::<Vec<_>>(), [20, 10]);
         assert_eq!(
-            [-5, 0, CRITICAL_PRIORITY - 1, CRITICAL_PRIORITY + 1000].map(|priority| turn(&periods, priority)),
+            [-5, 0, CRITICAL_PRIORITY - 1, CRITICAL_PRIORITY + 1000].map(|priority| period_index(&periods, priority)),
             [0, 0, 0, 1]
         );
     }

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use coracle_base::tree;
 use futures::future::join_all;
 
-use super::csi::{self, Placement};
+use super::csi::{self, VolumePaths};
 use super::layout::{self, PodFolder};
 use super::{Shared, blocking, flex, mount, persistent};
 
 /// The kinds whose contents belong to the pod, and end with it.
-const DISPOSABLE: [&str; 5] = [
+const EPHEMERAL_PLUGINS: [&str; 5] = [
     layout::EMPTY_DIR,
     layout::CONFIG_MAP,
     "kubernetes.io~secret",
@@ -22,20 +22,20 @@ const DISPOSABLE: [&str; 5] = [
 
 /// The volumes that only their drivers can take down.
 struct Remaining {
-    csi: Vec<Placement>,
+    csi: Vec<VolumePaths>,
     /// The driver's folder name and the mount point.
     flex: Vec<(String, PathBuf)>,
 }
 
 pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()> {
-    let _idle = volumes.pod_locks.of(&pod.uid).write_owned().await;
+    let _pod_lock = volumes.pod_locks.of(&pod.uid).write_owned().await;
     let folder = pod.clone();
     let Some(remaining) = blocking(move || remove_own(&folder)).await? else { return Ok(()) };
     let folder = pod.clone();
     let ever_ready = blocking(move || persistent::ever_ready(&folder)).await?;
-    let unpublish = async |placement: Placement| {
-        let name = placement.name.clone();
-        Box::pin(csi::tear_down(volumes.clone(), placement, ever_ready.contains(&name)))
+    let unpublish = async |paths: VolumePaths| {
+        let name = paths.name.clone();
+        Box::pin(csi::tear_down(volumes.clone(), paths, ever_ready.contains(&name)))
             .await
             .with_context(|| format!("volume {name}"))
     };
@@ -48,15 +48,15 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()
 }
 
 /// Takes a pod's volumes down when no driver is left to ask: theirs are only unmounted. It blocks.
-pub fn abandon(root: &Path, uid: &str) -> Result<()> {
+pub fn tear_down_without_drivers(root: &Path, uid: &str) -> Result<()> {
     let pod = PodFolder::new(root, uid)?;
     let Some(remaining) = remove_own(&pod)? else { return Ok(()) };
-    for placement in remaining.csi {
-        release(&placement.target())?;
-        if let Some(note) = placement.read()?
-            && !placement.is_shared(&note)?
+    for paths in remaining.csi {
+        release(&paths.target())?;
+        if let Some(data) = paths.read()?
+            && !paths.is_shared(&data)?
         {
-            release(&placement.staging(&note))?;
+            release(&paths.staging(&data))?;
         }
     }
     remaining.flex.iter().try_for_each(|(_, target)| release(target))?;
@@ -67,10 +67,10 @@ pub fn abandon(root: &Path, uid: &str) -> Result<()> {
 fn remove_own(pod: &PodFolder) -> Result<Option<Remaining>> {
     tree::unmount_and_remove(&pod.sub_paths())?;
     tree::unmount_and_remove(&pod.memory())?;
-    let mut remaining = Remaining { csi: Placement::all_of(pod)?, flex: Vec::new() };
+    let mut remaining = Remaining { csi: VolumePaths::all_of(pod)?, flex: Vec::new() };
     for plugin in layout::names_in(&pod.volumes())? {
         let folder = pod.volumes().join(&plugin);
-        if DISPOSABLE.contains(&plugin.as_str()) {
+        if EPHEMERAL_PLUGINS.contains(&plugin.as_str()) {
             tree::unmount_and_remove(&folder)?;
         } else if plugin != layout::CSI {
             for target in layout::names_in(&folder)?.iter().map(|name| folder.join(name)) {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::{Container, VolumeMount};
 
-use super::pod::{Place, PodVolumes, Ready};
+use super::pod::{Location, PodVolumes, ReadyVolume};
 use super::{layout, nested, sub_path};
 use crate::downward;
 
@@ -24,7 +24,7 @@ pub fn recursive_read_only(mount: &VolumeMount, supported: bool) -> Result<bool>
 }
 
 impl PodVolumes {
-    fn find(&self, name: &str, container: &Container) -> Result<Arc<Ready>> {
+    fn find(&self, name: &str, container: &Container) -> Result<Arc<ReadyVolume>> {
         let ready = self.0.ready().get(name).cloned();
         ready.with_context(|| format!("cannot find volume {name:?} to mount into container {:?}", container.name))
     }
@@ -43,14 +43,14 @@ impl PodVolumes {
         for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
             mounts.push(self.mount(container, index, mount, &sub_path_of(mount, env)?).await?);
         }
-        let memory = self.0.site.folder.memory();
+        let memory = self.0.context.folder.memory();
         let mount_points = nested::mount_points(&mounts, |source| source.starts_with(&memory));
         if !mount_points.is_empty() {
-            self.0.site.blocking(move || mount_points.iter().try_for_each(nested::MountPoint::make)).await?;
+            self.0.context.blocking(move || mount_points.iter().try_for_each(nested::MountPoint::make)).await?;
         }
         for device in container.volume_devices.iter().flatten() {
             let ready = self.find(&device.name, container)?;
-            let Place::Device(path) = &ready.place else {
+            let Location::Device(path) = &ready.location else {
                 bail!("volume {} has volumeMode Filesystem, but is specified in volumeDevices", device.name)
             };
             devices.push(cri::Device {
@@ -63,7 +63,7 @@ impl PodVolumes {
     }
 
     async fn mount(&self, container: &Container, index: usize, mount: &VolumeMount, sub: &str) -> Result<cri::Mount> {
-        let site = &self.0.site;
+        let context = &self.0.context;
         let ready = self.find(&mount.name, container)?;
         let propagation = match mount.mount_propagation.as_deref() {
             Some("HostToContainer") => cri::MountPropagation::HostToContainer,
@@ -77,20 +77,22 @@ impl PodVolumes {
             propagation: propagation.into(),
             ..cri::Mount::default()
         };
-        match ready.place.clone() {
-            Place::Device(_) => bail!("volume {} has volumeMode Block, but is specified in volumeMounts", mount.name),
-            Place::Image(image) => {
+        match ready.location.clone() {
+            Location::Device(_) => {
+                bail!("volume {} has volumeMode Block, but is specified in volumeMounts", mount.name)
+            }
+            Location::Image(image) => {
                 result.image =
                     Some(cri::ImageSpec { user_specified_image: image.clone(), image, ..Default::default() });
                 result.image_sub_path = sub.to_owned();
             }
-            Place::Path(path) if sub.is_empty() => result.host_path = path.to_string_lossy().into(),
-            Place::Path(path) => {
+            Location::Path(path) if sub.is_empty() => result.host_path = path.to_string_lossy().into(),
+            Location::Path(path) => {
                 layout::check_name("container", &container.name)?;
-                let target = site.folder.sub_paths().join(format!("{}/{}/{index}", mount.name, container.name));
+                let target = context.folder.sub_paths().join(format!("{}/{}/{index}", mount.name, container.name));
                 result.host_path = target.to_string_lossy().into();
                 let sub = PathBuf::from(sub);
-                site.blocking(move || sub_path::bind(&path, &sub, &target)).await.with_context(|| {
+                context.blocking(move || sub_path::bind(&path, &sub, &target)).await.with_context(|| {
                     format!(
                         "failed to prepare subPath for volumeMount {:?} of container {:?}",
                         mount.name, container.name

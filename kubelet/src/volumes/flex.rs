@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::mount::{self, HELPER_TIMEOUT};
-use super::pod::Site;
+use super::pod::PodContext;
 use super::source::{Flex, Source};
 use super::{blocking, layout};
 use crate::spec::PodExt;
@@ -30,12 +30,13 @@ pub(super) fn is_driver(folder_name: &str) -> bool {
 async fn call(drivers: &Path, folder_name: &str, arguments: &[&OsStr]) -> Result<Option<Value>> {
     let program = drivers.join(folder_name).join(folder_name.rsplit('~').next().unwrap_or(folder_name));
     let output = mount::output(program.as_ref(), arguments, HELPER_TIMEOUT).await?;
-    let answer =
-        [&output.stdout, &output.stderr].into_iter().find_map(|said| serde_json::from_slice::<Value>(said).ok());
+    let answer = [&output.stdout, &output.stderr]
+        .into_iter()
+        .find_map(|output_text| serde_json::from_slice::<Value>(output_text).ok());
     let call = format!("{} of flexVolume driver {folder_name}", arguments[0].display());
     let answer = answer.with_context(|| {
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        format!("{call} did not answer in JSON: {said:.1024}")
+        let output_text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        format!("{call} did not answer in JSON: {output_text:.1024}")
     })?;
     match answer["status"].as_str() {
         Some("Success") => Ok(Some(answer)),
@@ -45,14 +46,20 @@ async fn call(drivers: &Path, folder_name: &str, arguments: &[&OsStr]) -> Result
 }
 
 /// Returns whether the driver wants fsGroup applied.
-pub(super) async fn mount(site: &Site, source: &Source, flex: &Flex, target: &Path, is_mounted: bool) -> Result<bool> {
-    let drivers = site.volumes.config().volume_plugin_dir.clone();
+pub(super) async fn mount(
+    context: &PodContext,
+    source: &Source,
+    flex: &Flex,
+    target: &Path,
+    is_mounted: bool,
+) -> Result<bool> {
+    let drivers = context.volumes.config().volume_plugin_dir.clone();
     let name = folder_name(&flex.driver)?;
-    let pod = site.pod();
+    let pod = context.pod();
     let abilities = call(&drivers, &name, &["init".as_ref()]).await?.unwrap_or_default()["capabilities"].clone();
-    let takes_group = abilities["fsGroup"] != false;
+    let applies_fs_group = abilities["fsGroup"] != false;
     if is_mounted {
-        return Ok(takes_group);
+        return Ok(applies_fs_group);
     }
     let mut options = BTreeMap::new();
     let mut add = |key: &str, value: &str| options.insert(format!("kubernetes.io/{key}"), value.to_owned());
@@ -67,7 +74,7 @@ pub(super) async fn mount(site: &Site, source: &Source, flex: &Flex, target: &Pa
         add("mounterArgs.FsGroup", &group.to_string());
     }
     if let Some(secret) = &flex.secret_ref {
-        let (kind, data) = secret.read(site).await?;
+        let (kind, data) = secret.read(context).await?;
         ensure!(kind == flex.driver, "its Secret must be of type {}, not {kind}", flex.driver);
         for (key, bytes) in data {
             add(&format!("secret/{key}"), &BASE64_STANDARD.encode(bytes));
@@ -82,7 +89,7 @@ pub(super) async fn mount(site: &Site, source: &Source, flex: &Flex, target: &Pa
     );
     let mounted = call(&drivers, &name, &["mount".as_ref(), target.as_ref(), options.as_ref()]).await?;
     mounted.with_context(|| format!("driver {} does not support the call mount", flex.driver))?;
-    Ok(takes_group)
+    Ok(applies_fs_group)
 }
 
 pub(super) async fn unmount(drivers: &Path, folder_name: &str, target: &Path) -> Result<()> {

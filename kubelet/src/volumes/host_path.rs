@@ -7,11 +7,12 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::pod::{Place, Ready};
-use super::usage::Meter;
+use super::pod::{Location, ReadyVolume};
+use super::usage::UsageSource;
 
-pub(super) async fn set_up(path: PathBuf, kind: String) -> Result<Ready> {
-    super::blocking(move || check(&path, &kind).map(|()| Ready::at(Place::Path(path), Meter::None))).await
+pub(super) async fn set_up(path: PathBuf, kind: String) -> Result<ReadyVolume> {
+    super::blocking(move || check(&path, &kind).map(|()| ReadyVolume::at(Location::Path(path), UsageSource::None)))
+        .await
 }
 
 /// Checks that `path` is of the type that the pod asks for, and creates it if the type says so.

@@ -10,17 +10,17 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::layout::{self, PodFolder};
 use super::mount::{self, HELPER_TIMEOUT};
-use super::pod::{Place, Ready};
-use super::usage::Meter;
+use super::pod::{Location, ReadyVolume};
+use super::usage::UsageSource;
 use super::{blocking, host_path};
 
 /// The exit code of blkid that says that it knows nothing on the device, or that it cannot read it.
 const NOTHING_FOUND: i32 = 2;
 
-pub(super) async fn block_device(path: PathBuf) -> Result<Ready> {
+pub(super) async fn block_device(path: PathBuf) -> Result<ReadyVolume> {
     blocking(move || {
         host_path::check(&path, "BlockDevice")?;
-        Ok(Ready::at(Place::Device(path.canonicalize()?), Meter::None))
+        Ok(ReadyVolume::at(Location::Device(path.canonicalize()?), UsageSource::None))
     })
     .await
 }

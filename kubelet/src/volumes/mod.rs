@@ -38,12 +38,12 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, Volume};
 use tokio::sync::watch;
 
-pub use self::clean_up::abandon;
+pub use self::clean_up::tear_down_without_drivers;
 pub use self::container::recursive_read_only;
 use self::layout::PodFolder;
 pub use self::pod::PodVolumes;
-use self::pod::{Attached, Site};
-pub use self::projected::dismantle;
+use self::pod::{PodContext, VolumeSet};
+pub use self::projected::unmount_shared_tmpfs;
 pub use self::usage::{Figures, USAGE_WAIT, VolumeUsage};
 use crate::config::{self, Config};
 use crate::locks::Locks;
@@ -64,7 +64,7 @@ struct Shared {
     node: Node,
     drivers: Drivers,
     events: Recorder,
-    pods: Mutex<BTreeMap<String, Weak<Attached>>>,
+    pods: Mutex<BTreeMap<String, Weak<VolumeSet>>>,
     /// Shared by work on a pod's volumes, and taken whole by their tear-down.
     pod_locks: Locks,
     /// Drivers expect one call at a time for each volume.
@@ -95,13 +95,13 @@ impl Shared {
         self.node.facts().borrow().clone()
     }
 
-    fn pods(&self) -> MutexGuard<'_, BTreeMap<String, Weak<Attached>>> {
+    fn pods(&self) -> MutexGuard<'_, BTreeMap<String, Weak<VolumeSet>>> {
         self.pods.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// It blocks.
     fn report_in_use(&self) -> Result<()> {
-        let _held = self.reporting.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.reporting.lock().unwrap_or_else(PoisonError::into_inner);
         let in_use = csi::in_use(&self.root)?;
         self.node.report(|reported| reported.volumes_in_use = Some(in_use));
         Ok(())
@@ -125,14 +125,14 @@ impl Volumes {
     /// Sets up the volumes that the pod's containers use. It may be called again after a failure or a restart.
     pub async fn set_up(&self, pod: &Arc<Pod>, objects: &PodObjects) -> Result<PodVolumes> {
         let folder = PodFolder::new(&self.0.root, pod.uid())?;
-        let site = Site {
+        let context = PodContext {
             volumes: self.0.clone(),
             folder,
             pod: watch::Sender::new(pod.clone()),
             objects: objects.clone(),
             memory_quota: <_>::default(),
         };
-        let volumes = PodVolumes::new(site);
+        let volumes = PodVolumes::new(context);
         volumes.set_up_for(pod.containers().collect()).await?;
         self.0.pods().insert(pod.uid().to_owned(), Arc::downgrade(&volumes.0));
         Ok(volumes)
@@ -140,16 +140,16 @@ impl Volumes {
 
     /// Unmounts and removes the pod's volumes. After it succeeds, none is mounted under the pod's folder.
     pub async fn tear_down(&self, uid: &str) -> Result<()> {
-        let attached = self.0.pods().remove(uid);
-        if let Some(attached) = attached.and_then(|attached| attached.upgrade()) {
-            attached.ready().clear();
+        let set = self.0.pods().remove(uid);
+        if let Some(set) = set.and_then(|set| set.upgrade()) {
+            set.ready().clear();
         }
         let work = clean_up::tear_down(self.0.clone(), PodFolder::new(&self.0.root, uid)?);
         tokio::spawn(timed("volume_unmount", "all", Box::pin(work))).await?
     }
 
     /// Returns once the pod's emptyDir volumes have been torn down.
-    pub async fn emptied(&self, uid: &str) {
+    pub async fn wait_until_empty_dirs_removed(&self, uid: &str) {
         let Ok(pod) = PodFolder::new(&self.0.root, uid) else { return };
         while tokio::fs::try_exists(pod.volumes().join(layout::EMPTY_DIR)).await.unwrap_or(false) {
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -157,14 +157,14 @@ impl Volumes {
     }
 
     /// How many volumes of each kind these pods need, and how many of those are set up, under upstream's labels.
-    pub fn census(&self, pods: &[Entry]) -> BTreeMap<(&'static str, &'static str), usize> {
+    pub fn count_by_plugin(&self, pods: &[Entry]) -> BTreeMap<(&'static str, &'static str), usize> {
         let mut counts = BTreeMap::new();
         for pod in pods.iter().filter(|entry| !entry.status.is_terminal()).map(|entry| &entry.pod) {
-            let attached = self.0.pods().get(pod.uid()).and_then(Weak::upgrade);
+            let set = self.0.pods().get(pod.uid()).and_then(Weak::upgrade);
             let used: BTreeSet<&str> = pod.containers().flat_map(pod::names_used_by).collect();
             let is_used = |volume: &&Volume| used.contains(volume.name.as_str());
             for volume in pod.spec().volumes.iter().flatten().filter(is_used) {
-                let is_ready = attached.as_ref().is_some_and(|attached| attached.ready().contains_key(&volume.name));
+                let is_ready = set.as_ref().is_some_and(|set| set.ready().contains_key(&volume.name));
                 *counts.entry((pod::kind(volume), "desired_state_of_world")).or_default() += 1;
                 *counts.entry((pod::kind(volume), "actual_state_of_world")).or_default() += usize::from(is_ready);
             }
@@ -186,8 +186,8 @@ impl Volumes {
         join_all(readings).await.into_iter().flatten().collect()
     }
 
-    fn ready(&self, uid: &str) -> BTreeMap<String, Arc<pod::Ready>> {
-        let attached = self.0.pods().get(uid).and_then(Weak::upgrade);
-        attached.map(|attached| attached.ready().clone()).unwrap_or_default()
+    fn ready(&self, uid: &str) -> BTreeMap<String, Arc<pod::ReadyVolume>> {
+        let set = self.0.pods().get(uid).and_then(Weak::upgrade);
+        set.map(|set| set.ready().clone()).unwrap_or_default()
     }
 }

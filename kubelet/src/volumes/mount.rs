@@ -38,7 +38,7 @@ pub(super) async fn with_helper(kind: &str, source: &OsStr, target: &Path, optio
     let options = if options.is_empty() { "defaults".to_owned() } else { options.join(",") };
     let [t, kind, o, options, end] = ["-t", kind, "-o", &options, "--"].map(OsStr::new);
     let ended = output("mount".as_ref(), &[t, kind, o, options, end, source, target.as_ref()], HELPER_TIMEOUT).await?;
-    let said = String::from_utf8_lossy(&ended.stderr);
-    ensure!(ended.status.success(), "mount {} failed ({}): {}", source.display(), ended.status, said.trim());
+    let output_text = String::from_utf8_lossy(&ended.stderr);
+    ensure!(ended.status.success(), "mount {} failed ({}): {}", source.display(), ended.status, output_text.trim());
     Ok(())
 }

@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::PodFolder;
 use super::ownership::FsGroup;
-use super::pod::{Expected, Place, Ready, Site};
+use super::pod::{Expected, Location, PodContext, ReadyVolume};
 use super::source::{Backing, Source};
-use super::usage::Meter;
+use super::usage::UsageSource;
 use super::{blocking, csi, flex, host_path, layout, local, mount};
 
 const FORMAT: u32 = 1;
@@ -35,7 +35,7 @@ struct Record {
 fn mount_point(pod: &PodFolder, source: &Source) -> Result<Option<PathBuf>> {
     layout::check_name("volume", &source.name)?;
     let plugin = match &source.backing {
-        Backing::Csi(_) => return Ok(Some(csi::Placement::of(pod, source).target())),
+        Backing::Csi(_) => return Ok(Some(csi::VolumePaths::of(pod, source).target())),
         Backing::Local { .. } if source.is_block => return Ok(None),
         _ if source.is_block => bail!("only local and CSI volumes can have volumeMode Block"),
         Backing::HostPath { .. } => return Ok(None),
@@ -47,7 +47,7 @@ fn mount_point(pod: &PodFolder, source: &Source) -> Result<Option<PathBuf>> {
 }
 
 /// What the record says that the volume is, and whether it is still set up. It blocks.
-fn recall(pod: &PodFolder, file: &Path, boot_id: &str) -> Result<Option<(Source, bool)>> {
+fn load_record(pod: &PodFolder, file: &Path, boot_id: &str) -> Result<Option<(Source, bool)>> {
     let Some(mut record) = state_file::load::<Record>(file, FORMAT) else { return Ok(None) };
     // A record that names no valid place is as good as none.
     let Ok(target) = mount_point(pod, &record.source) else { return Ok(None) };
@@ -68,27 +68,27 @@ pub(super) fn ever_ready(pod: &PodFolder) -> Result<BTreeSet<String>> {
     Ok(records.filter_map(|file| Some(state_file::load::<Record>(&file, FORMAT)?.source.name)).collect())
 }
 
-pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
-    let file = site.folder.records().join(format!("{}.json", volume.name));
+pub(super) async fn set_up(context: &Arc<PodContext>, pod: &Pod, volume: &Volume) -> Result<ReadyVolume> {
+    let file = context.folder.records().join(format!("{}.json", volume.name));
     let boot_id = tokio::fs::read_to_string("/proc/sys/kernel/random/boot_id").await.context("read the boot ID")?;
-    let recalled = site.blocking({
-        let folder = site.folder.clone();
+    let loaded = context.blocking({
+        let folder = context.folder.clone();
         let file = file.clone();
         let boot_id = boot_id.clone();
-        move || recall(&folder, &file, &boot_id)
+        move || load_record(&folder, &file, &boot_id)
     });
-    let (source, was_ready) = match recalled.await? {
-        Some(recalled) => recalled,
-        None => (Source::of(volume, pod, &site.volumes.server, &site.volumes.facts()).await?, false),
+    let (source, was_ready) = match loaded.await? {
+        Some(loaded) => loaded,
+        None => (Source::of(volume, pod, &context.volumes.server, &context.volumes.facts()).await?, false),
     };
-    let target = mount_point(&site.folder, &source)?;
+    let target = mount_point(&context.folder, &source)?;
     let mut ready = match (&source.backing, target.clone()) {
-        (Backing::Csi(csi), _) => csi::set_up(site, &source, csi, was_ready).await?,
+        (Backing::Csi(csi), _) => csi::set_up(context, &source, csi, was_ready).await?,
         (_, Some(target)) => {
             if !was_ready {
-                site.finishing(mount_here(site.clone(), source.clone(), target.clone())).await?;
+                context.run_to_end(mount_here(context.clone(), source.clone(), target.clone())).await?;
             }
-            Ready::at(Place::Path(target), Meter::FileSystem)
+            ReadyVolume::at(Location::Path(target), UsageSource::FileSystem)
         }
         (Backing::HostPath { path, r#type }, None) => {
             host_path::set_up(path.clone(), r#type.clone().unwrap_or_default()).await?
@@ -106,7 +106,7 @@ pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Resu
     if !was_ready {
         // The record only spares later questions, so a full disk need not keep the pod from starting.
         if let Err(error) =
-            site.blocking(move || Ok(state_file::save(&file, FORMAT, &Record { boot_id, source })?)).await
+            context.blocking(move || Ok(state_file::save(&file, FORMAT, &Record { boot_id, source })?)).await
         {
             tracing::warn!("volume {} will need the API server after a restart: {error:#}", volume.name);
         }
@@ -115,27 +115,27 @@ pub(super) async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Resu
 }
 
 /// Mounts a volume that no CSI driver provides, and gives it to the pod's fsGroup where upstream does.
-async fn mount_here(site: Arc<Site>, source: Source, target: PathBuf) -> Result<()> {
+async fn mount_here(context: Arc<PodContext>, source: Source, target: PathBuf) -> Result<()> {
     let lock_name = match &source.backing {
         // Several PersistentVolumes may name one path.
         Backing::Local { path, .. } => format!("local:{}", path.display()),
         // A PersistentVolume's name is the cluster's, and any other only the pod's.
         _ if source.claim.is_some() => format!("/{}", source.name),
-        _ => format!("{}/{}", site.folder.uid, source.name),
+        _ => format!("{}/{}", context.folder.uid, source.name),
     };
-    let _alone = site.volumes.volume_locks.of(&lock_name).write_owned().await;
+    let _volume_lock = context.volumes.volume_locks.of(&lock_name).write_owned().await;
     let is_mounted = prepare_mount_point(target.clone()).await?;
     let mut options = source.mount_options.clone();
     options.extend(source.read_only.then(|| "ro".to_owned()));
-    let group = FsGroup::of(&site.pod());
-    let takes_group = match &source.backing {
-        Backing::FlexVolume(flex) => flex::mount(&site, &source, flex, &target, is_mounted).await?,
+    let group = FsGroup::of(&context.pod());
+    let applies_fs_group = match &source.backing {
+        Backing::FlexVolume(flex) => flex::mount(&context, &source, flex, &target, is_mounted).await?,
         Backing::Local { path, fs_type } => {
             if !is_mounted {
                 local::mount(path, fs_type.as_deref(), &target, options).await?;
             }
             match group {
-                Some(group) => is_first_user(&site, &source, &target, group).await?,
+                Some(group) => is_first_user(&context, &source, &target, group).await?,
                 None => false,
             }
         }
@@ -145,15 +145,15 @@ async fn mount_here(site: Arc<Site>, source: Source, target: PathBuf) -> Result<
         }
         _ => false,
     };
-    match group.filter(|_| takes_group && !source.read_only) {
+    match group.filter(|_| applies_fs_group && !source.read_only) {
         Some(group) => blocking(move || group.apply(&target)).await,
         None => Ok(()),
     }
 }
 
 /// Whether no other pod has this local volume. A change of group would lock such a pod out of its files.
-async fn is_first_user(site: &Site, source: &Source, target: &Path, group: FsGroup) -> Result<bool> {
-    let folder = site.folder.clone();
+async fn is_first_user(context: &PodContext, source: &Source, target: &Path, group: FsGroup) -> Result<bool> {
+    let folder = context.folder.clone();
     let target = target.to_owned();
     let present = blocking(move || local::group_if_shared(&folder, &target)).await?;
     if let Some(present) = present.filter(|present| *present != group.id) {
@@ -161,7 +161,7 @@ async fn is_first_user(site: &Site, source: &Source, target: &Path, group: FsGro
             "The requested fsGroup is {}, but the volume {} has GID {present}. The volume may not be shareable.",
             group.id, source.name
         );
-        site.volumes.events.pod(&site.pod(), Kind::Warning, "AlreadyMountedVolume", message);
+        context.volumes.events.pod(&context.pod(), Kind::Warning, "AlreadyMountedVolume", message);
     }
     Ok(present.is_none())
 }

@@ -15,13 +15,13 @@ use super::layout::{self, PodFolder};
 use super::ownership::FsGroup;
 use super::quota::PodQuota;
 use super::render::Projection;
-use super::usage::{Gauge, Meter};
+use super::usage::{UsageCache, UsageSource};
 use super::{Shared, atomic, host_path, mount, persistent, projected, timed};
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
 
 /// What setting up a volume for one pod needs.
-pub(super) struct Site {
+pub(super) struct PodContext {
     pub volumes: Arc<Shared>,
     pub folder: PodFolder,
     pub pod: watch::Sender<Arc<Pod>>,
@@ -29,29 +29,29 @@ pub(super) struct Site {
     pub memory_quota: PodQuota,
 }
 
-impl Site {
+impl PodContext {
     pub fn pod(&self) -> Arc<Pod> {
         self.pod.borrow().clone()
     }
 
     /// Runs `work` to its end even if the caller is dropped. The pod's tear-down waits for it.
-    pub async fn finishing<T: Send + 'static>(
+    pub async fn run_to_end<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let busy = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
-        tokio::spawn(async move { (work.await, busy).0 }).await?
+        let pod_lock = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
+        tokio::spawn(async move { (work.await, pod_lock).0 }).await?
     }
 
-    /// Like [`Site::finishing`], for work that blocks.
+    /// Like [`PodContext::run_to_end`], for work that blocks.
     pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let busy = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
-        super::blocking(move || (work(), busy).0).await
+        let pod_lock = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
+        super::blocking(move || (work(), pod_lock).0).await
     }
 }
 
 #[derive(Clone)]
-pub(super) enum Place {
+pub(super) enum Location {
     Path(PathBuf),
     Device(PathBuf),
     /// A reference, which the runtime mounts.
@@ -68,37 +68,37 @@ pub(super) enum Expected {
 }
 
 /// A volume that is set up.
-pub(super) struct Ready {
-    pub place: Place,
+pub(super) struct ReadyVolume {
+    pub location: Location,
     pub expected: Expected,
     pub read_only: bool,
     /// Whether the runtime may relabel it for SELinux.
     pub is_managed: bool,
     pub extra_group: Option<i64>,
     pub claim: Option<String>,
-    pub gauge: Gauge,
-    pub upkeep: Option<AbortOnDropHandle<()>>,
+    pub usage_cache: UsageCache,
+    pub refresher: Option<AbortOnDropHandle<()>>,
 }
 
-impl Ready {
-    pub fn at(place: Place, meter: Meter) -> Self {
-        let gauge = Gauge::new(meter);
+impl ReadyVolume {
+    pub fn at(location: Location, source: UsageSource) -> Self {
+        let usage_cache = UsageCache::new(source);
         let expected = Expected::Anything;
         Self {
-            place,
+            location,
             expected,
             read_only: false,
             is_managed: false,
             extra_group: None,
             claim: None,
-            gauge,
-            upkeep: None,
+            usage_cache,
+            refresher: None,
         }
     }
 
     /// Whether its mount has gone since it was set up. It blocks.
     fn is_lost(&self) -> Result<bool> {
-        let (Place::Path(path) | Place::Device(path)) = &self.place else { return Ok(false) };
+        let (Location::Path(path) | Location::Device(path)) = &self.location else { return Ok(false) };
         Ok(match self.expected {
             Expected::Anything => false,
             Expected::MountPoint => !mount::is_mount_point(path)?,
@@ -106,25 +106,25 @@ impl Ready {
         })
     }
 
-    pub fn managed(path: PathBuf, meter: Meter) -> Self {
-        Self { is_managed: true, ..Self::at(Place::Path(path), meter) }
+    pub fn managed(path: PathBuf, source: UsageSource) -> Self {
+        Self { is_managed: true, ..Self::at(Location::Path(path), source) }
     }
 
-    /// Runs `upkeep` for as long as the volume is in use.
-    pub fn kept_by(mut self, upkeep: impl Future<Output = ()> + Send + 'static) -> Self {
-        self.upkeep = Some(AbortOnDropHandle::new(tokio::spawn(upkeep)));
+    /// Runs `refresher` for as long as the volume is in use.
+    pub fn refreshed_by(mut self, refresher: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.refresher = Some(AbortOnDropHandle::new(tokio::spawn(refresher)));
         self
     }
 }
 
-pub(super) struct Attached {
-    pub site: Arc<Site>,
-    ready: Mutex<BTreeMap<String, Arc<Ready>>>,
+pub(super) struct VolumeSet {
+    pub context: Arc<PodContext>,
+    ready: Mutex<BTreeMap<String, Arc<ReadyVolume>>>,
 }
 
 /// A pod's volumes. Their contents are kept current until the last clone is dropped.
 #[derive(Clone)]
-pub struct PodVolumes(pub(super) Arc<Attached>);
+pub struct PodVolumes(pub(super) Arc<VolumeSet>);
 
 pub(super) fn failure(volume: &str, error: &anyhow::Error) -> String {
     format!("MountVolume.SetUp failed for volume {volume:?} : {error:#}")
@@ -150,20 +150,20 @@ pub(super) fn names_used_by(container: &Container) -> impl Iterator<Item = &str>
     mounts.chain(container.volume_devices.iter().flatten().map(|device| device.name.as_str()))
 }
 
-impl Attached {
-    pub fn ready(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Ready>>> {
+impl VolumeSet {
+    pub fn ready(&self) -> MutexGuard<'_, BTreeMap<String, Arc<ReadyVolume>>> {
         self.ready.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl PodVolumes {
-    pub(super) fn new(site: Site) -> Self {
-        Self(Arc::new(Attached { site: Arc::new(site), ready: Mutex::default() }))
+    pub(super) fn new(context: PodContext) -> Self {
+        Self(Arc::new(VolumeSet { context: Arc::new(context), ready: Mutex::default() }))
     }
 
     /// Brings new labels, annotations and resources to the downward API's files.
     pub fn update(&self, pod: Arc<Pod>) {
-        self.0.site.pod.send_if_modified(|current| {
+        self.0.context.pod.send_if_modified(|current| {
             let before = std::mem::replace(current, pod);
             let old = &before.metadata;
             let new = &current.metadata;
@@ -184,12 +184,12 @@ impl PodVolumes {
         if used.is_empty() {
             return Ok(());
         }
-        let attached = self.0.clone();
+        let set = self.0.clone();
         super::blocking(move || {
             for (name, ready) in used {
                 if ready.is_lost().with_context(|| format!("look at volume {name:?}"))? {
-                    tracing::warn!(pod = attached.site.pod().title(), "volume {name} is no longer mounted");
-                    attached.ready().retain(|_, known| !Arc::ptr_eq(known, &ready));
+                    tracing::warn!(pod = set.context.pod().title(), "volume {name} is no longer mounted");
+                    set.ready().retain(|_, known| !Arc::ptr_eq(known, &ready));
                 }
             }
             Ok(())
@@ -201,11 +201,11 @@ impl PodVolumes {
     pub(super) async fn set_up_for(&self, containers: Vec<&Container>) -> Result<()> {
         let mut wanted: BTreeSet<&str> = containers.into_iter().flat_map(names_used_by).collect();
         wanted.retain(|name| !self.0.ready().contains_key(*name));
-        let pod = self.0.site.pod();
+        let pod = self.0.context.pod();
         let set_up = async |volume: &Volume| match timed(
             "volume_mount",
             kind(volume),
-            Box::pin(set_up(&self.0.site, &pod, volume)),
+            Box::pin(set_up(&self.0.context, &pod, volume)),
         )
         .await
         {
@@ -222,25 +222,28 @@ impl PodVolumes {
     }
 }
 
-async fn set_up(site: &Arc<Site>, pod: &Pod, volume: &Volume) -> Result<Ready> {
+async fn set_up(context: &Arc<PodContext>, pod: &Pod, volume: &Volume) -> Result<ReadyVolume> {
     layout::check_name("volume", &volume.name)?;
     if let Some(projection) = Projection::of(volume) {
-        projected::set_up(site, &volume.name, projection).await
+        projected::set_up(context, &volume.name, projection).await
     } else if let Some(source) = &volume.empty_dir {
-        let medium = Medium::of(source, pod, &site.volumes.facts().allocatable)?;
-        let path = site.folder.volume(layout::EMPTY_DIR, &volume.name);
+        let medium = Medium::of(source, pod, &context.volumes.facts().allocatable)?;
+        let path = context.folder.volume(layout::EMPTY_DIR, &volume.name);
         let group = FsGroup::of(pod);
         let ready = match medium {
-            Medium::Disk => Ready::managed(path.clone(), Meter::Folder),
-            _ => Ready { expected: Expected::MountPoint, ..Ready::managed(path.clone(), Meter::FileSystem) },
+            Medium::Disk => ReadyVolume::managed(path.clone(), UsageSource::Folder),
+            _ => ReadyVolume {
+                expected: Expected::MountPoint,
+                ..ReadyVolume::managed(path.clone(), UsageSource::FileSystem)
+            },
         };
-        site.blocking(move || empty_dir::set_up(&path, &medium, group).map(|()| ready)).await
+        context.blocking(move || empty_dir::set_up(&path, &medium, group).map(|()| ready)).await
     } else if let Some(source) = &volume.host_path {
         host_path::set_up(PathBuf::from(&source.path), source.type_.clone().unwrap_or_default()).await
     } else if let Some(source) = &volume.image {
         let reference = source.reference.clone().context("the image volume has no reference")?;
-        Ok(Ready { read_only: true, ..Ready::at(Place::Image(reference), Meter::None) })
+        Ok(ReadyVolume { read_only: true, ..ReadyVolume::at(Location::Image(reference), UsageSource::None) })
     } else {
-        Box::pin(persistent::set_up(site, pod, volume)).await
+        Box::pin(persistent::set_up(context, pod, volume)).await
     }
 }

@@ -22,10 +22,10 @@ use super::atomic::{self, Files};
 use super::layout::{self, PodFolder};
 use super::mount;
 use super::ownership::FsGroup;
-use super::pod::{Expected, Ready, Site};
+use super::pod::{Expected, PodContext, ReadyVolume};
 use super::quota::Quota;
 use super::render::{Inputs, Projection};
-use super::usage::Meter;
+use super::usage::UsageSource;
 
 const RETRY: Duration = Duration::from_secs(20);
 
@@ -33,14 +33,14 @@ const RETRY: Duration = Duration::from_secs(20);
 static MEMORY: Mutex<()> = Mutex::new(());
 
 /// Unmounts the shared tmpfs under `root`, unless a pod still has a volume on it. It blocks.
-pub fn dismantle(root: &Path) -> Result<()> {
-    let _held = MEMORY.lock().unwrap_or_else(PoisonError::into_inner);
+pub fn unmount_shared_tmpfs(root: &Path) -> Result<()> {
+    let _guard = MEMORY.lock().unwrap_or_else(PoisonError::into_inner);
     let memory = layout::memory(root);
     if layout::names_in(&memory)?.is_empty() { tree::unmount_and_remove(&memory) } else { Ok(()) }
 }
 
-struct Follower {
-    site: Arc<Site>,
+struct Refresher {
+    context: Arc<PodContext>,
     name: String,
     projection: Projection,
     /// A hash of the files that were last written.
@@ -56,29 +56,31 @@ struct Wake {
     at: Option<Instant>,
 }
 
-pub(super) async fn set_up(site: &Arc<Site>, name: &str, projection: Projection) -> Result<Ready> {
-    let path = site.folder.memory().join(name);
-    let pod = site.pod.subscribe();
+pub(super) async fn set_up(context: &Arc<PodContext>, name: &str, projection: Projection) -> Result<ReadyVolume> {
+    let path = context.folder.memory().join(name);
+    let pod = context.pod.subscribe();
     let hasher = RandomState::new();
-    let mut follower = Follower {
-        site: site.clone(),
+    let mut refresher = Refresher {
+        context: context.clone(),
         name: name.to_owned(),
         projection,
         written: None,
         hasher,
-        quota: Quota::new(&site.memory_quota),
+        quota: Quota::new(&context.memory_quota),
         pod,
     };
     // Files from before a restart of the node serve until the API server can be reached.
-    let (objects, at) = match atomic::is_filled(&path) {
-        true => (site.objects.changed(), Some(Instant::now())),
-        false => (site.objects.changed(), follower.refresh().await?),
+    let folder = path.clone();
+    let (objects, at) = match super::blocking(move || Ok(atomic::is_filled(&folder))).await? {
+        true => (context.objects.changed(), Some(Instant::now())),
+        false => (context.objects.changed(), refresher.refresh().await?),
     };
-    let ready = Ready { read_only: true, expected: Expected::Files, ..Ready::managed(path, Meter::Memory) };
-    Ok(ready.kept_by(follower.follow(Wake { objects, at })))
+    let ready =
+        ReadyVolume { read_only: true, expected: Expected::Files, ..ReadyVolume::managed(path, UsageSource::Memory) };
+    Ok(ready.refreshed_by(refresher.follow(Wake { objects, at })))
 }
 
-impl Follower {
+impl Refresher {
     async fn follow(mut self, mut wake: Wake) {
         let mut last_fault = None;
         loop {
@@ -87,11 +89,11 @@ impl Follower {
                 Ok(()) = self.pod.changed() => {}
                 () = tokio::time::sleep_until(wake.at.unwrap_or_else(Instant::now)), if wake.at.is_some() => {}
             }
-            let objects = self.site.objects.changed();
+            let objects = self.context.objects.changed();
             let refreshed = Box::pin(self.refresh()).await;
             let fault = refreshed.as_ref().err().map(|error| super::pod::failure(&self.name, error));
             if let Some(message) = fault.as_ref().filter(|_| fault != last_fault) {
-                self.site.volumes.events.pod(&self.site.pod(), Kind::Warning, "FailedMount", message);
+                self.context.volumes.events.pod(&self.context.pod(), Kind::Warning, "FailedMount", message);
             }
             last_fault = fault;
             wake = Wake { objects, at: refreshed.unwrap_or(Some(Instant::now() + RETRY)) };
@@ -107,18 +109,18 @@ impl Follower {
 
     async fn render_and_write(&mut self) -> Result<Option<Instant>> {
         let pod = self.pod.borrow_and_update().clone();
-        let facts = self.site.volumes.facts();
+        let facts = self.context.volumes.facts();
         let inputs =
-            Inputs { pod: &pod, objects: &self.site.objects, allocatable: &facts.allocatable, quota: &self.quota };
+            Inputs { pod: &pod, objects: &self.context.objects, allocatable: &facts.allocatable, quota: &self.quota };
         let rendered = self.projection.render(inputs).await?;
         let hash = Some(self.hasher.hash_one(&rendered.files));
         if hash != self.written {
-            let folder = self.site.folder.clone();
+            let folder = self.context.folder.clone();
             let plugin = self.projection.plugin;
             let name = self.name.clone();
             let group = FsGroup::of(&pod).map(|group| group.id);
             self.written = None;
-            self.site.blocking(move || write(&folder, plugin, &name, &rendered.files, group)).await?;
+            self.context.blocking(move || write(&folder, plugin, &name, &rendered.files, group)).await?;
             self.written = hash;
         }
         Ok(rendered.renew_at)
@@ -135,7 +137,7 @@ fn write(pod: &PodFolder, plugin: &str, name: &str, files: &Files, group: Option
         tree::unmount_and_remove(&link)?;
         symlink(PathBuf::from("../../../..").join(volume.strip_prefix(&pod.root)?), link)?;
     }
-    let _held = MEMORY.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = MEMORY.lock().unwrap_or_else(PoisonError::into_inner);
     if is_new {
         let memory = layout::memory(&pod.root);
         if !mount::is_mount_point(&memory)? {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::layout;
-use super::pod::Site;
+use super::pod::PodContext;
 use crate::admission::term_matches;
 use crate::node::Facts;
 use crate::objects::{Server, path};
@@ -75,12 +75,12 @@ pub(super) struct SecretRef {
 
 impl SecretRef {
     /// The Secret's type and data.
-    pub async fn read(&self, site: &Site) -> Result<(String, BTreeMap<String, Vec<u8>>)> {
+    pub async fn read(&self, context: &PodContext) -> Result<(String, BTreeMap<String, Vec<u8>>)> {
         let Self { name, namespace } = self;
         let secret = if namespace.is_empty() {
-            site.objects.secret(name).await?.as_deref().cloned()
+            context.objects.secret(name).await?.as_deref().cloned()
         } else {
-            let found = site.volumes.server.get(&path("api/v1", &["namespaces", namespace, "secrets", name])).await;
+            let found = context.volumes.server.get(&path("api/v1", &["namespaces", namespace, "secrets", name])).await;
             let found = found.with_context(|| format!("get secret {namespace}/{name}"))?;
             found.map(|secret| serde_json::from_str(&secret.to_string())).transpose()?
         };

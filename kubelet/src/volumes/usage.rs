@@ -9,7 +9,7 @@ use anyhow::Result;
 use coracle_base::tree;
 use tokio::sync::watch;
 
-use super::pod::{Place, Ready};
+use super::pod::{Location, ReadyVolume};
 use super::{blocking, csi};
 
 /// A request for figures waits this long for them, and no longer for a measurement that began earlier.
@@ -57,14 +57,14 @@ pub struct VolumeUsage {
 }
 
 #[derive(Clone)]
-pub(super) enum Meter {
+pub(super) enum UsageSource {
     None,
     /// A folder on the node's disk.
     Folder,
     /// A folder on the shared tmpfs.
     Memory,
     FileSystem,
-    Csi(Arc<csi::Published>),
+    Csi(Arc<csi::CsiVolume>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,14 +75,14 @@ struct Reading {
 }
 
 /// A volume's latest figures. One measurement runs at a time, so a dead file system holds up one thread at most.
-pub(super) struct Gauge {
-    meter: Meter,
+pub(super) struct UsageCache {
+    source: UsageSource,
     latest: watch::Sender<Reading>,
 }
 
-impl Gauge {
-    pub fn new(meter: Meter) -> Self {
-        Self { meter, latest: watch::Sender::default() }
+impl UsageCache {
+    pub fn new(source: UsageSource) -> Self {
+        Self { source, latest: watch::Sender::default() }
     }
 
     /// Starts a measurement, unless one runs or the last is younger than `max_age`.
@@ -98,11 +98,11 @@ impl Gauge {
         if !is_due {
             return;
         }
-        let meter = self.meter.clone();
+        let source = self.source.clone();
         let latest = self.latest.clone();
         let path = path.to_owned();
         tokio::spawn(async move {
-            let figures = meter.measure(path.clone()).await.unwrap_or_else(|error| {
+            let figures = source.measure(path.clone()).await.unwrap_or_else(|error| {
                 tracing::warn!("cannot measure the volume at {}: {error:#}", path.display());
                 latest.borrow().figures
             });
@@ -111,7 +111,7 @@ impl Gauge {
     }
 
     async fn measured(&self) {
-        // The gauge holds the sender, so the channel cannot close.
+        // The cache holds the sender, so the channel cannot close.
         let _ = self.latest.subscribe().wait_for(|reading| reading.measuring_since.is_none()).await;
     }
 
@@ -123,7 +123,7 @@ impl Gauge {
     }
 }
 
-impl Meter {
+impl UsageSource {
     async fn measure(self, path: PathBuf) -> Result<Option<Figures>> {
         match self {
             Self::None => Ok(None),
@@ -134,20 +134,20 @@ impl Meter {
     }
 }
 
-impl Ready {
+impl ReadyVolume {
     fn path(&self) -> Option<&Path> {
-        match &self.place {
-            Place::Path(path) | Place::Device(path) => Some(path),
-            Place::Image(_) => None,
+        match &self.location {
+            Location::Path(path) | Location::Device(path) => Some(path),
+            Location::Image(_) => None,
         }
     }
 
     fn is_ephemeral(&self) -> bool {
-        matches!(self.gauge.meter, Meter::Folder)
+        matches!(self.usage_cache.source, UsageSource::Folder)
     }
 
     fn usage(&self, name: String) -> Option<VolumeUsage> {
-        let figures = self.gauge.latest.borrow().figures?;
+        let figures = self.usage_cache.latest.borrow().figures?;
         Some(VolumeUsage { name, claim: self.claim.clone(), figures, is_ephemeral: self.is_ephemeral() })
     }
 }
@@ -155,19 +155,19 @@ impl Ready {
 /// The figures that are known at `deadline`, or sooner.
 pub(super) async fn latest(
     name: String,
-    ready: Arc<Ready>,
+    ready: Arc<ReadyVolume>,
     max_age: Duration,
     deadline: Instant,
 ) -> Option<VolumeUsage> {
-    ready.gauge.refresh(ready.path()?, max_age);
-    ready.gauge.measured_by(deadline).await;
+    ready.usage_cache.refresh(ready.path()?, max_age);
+    ready.usage_cache.measured_by(deadline).await;
     ready.usage(name)
 }
 
 /// Fresh figures, if the volume counts as ephemeral storage.
-pub(super) async fn on_disk_now(name: String, ready: Arc<Ready>) -> Option<VolumeUsage> {
-    ready.gauge.refresh(ready.path().filter(|_| ready.is_ephemeral())?, Duration::ZERO);
-    ready.gauge.measured().await;
+pub(super) async fn on_disk_now(name: String, ready: Arc<ReadyVolume>) -> Option<VolumeUsage> {
+    ready.usage_cache.refresh(ready.path().filter(|_| ready.is_ephemeral())?, Duration::ZERO);
+    ready.usage_cache.measured().await;
     ready.usage(name)
 }
 
@@ -178,10 +178,10 @@ mod tests {
     #[tokio::test]
     async fn a_measurement_that_never_ends_leaves_the_last_figures_in_use() {
         let folder = tempfile::tempdir().unwrap();
-        let ready = Arc::new(Ready::managed(folder.path().to_owned(), Meter::Folder));
+        let ready = Arc::new(ReadyVolume::managed(folder.path().to_owned(), UsageSource::Folder));
         assert_eq!(on_disk_now("v".into(), ready.clone()).await.unwrap().figures.inodes_used, 1);
         std::fs::write(folder.path().join("new"), "").unwrap();
-        ready.gauge.latest.send_modify(|reading| reading.measuring_since = Some(Instant::now() - USAGE_WAIT));
+        ready.usage_cache.latest.send_modify(|reading| reading.measuring_since = Some(Instant::now() - USAGE_WAIT));
         let never = Instant::now() + Duration::from_secs(86_400);
         assert_eq!(latest("v".into(), ready, Duration::ZERO, never).await.unwrap().figures.inodes_used, 1);
     }

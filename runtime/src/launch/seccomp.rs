@@ -10,7 +10,6 @@ use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilter
 use serde::{Deserialize, Serialize};
 
 use super::seccomp_default;
-
 use crate::fault::{Context, refusal};
 use crate::sys;
 

@@ -1,7 +1,6 @@
 //! CRI's statistics. Everything is read when it is asked for, and these functions block.
 
 use std::fs;
-
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 

@@ -50,7 +50,7 @@ pub fn remove_pod(config: &Config, uid: &str) -> Result<()> {
     if matches!(uid, "" | "." | "..") || uid.contains('/') {
         return Ok(());
     }
-    volumes::abandon(&config.root_dir, uid)?;
+    volumes::tear_down_without_drivers(&config.root_dir, uid)?;
     remove_tree(&folders::pod(config, uid))?;
     for (_, logs) in entries(&config.pod_logs_dir).filter(|(name, _)| uid_in(name) == Some(uid)) {
         let leads_here = |link: &PathBuf| fs::read_link(link).is_ok_and(|target| target.starts_with(&logs));
@@ -58,7 +58,7 @@ pub fn remove_pod(config: &Config, uid: &str) -> Result<()> {
         links.try_for_each(|link| remove_tree(&link))?;
         remove_tree(&logs)?;
     }
-    volumes::dismantle(&config.root_dir)
+    volumes::unmount_shared_tmpfs(&config.root_dir)
 }
 
 /// The `known` pods, those that never got a sandbox, and the sockets at which plugins called the node.

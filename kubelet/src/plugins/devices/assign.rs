@@ -18,7 +18,7 @@ use crate::plugins::socket::call;
 use crate::spec::{PodExt, Role};
 
 /// A pod's devices: by container, then by resource.
-pub type Holdings = BTreeMap<String, BTreeMap<String, Assignment>>;
+pub type PodDevices = BTreeMap<String, BTreeMap<String, Assignment>>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,37 +38,37 @@ pub struct Assignment {
 #[error("{0}")]
 pub struct TooFewDevices(String);
 
-/// Picks `count` devices: the pod's own spare ones first, then those that the plugin prefers, then any that are free.
-fn choose(count: usize, spare: &[String], preferred: &[String], free: &[String]) -> Option<Vec<String>> {
+/// Picks `count` devices: the pod's own reusable ones first, then those that the plugin prefers, then any that are free.
+fn choose(count: usize, reusable: &[String], preferred: &[String], free: &[String]) -> Option<Vec<String>> {
     let mut seen = BTreeSet::new();
     let is_free: BTreeSet<&String> = free.iter().collect();
-    let ranked = spare.iter().chain(preferred.iter().filter(|id| is_free.contains(id))).chain(free);
+    let ranked = reusable.iter().chain(preferred.iter().filter(|id| is_free.contains(id))).chain(free);
     let chosen: Vec<String> = ranked.filter(|id| seen.insert(*id)).take(count).cloned().collect();
     (chosen.len() == count).then_some(chosen)
 }
 
 /// The devices of init containers that have ended by the time `container` starts, and that no other container took.
-fn spare(pod: &Pod, held: &Holdings, container: &str, resource: &str) -> Vec<String> {
-    let mut spare = BTreeSet::new();
+fn reusable(pod: &Pod, held: &PodDevices, container: &str, resource: &str) -> Vec<String> {
+    let mut reusable = BTreeSet::new();
     for member in
         pod.members().iter().take_while(|member| member.name() != container).filter(|it| it.role == Role::Init)
     {
         for id in held.get(member.name()).and_then(|held| held.get(resource)).iter().flat_map(|held| &held.ids) {
-            spare.insert(id);
+            reusable.insert(id);
         }
     }
     // Later containers count too: they have their devices already when one of this container's is replaced.
     for member in pod.members().iter().filter(|member| member.role != Role::Init && member.name() != container) {
         for id in held.get(member.name()).and_then(|held| held.get(resource)).iter().flat_map(|held| &held.ids) {
-            spare.remove(id);
+            reusable.remove(id);
         }
     }
-    spare.into_iter().cloned().collect()
+    reusable.into_iter().cloned().collect()
 }
 
 /// Of the `healthy` devices: those that the container has or can take from its pod, and those that nobody holds.
 fn candidates(
-    pods: &BTreeMap<String, Holdings>,
+    pods: &BTreeMap<String, PodDevices>,
     pod: &Pod,
     container: &str,
     resource: &str,
@@ -77,11 +77,11 @@ fn candidates(
     let mut own = Vec::new();
     if let Some(held) = pods.get(pod.uid()) {
         own.extend(held.get(container).and_then(|held| held.get(resource)).iter().flat_map(|held| held.ids.clone()));
-        own.extend(spare(pod, held, container, resource));
+        own.extend(reusable(pod, held, container, resource));
     }
     let mut unseen: BTreeSet<&String> = healthy.iter().collect();
     own.retain(|id| unseen.remove(id));
-    let held = pods.values().flat_map(Holdings::values).filter_map(|held| held.get(resource));
+    let held = pods.values().flat_map(PodDevices::values).filter_map(|held| held.get(resource));
     let held: BTreeSet<&String> = held.flat_map(|held| &held.ids).collect();
     healthy.retain(|id| !held.contains(id));
     (own, healthy)
@@ -99,7 +99,7 @@ impl DevicePlugins {
     /// Why the pod cannot have what it asks of `resource`, if that is a device and too few are free.
     pub fn shortage(&self, pod: &Pod, resource: &str) -> Option<String> {
         let count = usize::try_from(crate::resources::requests(pod).get(resource)?.whole()).ok()?;
-        let is_device = self.offers().contains_key(resource);
+        let is_device = self.resources().contains_key(resource);
         let healthy = is_device.then(|| self.healthy(resource))?;
         if healthy.is_empty() {
             return Some(none_healthy(resource));
@@ -110,11 +110,11 @@ impl DevicePlugins {
 
     /// The container's limits that name devices.
     pub fn wanted_by(&self, container: &Container) -> Vec<(String, usize)> {
-        let offers = self.offers();
+        let resources = self.resources();
         let limits = container.resources.iter().flat_map(|it| it.limits.iter().flatten());
         let counts = limits.map(|(name, count)| (name, Amount::of(count).whole().try_into().unwrap_or(0)));
         counts
-            .filter(|(name, count)| *count > 0 && offers.contains_key(*name))
+            .filter(|(name, count)| *count > 0 && resources.contains_key(*name))
             .map(|(name, n)| (name.clone(), n))
             .collect()
     }
@@ -124,15 +124,15 @@ impl DevicePlugins {
     }
 
     fn provider(&self, resource: &str) -> Provider {
-        self.offers().get(resource).map(|offer| offer.provider.clone()).unwrap_or_default()
+        self.resources().get(resource).map(|entry| entry.provider.clone()).unwrap_or_default()
     }
 
     fn healthy(&self, resource: &str) -> Vec<String> {
-        let offers = self.offers();
-        offers
+        let resources = self.resources();
+        resources
             .get(resource)
             .iter()
-            .flat_map(|offer| &offer.devices)
+            .flat_map(|entry| &entry.devices)
             .filter(is_healthy)
             .map(|it| it.id.clone())
             .collect()
@@ -153,15 +153,15 @@ impl DevicePlugins {
         let candidates = |pods: &_, healthy| candidates(pods, pod, container, resource, healthy);
         let healthy = self.healthy(resource);
         ensure!(!healthy.is_empty(), none_healthy(resource));
-        let (spare, free) = candidates(&self.state.lock().pods, healthy);
+        let (reusable, free) = candidates(&self.state.lock().pods, healthy);
         let mut preferred = Vec::new();
         if let Provider::Plugin(client, options) = self.provider(resource)
             && options.get_preferred_allocation_available
-            && (spare.len() + 1..=spare.len() + free.len()).contains(&count)
+            && (reusable.len() + 1..=reusable.len() + free.len()).contains(&count)
         {
             let container_requests = vec![ContainerPreferredAllocationRequest {
-                available_device_ids: [&spare[..], &free].concat(),
-                must_include_device_ids: spare,
+                available_device_ids: [&reusable[..], &free].concat(),
+                must_include_device_ids: reusable,
                 allocation_size: count.try_into()?,
             }];
             let asked = client.get_preferred_allocation(PreferredAllocationRequest { container_requests });
@@ -171,9 +171,9 @@ impl DevicePlugins {
         // Another pod may have taken some meanwhile, so the choice and its entry are made under one lock.
         let healthy = self.healthy(resource);
         let mut state = self.state.lock();
-        let (spare, free) = candidates(&state.pods, healthy);
-        let ids = choose(count, &spare, &preferred, &free)
-            .ok_or_else(|| TooFewDevices(too_few(resource, count, spare.len() + free.len())))?;
+        let (reusable, free) = candidates(&state.pods, healthy);
+        let ids = choose(count, &reusable, &preferred, &free)
+            .ok_or_else(|| TooFewDevices(too_few(resource, count, reusable.len() + free.len())))?;
         let held = state.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
         held.insert(resource.to_owned(), Assignment { ids: ids.clone(), ..Assignment::default() });
         Ok(ids)
@@ -231,7 +231,7 @@ impl DevicePlugins {
             .pods
             .get_mut(uid)
             .into_iter()
-            .flat_map(Holdings::values_mut)
+            .flat_map(PodDevices::values_mut)
             .flat_map(BTreeMap::values_mut)
         {
             if !assignment.is_fresh {
@@ -276,9 +276,9 @@ impl DevicePlugins {
     /// The devices of one container, by resource.
     pub fn held_by(&self, uid: &str, container: &str) -> Vec<(String, Device)> {
         let held = self.state.lock().pods.get(uid).and_then(|held| held.get(container)).cloned().unwrap_or_default();
-        let offers = self.offers();
+        let resources = self.resources();
         let describe = |resource: &str, id: String| {
-            let listed = offers.get(resource).and_then(|offer| offer.devices.iter().find(|device| device.id == id));
+            let listed = resources.get(resource).and_then(|entry| entry.devices.iter().find(|device| device.id == id));
             (resource.to_owned(), listed.cloned().unwrap_or(Device { id, ..Device::default() }))
         };
         held.iter().flat_map(|(resource, held)| held.ids.iter().map(|id| describe(resource, id.clone()))).collect()
@@ -335,7 +335,7 @@ mod tests {
         let held =
             [("init", "abc"), ("side", "a"), ("one", "b")].map(|(name, text)| (name.to_owned(), holding(text))).into();
         assert_eq!(
-            ["init", "side", "one", "two"].map(|name| spare(&pod, &held, name, "r").concat()),
+            ["init", "side", "one", "two"].map(|name| reusable(&pod, &held, name, "r").concat()),
             ["", "ac", "bc", "c"]
         );
     }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::assign::Holdings;
+use self::assign::PodDevices;
 pub use self::assign::TooFewDevices;
 use super::socket::{call, listen};
 use crate::node::{DeviceCount, Node};
@@ -29,7 +29,7 @@ const FOLDER: &str = "/var/lib/kubelet/device-plugins";
 const FORMAT: u32 = 1;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the devices of a departed plugin still count as capacity.
-const LINGER: Duration = Duration::from_secs(300);
+const CAPACITY_GRACE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -37,7 +37,7 @@ struct DeviceState {
     /// Every resource that a plugin has offered, so that it is known before the plugin is back.
     resources: BTreeSet<String>,
     /// By pod UID.
-    pods: BTreeMap<String, Holdings>,
+    pods: BTreeMap<String, PodDevices>,
 }
 
 #[derive(Clone, Default)]
@@ -49,7 +49,7 @@ enum Provider {
 }
 
 #[derive(Default)]
-struct Offer {
+struct DeviceResource {
     provider: Provider,
     /// In the order in which they are given out.
     devices: Vec<Device>,
@@ -59,7 +59,7 @@ struct Offer {
 pub(super) struct DevicePlugins {
     node: Node,
     boot_id: String,
-    offers: Mutex<BTreeMap<String, Offer>>,
+    resources: Mutex<BTreeMap<String, DeviceResource>>,
     state: SavedState<DeviceState>,
     /// Changes when a pod gives up its devices.
     pub freed: watch::Sender<()>,
@@ -88,7 +88,7 @@ impl DevicePlugins {
         let plugins = Self {
             node,
             boot_id,
-            offers: Mutex::default(),
+            resources: Mutex::default(),
             state: SavedState::load(file, FORMAT),
             freed: <_>::default(),
         };
@@ -97,17 +97,17 @@ impl DevicePlugins {
         Arc::new(plugins)
     }
 
-    fn offers(&self) -> MutexGuard<'_, BTreeMap<String, Offer>> {
-        self.offers.lock().unwrap_or_else(PoisonError::into_inner)
+    fn resources(&self) -> MutexGuard<'_, BTreeMap<String, DeviceResource>> {
+        self.resources.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn edit(&self, resource: &str, edit: impl FnOnce(&mut Offer)) {
-        let mut offers = self.offers();
-        let offer = offers.entry(resource.to_owned()).or_default();
-        edit(offer);
+    fn edit(&self, resource: &str, edit: impl FnOnce(&mut DeviceResource)) {
+        let mut resources = self.resources();
+        let entry = resources.entry(resource.to_owned()).or_default();
+        edit(entry);
         let count = DeviceCount {
-            all: offer.devices.len() as i64,
-            healthy: offer.devices.iter().filter(is_healthy).count() as i64,
+            all: entry.devices.len() as i64,
+            healthy: entry.devices.iter().filter(is_healthy).count() as i64,
         };
         self.node.report(|reported| {
             reported.devices.insert(resource.to_owned(), count);
@@ -116,9 +116,10 @@ impl DevicePlugins {
 
     /// The healthy devices, by resource.
     pub fn allocatable(&self) -> Vec<(String, Device)> {
-        let offers = self.offers();
-        let healthy =
-            offers.iter().flat_map(|(name, offer)| offer.devices.iter().filter(is_healthy).map(move |it| (name, it)));
+        let resources = self.resources();
+        let healthy = resources
+            .iter()
+            .flat_map(|(name, entry)| entry.devices.iter().filter(is_healthy).map(move |it| (name, it)));
         healthy.map(|(name, device)| (name.clone(), device.clone())).collect()
     }
 
@@ -129,7 +130,7 @@ impl DevicePlugins {
                 std::fs::remove_file(entry.path())?;
             }
         }
-        let routes = device::registration_routes(Arc::new(Desk(self.clone())));
+        let routes = device::registration_routes(Arc::new(RegistrationServer(self.clone())));
         tokio::spawn(serve_any_authority(listen(&Path::new(FOLDER).join("kubelet.sock"))?, vec![routes]));
         Ok(())
     }
@@ -137,7 +138,7 @@ impl DevicePlugins {
     /// Makes the plugin at `socket` the provider of `resource`, in place of an earlier one.
     pub async fn connect(self: &Arc<Self>, resource: String, socket: &Path) -> Result<()> {
         ensure!(is_extended(&resource), "the ResourceName {resource:?} is invalid");
-        let is_host = self.offers().get(&resource).is_some_and(|offer| matches!(offer.provider, Provider::Host));
+        let is_host = self.resources().get(&resource).is_some_and(|entry| matches!(entry.provider, Provider::Host));
         ensure!(!is_host, "{resource} is among the hostDevices of the node's settings");
         let client = grpc::Client::new(socket);
         // Some plugins register a moment before they listen.
@@ -155,9 +156,9 @@ impl DevicePlugins {
         if is_new && let Err(error) = self.state.save().await {
             tracing::warn!("cannot remember the resource {resource}: {error:#}");
         }
-        self.edit(&resource, |offer| {
-            offer.provider = Provider::Plugin(client.clone(), options);
-            offer.listening = Some(AbortOnDropHandle::new(tokio::spawn(self.clone().follow(resource.clone(), client))));
+        self.edit(&resource, |entry| {
+            entry.provider = Provider::Plugin(client.clone(), options);
+            entry.listening = Some(AbortOnDropHandle::new(tokio::spawn(self.clone().follow(resource.clone(), client))));
         });
         Ok(())
     }
@@ -169,25 +170,25 @@ impl DevicePlugins {
                 let mut devices = list?.devices;
                 let mut seen = BTreeSet::new();
                 devices.retain(|device| seen.insert(device.id.clone()));
-                self.edit(&resource, |offer| offer.devices = devices);
+                self.edit(&resource, |entry| entry.devices = devices);
             }
             Ok::<_, Status>(())
         };
         let cause = follow.await.map_or_else(|status| status.message().to_owned(), |()| "it ended its list".to_owned());
         tracing::warn!("the device plugin for {resource} is gone: {cause}");
-        self.edit(&resource, |offer| {
-            offer.provider = Provider::Absent;
-            offer.devices.iter_mut().for_each(|device| device.health.clear());
+        self.edit(&resource, |entry| {
+            entry.provider = Provider::Absent;
+            entry.devices.iter_mut().for_each(|device| device.health.clear());
         });
-        tokio::time::sleep(LINGER).await;
-        self.edit(&resource, |offer| offer.devices.clear());
+        tokio::time::sleep(CAPACITY_GRACE).await;
+        self.edit(&resource, |entry| entry.devices.clear());
     }
 }
 
-struct Desk(Arc<DevicePlugins>);
+struct RegistrationServer(Arc<DevicePlugins>);
 
 #[async_trait::async_trait]
-impl Registration for Desk {
+impl Registration for RegistrationServer {
     async fn register(&self, request: RegisterRequest) -> Result<Empty, Status> {
         let RegisterRequest { version, endpoint, resource_name, .. } = request;
         let register = async {

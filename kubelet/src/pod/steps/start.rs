@@ -139,8 +139,8 @@ impl Starter {
         let around =
             Surroundings { objects, node: &facts, pod_ips: &job.ips, links: self.services.variables(pod).await? };
         let mut env = translate::environment(pod, container, around).await?;
-        let grants = self.devices.grants(pod, &container.name).await?;
-        for cri::KeyValue { key, value } in grants.envs {
+        let device_options = self.devices.device_options(pod, &container.name).await?;
+        for cri::KeyValue { key, value } in device_options.envs {
             env.entry(key).or_insert(value);
         }
         let (mut mounts, devices) = volumes.mounts(container, &env).await?;
@@ -151,7 +151,7 @@ impl Starter {
                 mount.recursive_read_only = recursive;
             }
         }
-        mounts.extend(grants.mounts);
+        mounts.extend(device_options.mounts);
         mounts.extend(self.own_files(job, container, attempt, &mounts).await?);
         for mount in &mut mounts {
             mount.uid_mappings = translate::id_mapping(placement.ids);
@@ -160,9 +160,9 @@ impl Starter {
 
         let mut config = translate::container(pod, container, attempt, &image.id, &env);
         config.mounts = mounts;
-        config.devices = devices.into_iter().chain(grants.devices).collect();
-        config.cdi_devices = grants.cdi_devices;
-        config.annotations = grants.annotations.into_iter().chain(config.annotations).collect();
+        config.devices = devices.into_iter().chain(device_options.devices).collect();
+        config.cdi_devices = device_options.cdi_devices;
+        config.annotations = device_options.annotations.into_iter().chain(config.annotations).collect();
         start_time::annotate(&mut config.annotations, Instant::now());
         let resources = Some(self.sizer.container_resources(pod, container));
         config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });

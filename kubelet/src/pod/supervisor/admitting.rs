@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{ManagedPod, Supervisor};
-use crate::admission::{self, Claim, Refusal, RefusalReason};
+use crate::admission::{self, Refusal, RefusalReason, Reservation};
 use crate::pod::desired::Admission;
 use crate::pod_table::Restart;
 use crate::pod_table::Termination;
@@ -43,7 +43,7 @@ impl Supervisor {
                 self.finish_admission(&uid, Ok(()));
                 continue;
             }
-            match self.claim(&uid, is_new) {
+            match self.reserve(&uid, is_new) {
                 Ok(()) => self.allocate(&uid, is_new),
                 Err(NotAdmitted::Until(time)) => wake = wake.into_iter().chain(time).min(),
                 Err(NotAdmitted::Refused(refusal)) => self.finish_admission(&uid, Err(refusal)),
@@ -59,7 +59,7 @@ impl Supervisor {
         for (uid, managed) in &mut self.managed_pods {
             let is_stopped = has_stopped(uid);
             let is_leaving = is_stopped || managed.removed();
-            managed.claim.take_if(|_| is_stopped);
+            managed.reservation.take_if(|_| is_stopped);
             managed.after.retain(|other| !has_stopped(other));
             if let Some(allocation) = managed.allocation.take_if(|_| is_leaving) {
                 allocation.abort();
@@ -92,18 +92,21 @@ impl Supervisor {
     }
 
     /// Checks that a new pod may run here, and sets its requests and ports aside.
-    fn claim(&mut self, uid: &str, is_new: bool) -> Result<(), NotAdmitted> {
-        let Some(managed) = self.managed_pods.get(uid).filter(|managed| managed.claim.is_none()) else { return Ok(()) };
+    fn reserve(&mut self, uid: &str, is_new: bool) -> Result<(), NotAdmitted> {
+        let Some(managed) = self.managed_pods.get(uid).filter(|managed| managed.reservation.is_none()) else {
+            return Ok(());
+        };
         let pod = managed.desired.borrow().pod.clone();
         let mut victims = if is_new { self.check(managed, &pod)? } else { Vec::new() };
         for victim in &victims {
             self.preempt(victim);
         }
-        let claim = Claim::of(&pod);
+        let reservation = Reservation::of(&pod);
         let in_the_way = |other: &ManagedPod| {
             let namesake = pod.is_static() && other.wanted.is_static() && other.wanted.title() == pod.title();
-            let leaving = other.removed() && other.claim.as_ref().is_some_and(|theirs| theirs.shares_a_port(&claim));
-            leaving || (namesake && (other.removed() || other.claim.is_some()))
+            let leaving =
+                other.removed() && other.reservation.as_ref().is_some_and(|theirs| theirs.shares_a_port(&reservation));
+            leaving || (namesake && (other.removed() || other.reservation.is_some()))
         };
         victims.extend(
             self.managed_pods
@@ -112,7 +115,7 @@ impl Supervisor {
                 .map(|(other, _)| other.clone()),
         );
         if let Some(managed) = self.managed_pods.get_mut(uid) {
-            managed.claim = Some(claim);
+            managed.reservation = Some(reservation);
             managed.after = victims;
         }
         Ok(())
@@ -124,7 +127,7 @@ impl Supervisor {
         if (managed.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
             return Err(NotAdmitted::Until(None));
         }
-        admission::admit(pod, &self.claims_beside(pod.uid()), &facts, &self.handles.config).map_err(|refusal| {
+        admission::admit(pod, &self.reservations_beside(pod.uid()), &facts, &self.handles.config).map_err(|refusal| {
             let settled = managed.arrived + NODE_LAG;
             if refusal.may_be_stale() && Instant::now() < settled {
                 return NotAdmitted::Until(Some(settled));
@@ -185,17 +188,20 @@ impl Supervisor {
         });
     }
 
-    pub(super) fn claims_beside(&self, uid: &str) -> Vec<&Claim> {
+    pub(super) fn reservations_beside(&self, uid: &str) -> Vec<&Reservation> {
         let others = self.managed_pods.iter().filter(|(other, managed)| *other != uid && !managed.removed());
-        others.filter_map(|(_, managed)| managed.claim.as_ref()).collect()
+        others.filter_map(|(_, managed)| managed.reservation.as_ref()).collect()
     }
 
     pub(super) async fn update_burstable_weight(&mut self) {
-        let claims = self.managed_pods.values().filter_map(|managed| managed.claim.as_ref());
-        let cpu = claims.filter(|claim| claim.qos == Qos::Burstable).map(|claim| claim.request("cpu")).sum();
-        if !self.leftovers.is_guest()
+        let reservations = self.managed_pods.values().filter_map(|managed| managed.reservation.as_ref());
+        let cpu = reservations
+            .filter(|reservation| reservation.qos == Qos::Burstable)
+            .map(|reservation| reservation.request("cpu"))
+            .sum();
+        if !self.leftovers.is_run_command()
             && self.burstable_cpu.replace(cpu) != Some(cpu)
-            && let Err(error) = self.handles.cgroups.weigh_burstable(cpu).await
+            && let Err(error) = self.handles.cgroups.set_burstable_weight(cpu).await
         {
             tracing::warn!("cannot set the CPU weight of Burstable pods: {error}");
         }

@@ -28,7 +28,7 @@ pub struct Leftovers {
     /// The UIDs of sandboxes that belong to someone else.
     foreign: HashSet<String>,
     /// This is `coracle run`, which leaves the node's pods alone.
-    guest: bool,
+    is_run_command: bool,
 }
 
 /// This process, in words that no later one shares.
@@ -56,12 +56,12 @@ fn placeholder(namespace: &str, name: &str, uid: &str) -> Pod {
 }
 
 impl Leftovers {
-    pub async fn find(runtime: &dyn RuntimeService, guest: bool) -> Self {
-        let mut complained = false;
+    pub async fn find(runtime: &dyn RuntimeService, is_run_command: bool) -> Self {
+        let mut has_warned = false;
         loop {
             match Self::ask(runtime).await {
-                Ok(found) => return Self { guest, ..found },
-                Err(_) if std::mem::replace(&mut complained, true) => {}
+                Ok(found) => return Self { is_run_command, ..found },
+                Err(_) if std::mem::replace(&mut has_warned, true) => {}
                 Err(status) => tracing::warn!("pods wait for the container runtime: {}", status.message()),
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
@@ -72,11 +72,11 @@ impl Leftovers {
         let mut found = Self::default();
         for sandbox in runtime.list_pod_sandbox(Default::default()).await?.items {
             let cri::PodSandboxMetadata { name, namespace, uid, .. } = sandbox.metadata.unwrap_or_default();
-            let in_other_hands = sandbox.annotations.get(OWNER).is_some_and(|owner| is_alive(owner));
+            let has_other_owner = sandbox.annotations.get(OWNER).is_some_and(|owner| is_alive(owner));
             if sandbox.labels.get(label::POD_UID) != Some(&uid)
                 || uid.is_empty()
                 || uid.contains(['/', '.'])
-                || in_other_hands
+                || has_other_owner
             {
                 found.foreign.insert(uid);
                 continue;
@@ -107,8 +107,8 @@ impl Leftovers {
         Ok(found)
     }
 
-    pub fn is_guest(&self) -> bool {
-        self.guest
+    pub fn is_run_command(&self) -> bool {
+        self.is_run_command
     }
 
     pub fn has(&self, uid: &str) -> bool {
@@ -142,7 +142,7 @@ impl Leftovers {
                 self.wanted.remove(uid);
             }
         }
-        let judged = |pod: &Pod| Source::of(pod) == source || (unsynced.is_empty() && !self.guest);
+        let judged = |pod: &Pod| Source::of(pod) == source || (unsynced.is_empty() && !self.is_run_command);
         self.pods.extract_if(|uid, pod| judged(pod) && !self.wanted.contains(uid)).map(|(_, pod)| pod).collect()
     }
 }
@@ -165,7 +165,7 @@ fn pods_with_traces(config: &Config, cgroups: &Cgroups) -> Vec<Pod> {
 impl Supervisor {
     /// Once every source is heard: clears away the folders, logs, cgroups, CPUs and devices of pods that are gone.
     pub(super) async fn sweep(&mut self) {
-        if self.leftovers.guest {
+        if self.leftovers.is_run_command {
             return;
         }
         let config = self.handles.config.clone();

@@ -33,7 +33,7 @@ use super::desired::{Admission, DesiredPod, Mirror};
 use super::report::{ActualState, Checkpoint, DelayedStatuses, EvictionQueue, Reporter};
 use super::worker;
 use super::worker::WorkerHandles;
-use crate::admission::Claim;
+use crate::admission::Reservation;
 use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
@@ -86,7 +86,7 @@ struct ManagedPod {
     desired: watch::Sender<DesiredPod>,
     runtime_changed: Arc<Notify>,
     /// What it holds of the node, from its admission until it stops or is removed.
-    claim: Option<Claim>,
+    reservation: Option<Reservation>,
     /// The pods that must stop before it starts.
     after: Vec<String>,
     /// While its CPUs and devices are being allocated.
@@ -278,7 +278,7 @@ impl Supervisor {
             wanted,
             desired,
             runtime_changed: runtime_changed.clone(),
-            claim: None,
+            reservation: None,
             after: Vec::new(),
             allocation: None,
             arrived: Instant::now(),

@@ -7,7 +7,7 @@ use coracle_cluster::events::Kind;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
 use super::Supervisor;
-use crate::admission::{self, Claim, PendingResize};
+use crate::admission::{self, PendingResize, Reservation};
 use crate::resources::{self, Qos};
 use crate::spec::{PodExt, StatusExt};
 
@@ -49,7 +49,7 @@ pub fn as_last_granted(wanted: &Arc<Pod>) -> Arc<Pod> {
 impl Supervisor {
     pub(super) fn resize(&mut self) {
         let mut asking = Vec::new();
-        for (uid, managed) in self.managed_pods.iter().filter(|(_, managed)| managed.claim.is_some()) {
+        for (uid, managed) in self.managed_pods.iter().filter(|(_, managed)| managed.reservation.is_some()) {
             let desired = managed.desired.borrow();
             if !Arc::ptr_eq(&desired.pod, &managed.wanted) || desired.pending_resize.is_some() {
                 asking.push((
@@ -68,19 +68,22 @@ impl Supervisor {
     fn decide_resize(&mut self, uid: &str) {
         let Some(managed) = self.managed_pods.get(uid) else { return };
         let wanted = managed.wanted.clone();
-        let claim = Claim::of(&managed.wanted);
+        let reservation = Reservation::of(&managed.wanted);
         let decision = if Arc::ptr_eq(&wanted, &managed.desired.borrow().pod) {
             Ok(())
-        } else if self.handles.cpus.is_static() && claim.qos == Qos::Guaranteed {
+        } else if self.handles.cpus.is_static() && reservation.qos == Qos::Guaranteed {
             let message = "Resize is infeasible for Guaranteed Pods alongside CPU Manager static policy".to_owned();
             Err(PendingResize { infeasible: true, message })
         } else {
-            admission::resize(&claim, &self.claims_beside(uid), &self.handles.node.current())
+            admission::resize(&reservation, &self.reservations_beside(uid), &self.handles.node.current())
         };
         match decision {
             Ok(()) => {
                 self.edit(uid, |desired| (desired.pod, desired.pending_resize) = (wanted, None));
-                self.managed_pods.get_mut(uid).into_iter().for_each(|managed| managed.claim = Some(claim.clone()));
+                self.managed_pods
+                    .get_mut(uid)
+                    .into_iter()
+                    .for_each(|managed| managed.reservation = Some(reservation.clone()));
             }
             Err(pending) if managed.desired.borrow().pending_resize.as_ref() != Some(&pending) => {
                 self.handles.events.pod(

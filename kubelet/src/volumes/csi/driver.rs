@@ -12,7 +12,7 @@ use crate::volumes::mount::HELPER_TIMEOUT;
 
 pub struct Driver {
     pub client: grpc::Client,
-    pub abilities: Vec<Ability>,
+    pub capabilities: Vec<Ability>,
 }
 
 pub fn text(path: &Path) -> String {
@@ -42,11 +42,11 @@ impl Driver {
         let listed = call("NodeGetCapabilities", client.node_get_capabilities(Empty {})).await?.capabilities;
         Ok(Self {
             client,
-            abilities: listed.iter().filter_map(|listed| Some(listed.rpc.as_ref()?.ability())).collect(),
+            capabilities: listed.iter().filter_map(|listed| Some(listed.rpc.as_ref()?.ability())).collect(),
         })
     }
 
     pub fn can(&self, ability: Ability) -> bool {
-        self.abilities.contains(&ability)
+        self.capabilities.contains(&ability)
     }
 }

@@ -1,13 +1,13 @@
 //! Volumes of CSI drivers: attach, stage and publish, and the same backwards.
 //!
-//! A note is on disk before the driver hears of a volume, and goes once the driver has let go of it. Every call may be
+//! `vol_data.json` is on disk before the driver hears of a volume, and goes once the driver has let go of it. Every call may be
 //! repeated, so a crash at any point is mended by starting again. A call that the driver has refused for good needs no
 //! undoing: the staging folder and the mark `unpublished` tell which calls may have had an effect.
 
 mod driver;
-mod placement;
-mod terms;
-mod upkeep;
+mod driver_spec;
+mod paths;
+mod refresh;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,111 +23,120 @@ use coracle_proto::plugins::csi::{
 use tokio::time::Instant;
 
 use self::driver::{Driver, call, is_final, text, undo};
-use self::placement::{Note, sha256};
-pub(super) use self::placement::{Placement, in_use};
-use self::terms::{Strings, Terms};
+use self::driver_spec::{DriverSpec, Strings};
+use self::paths::{VolData, sha256};
+pub(super) use self::paths::{VolumePaths, in_use};
 use super::ownership::FsGroup;
-use super::pod::{Place, Ready, Site};
+use super::pod::{Location, PodContext, ReadyVolume};
 use super::source::{Csi, Source};
-use super::usage::Meter;
+use super::usage::UsageSource;
 use super::{Shared, blocking, layout, mount};
 use crate::objects::path;
 
-const ATTACH_PATIENCE: Duration = Duration::from_secs(30);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(30);
 /// A PersistentVolume's name may have 253 letters, and a file's only 255 with `.json.new`.
 const LONGEST_STEM: usize = 246;
-const TERMS_FORMAT: u32 = 1;
+const DRIVER_SPEC_FORMAT: u32 = 1;
 
-/// One CSI volume of one pod, from the moment that its note is written.
-pub(super) struct Published {
-    site: Arc<Site>,
+/// One CSI volume of one pod, from the moment that `vol_data.json` is written.
+pub(super) struct CsiVolume {
+    context: Arc<PodContext>,
     source: Source,
     csi: Csi,
-    terms: Terms,
-    placement: Placement,
-    note: Note,
+    spec: DriverSpec,
+    paths: VolumePaths,
+    data: VolData,
 }
 
-pub(super) async fn set_up(site: &Arc<Site>, source: &Source, csi: &Csi, was_ready: bool) -> Result<Ready> {
-    let volume = Arc::new(Published::note_down(site, source, csi, was_ready).await?);
+pub(super) async fn set_up(
+    context: &Arc<PodContext>,
+    source: &Source,
+    csi: &Csi,
+    was_ready: bool,
+) -> Result<ReadyVolume> {
+    let volume = Arc::new(CsiVolume::record(context, source, csi, was_ready).await?);
     if !was_ready {
         let attachment = volume.attachment().await?;
-        site.finishing(volume.clone().mount(attachment)).await?;
+        context.run_to_end(volume.clone().mount(attachment)).await?;
     }
-    let place = if source.is_block { Place::Device } else { Place::Path };
-    Ok(Ready::at(place(volume.placement.target()), Meter::Csi(volume.clone())).kept_by(volume.keep_up()))
+    let place = if source.is_block { Location::Device } else { Location::Path };
+    Ok(ReadyVolume::at(place(volume.paths.target()), UsageSource::Csi(volume.clone()))
+        .refreshed_by(volume.refresh_periodically()))
 }
 
-impl Published {
-    async fn note_down(site: &Arc<Site>, source: &Source, csi: &Csi, was_ready: bool) -> Result<Self> {
+impl CsiVolume {
+    async fn record(context: &Arc<PodContext>, source: &Source, csi: &Csi, was_ready: bool) -> Result<Self> {
         layout::check_name("CSI driver", &csi.driver)?;
         let stem = if source.name.len() > LONGEST_STEM { sha256(&[&source.name]) } else { source.name.clone() };
-        let file = site.folder.records().join("csi").join(format!("{stem}.json"));
+        let file = context.folder.records().join("csi").join(format!("{stem}.json"));
         let saved = blocking({
             let file = file.clone();
-            move || Ok(state_file::load::<Terms>(&file, TERMS_FORMAT))
+            move || Ok(state_file::load::<DriverSpec>(&file, DRIVER_SPEC_FORMAT))
         });
-        let terms = match saved.await? {
+        let spec = match saved.await? {
             Some(saved) if was_ready => saved,
-            saved => Terms::fetch(&site.volumes.server, &csi.driver).await.or_else(|error| saved.ok_or(error))?,
+            saved => {
+                DriverSpec::fetch(&context.volumes.server, &csi.driver).await.or_else(|error| saved.ok_or(error))?
+            }
         };
         let is_inline = source.claim.is_none();
-        let node = site.volumes.facts().name.to_string();
+        let node = context.volumes.facts().name.to_string();
         let mode = if is_inline { "Ephemeral" } else { "Persistent" };
         ensure!(
-            terms.allows(mode),
+            spec.allows(mode),
             "volume mode {mode:?} not supported by driver {}: see its CSIDriver object",
             csi.driver
         );
-        let note = Note {
+        let data = VolData {
             name: source.name.clone(),
             volume_handle: match is_inline {
-                true => format!("csi-{}", sha256(&[&site.folder.uid, &source.name])),
+                true => format!("csi-{}", sha256(&[&context.folder.uid, &source.name])),
                 false => csi.volume_handle.clone(),
             },
             driver_name: csi.driver.clone(),
-            attachment: match terms.attaches() && !is_inline {
+            attachment: match spec.attaches() && !is_inline {
                 true => format!("csi-{}", sha256(&[&csi.volume_handle, &csi.driver, &node])),
                 false => String::new(),
             },
             node_name: node,
             volume_lifecycle_mode: mode.into(),
         };
-        let placement = Placement::of(&site.folder, source);
+        let paths = VolumePaths::of(&context.folder, source);
         if !was_ready {
-            // Without a driver there is nothing to note, and the pod can be deleted without one.
-            Driver::connect(&site.volumes.drivers, &csi.driver).await?;
+            // Without a driver there is nothing to record, and the pod can be deleted without one.
+            Driver::connect(&context.volumes.drivers, &csi.driver).await?;
         }
-        let volumes = site.volumes.clone();
-        let place = placement.clone();
-        let noted = note.clone();
-        let saved = terms.clone();
+        let volumes = context.volumes.clone();
+        let place = paths.clone();
+        let saved_data = data.clone();
+        let saved = spec.clone();
         let is_exclusive = source.access_modes.iter().any(|mode| mode == "ReadWriteOncePod");
-        let alone = site.volumes.volume_locks.of(&note.unique_name());
-        let alone = if is_exclusive && !was_ready { Some(alone.write_owned().await) } else { None };
-        site.blocking(move || {
-            let is_taken = alone.is_some() && place.is_shared(&noted)?;
-            ensure!(!is_taken, "volume uses the ReadWriteOncePod access mode and is already in use by another pod");
-            state_file::save(&file, TERMS_FORMAT, &saved)?;
-            place.write(&noted)?;
-            if noted.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
-        })
-        .await?;
-        Ok(Self { site: site.clone(), source: source.clone(), csi: csi.clone(), terms, placement, note })
+        let volume_lock = context.volumes.volume_locks.of(&data.unique_name());
+        let volume_lock = if is_exclusive && !was_ready { Some(volume_lock.write_owned().await) } else { None };
+        context
+            .blocking(move || {
+                let is_taken = volume_lock.is_some() && place.is_shared(&saved_data)?;
+                ensure!(!is_taken, "volume uses the ReadWriteOncePod access mode and is already in use by another pod");
+                state_file::save(&file, DRIVER_SPEC_FORMAT, &saved)?;
+                place.write(&saved_data)?;
+                if saved_data.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
+            })
+            .await?;
+        Ok(Self { context: context.clone(), source: source.clone(), csi: csi.clone(), spec, paths, data })
     }
 
     /// Waits until the volume is attached, and the controller knows not to detach it. Returns the publish context.
     async fn attachment(&self) -> Result<Strings> {
-        let volumes = &self.site.volumes;
-        let name = &self.note.attachment;
-        let unique = self.note.unique_name();
+        let volumes = &self.context.volumes;
+        let name = &self.data.attachment;
+        let unique = self.data.unique_name();
         if name.is_empty() {
             return Ok(Strings::new());
         }
         let mut facts = volumes.node.facts();
         let is_listed = facts
             .wait_for(|facts| facts.volumes_in_use.contains(&unique) && facts.volumes_attached.contains_key(&unique));
-        let is_listed = tokio::time::timeout(ATTACH_PATIENCE, is_listed).await.is_ok();
+        let is_listed = tokio::time::timeout(ATTACH_TIMEOUT, is_listed).await.is_ok();
         let found = volumes.server.get(&path("apis/storage.k8s.io/v1", &["volumeattachments", name])).await;
         let found = found.with_context(|| format!("get VolumeAttachment {name}"))?.unwrap_or_default();
         if let Some(fault) = found["status"]["attachError"]["message"].as_str() {
@@ -139,36 +148,37 @@ impl Published {
     }
 
     fn staging(&self, driver: &Driver) -> String {
-        let stages = driver.can(Ability::StageUnstageVolume) && !self.note.is_inline();
-        if stages { text(&self.placement.staging(&self.note)) } else { String::new() }
+        let stages = driver.can(Ability::StageUnstageVolume) && !self.data.is_inline();
+        if stages { text(&self.paths.staging(&self.data)) } else { String::new() }
     }
 
     async fn mount(self: Arc<Self>, attachment: Strings) -> Result<()> {
-        let _alone = self.site.volumes.volume_locks.of(&self.note.unique_name()).write_owned().await;
-        let driver = Driver::connect(&self.site.volumes.drivers, &self.csi.driver).await?;
-        let pod = self.site.pod();
+        let _volume_lock = self.context.volumes.volume_locks.of(&self.data.unique_name()).write_owned().await;
+        let driver = Driver::connect(&self.context.volumes.drivers, &self.csi.driver).await?;
+        let pod = self.context.pod();
         let staging = self.staging(&driver);
         if !staging.is_empty() {
-            let folder = self.placement.staging(&self.note);
+            let folder = self.paths.staging(&self.data);
             let request = NodeStageVolumeRequest {
-                volume_id: self.note.volume_handle.clone(),
+                volume_id: self.data.volume_handle.clone(),
                 publish_context: attachment.clone(),
                 staging_target_path: staging,
-                volume_capability: Some(terms::capability(&self.source, &self.csi, &pod, &driver.abilities)),
-                secrets: terms::secrets(&self.site, &self.csi.node_stage_secret_ref).await?,
+                volume_capability: Some(driver_spec::capability(&self.source, &self.csi, &pod, &driver.capabilities)),
+                secrets: driver_spec::secrets(&self.context, &self.csi.node_stage_secret_ref).await?,
                 volume_context: self.csi.volume_attributes.clone(),
             };
             stage(&driver, folder, request).await?;
         }
-        let target = self.placement.target();
+        let target = self.paths.target();
         let parent = target.parent().unwrap_or(&target).to_owned();
         blocking(move || layout::create(&parent)).await?;
         self.publish_first(&driver, attachment).await?;
-        let takes_group = self.terms.takes_group(&self.source, &self.csi) && !driver.can(Ability::VolumeMountGroup);
-        if let Some(group) = FsGroup::of(&pod).filter(|_| takes_group) {
+        let applies_fs_group =
+            self.spec.applies_fs_group(&self.source, &self.csi) && !driver.can(Ability::VolumeMountGroup);
+        if let Some(group) = FsGroup::of(&pod).filter(|_| applies_fs_group) {
             blocking(move || group.apply(&target)).await?;
         }
-        // The pod can start on the old size, and the upkeep tries again.
+        // The pod can start on the old size, and the periodic refresh tries again.
         self.expand_or_warn(&driver).await;
         Ok(())
     }
@@ -176,12 +186,12 @@ impl Published {
     /// Publishes the volume, and keeps track of whether the driver may have something to undo.
     async fn publish_first(&self, driver: &Driver, attachment: Strings) -> Result<()> {
         let (request, _) = self.publish_request(driver, attachment).await?;
-        let placement = self.placement.clone();
-        let was_unpublished = blocking(move || placement.mark_published()).await?;
+        let paths = self.paths.clone();
+        let was_unpublished = blocking(move || paths.mark_published()).await?;
         let answer = call("NodePublishVolume", driver.client.node_publish_volume(request)).await;
         if was_unpublished && answer.as_ref().is_err_and(is_final) {
-            let placement = self.placement.clone();
-            blocking(move || placement.mark_unpublished()).await?;
+            let paths = self.paths.clone();
+            blocking(move || paths.mark_unpublished()).await?;
         }
         answer.map(drop)
     }
@@ -192,15 +202,20 @@ impl Published {
         driver: &Driver,
         attachment: Strings,
     ) -> Result<(NodePublishVolumeRequest, Option<Instant>)> {
-        let (volume_context, due) = self.terms.context(&self.site, &self.source, &self.csi).await?;
+        let (volume_context, due) = self.spec.context(&self.context, &self.source, &self.csi).await?;
         let request = NodePublishVolumeRequest {
-            volume_id: self.note.volume_handle.clone(),
+            volume_id: self.data.volume_handle.clone(),
             publish_context: attachment,
             staging_target_path: self.staging(driver),
-            target_path: text(&self.placement.target()),
-            volume_capability: Some(terms::capability(&self.source, &self.csi, &self.site.pod(), &driver.abilities)),
+            target_path: text(&self.paths.target()),
+            volume_capability: Some(driver_spec::capability(
+                &self.source,
+                &self.csi,
+                &self.context.pod(),
+                &driver.capabilities,
+            )),
             readonly: self.source.read_only,
-            secrets: terms::secrets(&self.site, &self.csi.node_publish_secret_ref).await?,
+            secrets: driver_spec::secrets(&self.context, &self.csi.node_publish_secret_ref).await?,
             volume_context,
         };
         Ok((request, due))
@@ -240,31 +255,31 @@ async fn unless_never_mounted(answer: Result<()>, path: &Path, was_ever_ready: b
 }
 
 /// Unpublishes a volume, and unstages it if no other pod has it.
-pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement, was_ever_ready: bool) -> Result<()> {
-    let target = placement.target();
-    let place = placement.clone();
-    let Some(note) = blocking(move || place.read()).await? else {
-        return blocking(move || forget_unnoted(&placement)).await;
+pub(super) async fn tear_down(volumes: Arc<Shared>, paths: VolumePaths, was_ever_ready: bool) -> Result<()> {
+    let target = paths.target();
+    let place = paths.clone();
+    let Some(data) = blocking(move || place.read()).await? else {
+        return blocking(move || tear_down_without_driver(&paths)).await;
     };
-    let _alone = volumes.volume_locks.of(&note.unique_name()).write_owned().await;
-    let volume_id = note.volume_handle.clone();
-    let place = placement.clone();
+    let _volume_lock = volumes.volume_locks.of(&data.unique_name()).write_owned().await;
+    let volume_id = data.volume_handle.clone();
+    let place = paths.clone();
     if blocking(move || place.may_be_published()).await? {
-        let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
+        let driver = Driver::connect(&volumes.drivers, &data.driver_name).await?;
         let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
         let answer = undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await;
         unless_never_mounted(answer, &target, was_ever_ready).await?;
     }
-    let place = placement.clone();
-    let noted = note.clone();
+    let place = paths.clone();
+    let saved_data = data.clone();
     let (is_last, may_be_staged) = blocking(move || {
         layout::remove_mount_point(&target)?;
-        Ok((!place.is_shared(&noted)?, !noted.is_inline() && is_present(&place.staging(&noted))?))
+        Ok((!place.is_shared(&saved_data)?, !saved_data.is_inline() && is_present(&place.staging(&saved_data))?))
     })
     .await?;
-    let staging = placement.staging(&note);
+    let staging = paths.staging(&data);
     if is_last && may_be_staged {
-        let driver = Driver::connect(&volumes.drivers, &note.driver_name).await?;
+        let driver = Driver::connect(&volumes.drivers, &data.driver_name).await?;
         if driver.can(Ability::StageUnstageVolume) {
             let request = NodeUnstageVolumeRequest { volume_id, staging_target_path: text(&staging) };
             let answer = undo("NodeUnstageVolume", driver.client.node_unstage_volume(request)).await;
@@ -274,23 +289,23 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, placement: Placement, was_ev
     blocking(move || {
         if is_last {
             layout::remove_mount_point(&staging)?;
-            let target = placement.target();
-            let own_folder = if placement.is_block { target.parent() } else { staging.parent() };
+            let target = paths.target();
+            let own_folder = if paths.is_block { target.parent() } else { staging.parent() };
             // A driver may keep files of its own there.
             let _ = own_folder.map(std::fs::remove_dir);
         }
-        tree::remove_tree(&placement.folder())?;
-        if note.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
+        tree::remove_tree(&paths.folder())?;
+        if data.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
     })
     .await
 }
 
-/// With no note there is no driver to ask: the volume was never published, or its note was damaged.
-fn forget_unnoted(placement: &Placement) -> Result<()> {
-    let target = placement.target();
+/// With no `vol_data.json` there is no driver to ask: the volume was never published, or `vol_data.json` was damaged.
+fn tear_down_without_driver(paths: &VolumePaths) -> Result<()> {
+    let target = paths.target();
     while mount::is_mount_point(&target)? {
         mount::unmount(&target)?;
     }
     layout::remove_mount_point(&target)?;
-    tree::remove_tree(&placement.folder())
+    tree::remove_tree(&paths.folder())
 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::objects::{Server, path};
 use crate::spec::PodExt;
-use crate::volumes::pod::Site;
+use crate::volumes::pod::PodContext;
 use crate::volumes::source::{Csi, SecretRef, Source};
 
 pub type Strings = BTreeMap<String, String>;
@@ -19,7 +19,7 @@ pub type Strings = BTreeMap<String, String>;
 /// The spec of a CSIDriver. The defaults are those of a driver that has no such object.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Terms {
+pub struct DriverSpec {
     attach_required: Option<bool>,
     pod_info_on_mount: bool,
     volume_lifecycle_modes: Vec<String>,
@@ -35,7 +35,7 @@ struct TokenRequest {
     expiration_seconds: Option<i64>,
 }
 
-impl Terms {
+impl DriverSpec {
     pub async fn fetch(server: &Server, driver: &str) -> Result<Self> {
         if !server.exists() {
             // A standalone node has no CSIDriver objects and no claims: whatever it mounts is inline.
@@ -60,7 +60,7 @@ impl Terms {
     }
 
     /// Whether the node is to hand the volume to the pod's fsGroup.
-    pub fn takes_group(&self, source: &Source, csi: &Csi) -> bool {
+    pub fn applies_fs_group(&self, source: &Source, csi: &Csi) -> bool {
         let has_one_writer =
             source.claim.is_none() || source.access_modes.iter().any(|mode| mode.starts_with("ReadWriteOnce"));
         match self.fs_group_policy.as_str() {
@@ -72,10 +72,16 @@ impl Terms {
     }
 
     /// The context for NodePublishVolume, and when its first token is due.
-    pub async fn context(&self, site: &Site, source: &Source, csi: &Csi) -> Result<(Strings, Option<Instant>)> {
-        let mut context = csi.volume_attributes.clone();
-        let pod = site.pod();
-        let mut add = |key: &str, value: &str| context.insert(format!("csi.storage.k8s.io/{key}"), value.to_owned());
+    pub async fn context(
+        &self,
+        context: &PodContext,
+        source: &Source,
+        csi: &Csi,
+    ) -> Result<(Strings, Option<Instant>)> {
+        let mut volume_context = csi.volume_attributes.clone();
+        let pod = context.pod();
+        let mut add =
+            |key: &str, value: &str| volume_context.insert(format!("csi.storage.k8s.io/{key}"), value.to_owned());
         if self.pod_info_on_mount {
             add("pod.name", pod.name());
             add("pod.namespace", pod.namespace());
@@ -86,25 +92,25 @@ impl Terms {
         let mut tokens = serde_json::Map::new();
         let mut due = None;
         for TokenRequest { audience, expiration_seconds } in &self.token_requests {
-            let token = site.objects.token(audience, *expiration_seconds).await?;
+            let token = context.objects.token(audience, *expiration_seconds).await?;
             tokens.insert(audience.clone(), json!({"token": &*token.text, "expirationTimestamp": &*token.expires}));
             due = due.into_iter().chain([token.renew_at]).min();
         }
         if !tokens.is_empty() {
             add("serviceAccount.tokens", &json!(tokens).to_string());
         }
-        Ok((context, due))
+        Ok((volume_context, due))
     }
 }
 
-pub async fn secrets(site: &Site, reference: &Option<SecretRef>) -> Result<Strings> {
+pub async fn secrets(context: &PodContext, reference: &Option<SecretRef>) -> Result<Strings> {
     let Some(reference) = reference else { return Ok(Strings::new()) };
-    let (_, data) = reference.read(site).await?;
+    let (_, data) = reference.read(context).await?;
     Ok(data.into_iter().map(|(key, bytes)| (key, String::from_utf8_lossy(&bytes).into_owned())).collect())
 }
 
-pub fn capability(source: &Source, csi: &Csi, pod: &Pod, abilities: &[Ability]) -> VolumeCapability {
-    let counts_writers = abilities.contains(&Ability::SingleNodeMultiWriter);
+pub fn capability(source: &Source, csi: &Csi, pod: &Pod, capabilities: &[Ability]) -> VolumeCapability {
+    let counts_writers = capabilities.contains(&Ability::SingleNodeMultiWriter);
     let mode = match source.access_modes.first().map(String::as_str) {
         Some("ReadOnlyMany") => Mode::MultiNodeReaderOnly,
         Some("ReadWriteMany") => Mode::MultiNodeMultiWriter,
@@ -112,7 +118,7 @@ pub fn capability(source: &Source, csi: &Csi, pod: &Pod, abilities: &[Ability]) 
         _ if counts_writers => Mode::SingleNodeMultiWriter,
         _ => Mode::SingleNodeWriter,
     };
-    let group = pod.security().fs_group.filter(|_| abilities.contains(&Ability::VolumeMountGroup));
+    let group = pod.security().fs_group.filter(|_| capabilities.contains(&Ability::VolumeMountGroup));
     VolumeCapability {
         block: source.is_block.then_some(BlockVolume {}),
         mount: (!source.is_block).then(|| MountVolume {

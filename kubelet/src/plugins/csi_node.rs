@@ -1,4 +1,4 @@
-//! Tells the cluster which drivers this node has. Registration itself never waits for the API server.
+//! Tells the cluster which CSI drivers this node has. Registration itself never waits for the API server.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,18 +15,16 @@ const NODE_ID: &str = "csi.volume.kubernetes.io/nodeid";
 const STORAGE: &str = "apis/storage.k8s.io/v1";
 const RETRY: Duration = Duration::from_secs(10);
 /// Drivers that outlived the node's last run register within this, and so are never taken off the list.
-const SETTLING: Duration = Duration::from_secs(1);
-/// A DRA driver that is back within this keeps its ResourceSlices.
-const SLICE_GRACE: Duration = Duration::from_secs(30);
+const STARTUP_DELAY: Duration = Duration::from_secs(1);
 
 type CsiDrivers = BTreeMap<String, Arc<Driver>>;
 
 /// Keeps the CSINode, and the Node's topology labels and ID annotation, true to the registered drivers.
-pub(super) async fn csi(drivers: Drivers, server: Server, node: Node) {
+pub(super) async fn keep_current(drivers: Drivers, server: Server, node: Node) {
     let mut changes = drivers.0.subscribe();
     let mut facts = node.facts();
     let mut announced = None;
-    tokio::time::sleep(SETTLING).await;
+    tokio::time::sleep(STARTUP_DELAY).await;
     loop {
         let now = facts.borrow_and_update().clone();
         let all = drivers.all(Protocol::Csi);
@@ -108,27 +106,4 @@ async fn announce(
         server.patch(&own, &object(&wanted)).await.context("patch the CSINode")?;
     }
     Ok(())
-}
-
-/// Deletes this node's ResourceSlices of DRA drivers that are gone, so that no pod is sent to their devices.
-pub(super) async fn withdraw_slices(drivers: Drivers, server: Server, node: String) {
-    let mut changes = drivers.0.subscribe();
-    let mut cleared_for = None;
-    loop {
-        while tokio::time::timeout(SLICE_GRACE, changes.changed()).await.is_ok() {}
-        let names: Vec<String> = drivers.all(Protocol::Dra).into_keys().collect();
-        if cleared_for.as_ref() != Some(&names) {
-            let others: String = names.iter().map(|name| format!(",spec.driver!={name}")).collect();
-            let selector: String =
-                form_urlencoded::byte_serialize(format!("spec.nodeName={node}{others}").as_bytes()).collect();
-            match server.delete(&format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector={selector}")).await {
-                Ok(()) => cleared_for = Some(names),
-                Err(error) => {
-                    tracing::debug!("cannot delete the ResourceSlices of departed drivers: {error:#}");
-                    continue;
-                }
-            }
-        }
-        let _ = changes.changed().await;
-    }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::driver::{Driver, call, text};
-use super::{Published, terms};
+use super::{CsiVolume, driver_spec};
 use crate::spec::PodExt;
 use crate::volumes::source::{claim_path, volume_path};
 use crate::volumes::usage::Figures;
@@ -36,33 +36,33 @@ fn expanded(claim: &Value, size: &Value) -> Value {
     json!({"metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]}, "status": status})
 }
 
-impl Published {
+impl CsiVolume {
     /// A node may not watch claims, so it looks every `syncFrequency` and when the pod's metadata changes.
-    pub(super) async fn keep_up(self: Arc<Self>) {
-        let mut pod = self.site.pod.subscribe();
+    pub(super) async fn refresh_periodically(self: Arc<Self>) {
+        let mut pod = self.context.pod.subscribe();
         let mut token_due = None;
-        while self.terms.requires_republish || self.source.claim.is_some() {
-            let next = Instant::now() + self.site.volumes.config().sync_frequency;
+        while self.spec.requires_republish || self.source.claim.is_some() {
+            let next = Instant::now() + self.context.volumes.config().sync_frequency;
             tokio::select! {
                 () = tokio::time::sleep_until(token_due.map_or(next, |due| next.min(due))) => {}
                 Ok(()) = pod.changed() => {}
             }
-            token_due = Box::pin(self.site.finishing(self.clone().refresh())).await.unwrap_or_else(|error| {
+            token_due = Box::pin(self.context.run_to_end(self.clone().refresh())).await.unwrap_or_else(|error| {
                 let message = crate::volumes::pod::failure(&self.source.name, &error);
-                self.site.volumes.events.pod(&self.site.pod(), Kind::Warning, "FailedMount", message);
+                self.context.volumes.events.pod(&self.context.pod(), Kind::Warning, "FailedMount", message);
                 None
             });
         }
     }
 
     async fn refresh(self: Arc<Self>) -> Result<Option<Instant>> {
-        let _alone = self.site.volumes.volume_locks.of(&self.note.unique_name()).write_owned().await;
-        let driver = match Driver::connect(&self.site.volumes.drivers, &self.csi.driver).await {
-            Err(_) if !self.terms.requires_republish => return Ok(None),
+        let _volume_lock = self.context.volumes.volume_locks.of(&self.data.unique_name()).write_owned().await;
+        let driver = match Driver::connect(&self.context.volumes.drivers, &self.csi.driver).await {
+            Err(_) if !self.spec.requires_republish => return Ok(None),
             driver => driver?,
         };
         self.expand_or_warn(&driver).await;
-        if !self.terms.requires_republish {
+        if !self.spec.requires_republish {
             return Ok(None);
         }
         let (request, due) = self.publish_request(&driver, self.attachment().await?).await?;
@@ -70,13 +70,13 @@ impl Published {
     }
 
     pub(super) async fn expand_or_warn(&self, driver: &Driver) {
-        let events = &self.site.volumes.events;
-        let pod = self.site.pod();
+        let events = &self.context.volumes.events;
+        let pod = self.context.pod();
         let name = &self.source.name;
         let Some(claim) = self.source.claim.as_ref().filter(|_| driver.can(Ability::ExpandVolume)) else { return };
         let path = claim_path(pod.namespace(), claim);
         // With the API server away, no claim has grown that the node could know of.
-        let Ok(Some(claim)) = self.site.volumes.server.get(&path).await else { return };
+        let Ok(Some(claim)) = self.context.volumes.server.get(&path).await else { return };
         match self.expand(driver, &path, &claim).await {
             Ok(false) => {}
             Ok(true) => {
@@ -92,7 +92,7 @@ impl Published {
 
     /// Grows the file system if the controller has grown the volume under it. Returns whether it did.
     async fn expand(&self, driver: &Driver, claim_path: &str, claim: &Value) -> Result<bool> {
-        let server = &self.site.volumes.server;
+        let server = &self.context.volumes.server;
         let current = size(&claim["status"]["capacity"]);
         if size(&claim["spec"]["resources"]["requests"]) <= current || self.source.read_only {
             return Ok(false);
@@ -101,12 +101,17 @@ impl Published {
         let capacity = &volume["spec"]["capacity"];
         let Some(wanted) = size(capacity).filter(|wanted| Some(*wanted) > current) else { return Ok(false) };
         let request = NodeExpandVolumeRequest {
-            volume_id: self.note.volume_handle.clone(),
-            volume_path: text(&self.placement.target()),
+            volume_id: self.data.volume_handle.clone(),
+            volume_path: text(&self.paths.target()),
             capacity_range: Some(CapacityRange { required_bytes: wanted.whole(), limit_bytes: 0 }),
             staging_target_path: self.staging(driver),
-            volume_capability: Some(terms::capability(&self.source, &self.csi, &self.site.pod(), &driver.abilities)),
-            secrets: terms::secrets(&self.site, &self.csi.node_expand_secret_ref).await?,
+            volume_capability: Some(driver_spec::capability(
+                &self.source,
+                &self.csi,
+                &self.context.pod(),
+                &driver.capabilities,
+            )),
+            secrets: driver_spec::secrets(&self.context, &self.csi.node_expand_secret_ref).await?,
         };
         call("NodeExpandVolume", driver.client.node_expand_volume(request)).await?;
         let patch = expanded(claim, &capacity["storage"]);
@@ -116,13 +121,13 @@ impl Published {
 
     /// `None` if the driver gives no figures.
     pub async fn figures(&self) -> Result<Option<Figures>> {
-        let driver = Driver::connect(&self.site.volumes.drivers, &self.csi.driver).await?;
+        let driver = Driver::connect(&self.context.volumes.drivers, &self.csi.driver).await?;
         if !driver.can(Ability::GetVolumeStats) {
             return Ok(None);
         }
         let request = NodeGetVolumeStatsRequest {
-            volume_id: self.note.volume_handle.clone(),
-            volume_path: text(&self.placement.target()),
+            volume_id: self.data.volume_handle.clone(),
+            volume_path: text(&self.paths.target()),
             staging_target_path: String::new(),
         };
         let mut figures = Figures::default();

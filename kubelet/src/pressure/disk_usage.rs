@@ -1,18 +1,20 @@
 //! What a pod takes on the node's disks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Guard;
+use crate::config::Config;
 use crate::pod::folders;
 use crate::spec::PodExt;
+use crate::volumes::Volumes;
 use crate::volumes::{self, Footprint};
 
 #[derive(Debug, Default)]
-pub struct DiskUse {
+pub struct DiskUsage {
     /// By volume.
     pub volumes: BTreeMap<String, Footprint>,
     /// By container.
@@ -21,7 +23,7 @@ pub struct DiskUse {
     pub layers: BTreeMap<String, Footprint>,
 }
 
-impl DiskUse {
+impl DiskUsage {
     pub fn total(&self) -> Footprint {
         let all = || [&self.volumes, &self.logs, &self.layers].into_iter().flat_map(BTreeMap::values);
         Footprint { bytes: all().map(|part| part.bytes).sum(), inodes: all().map(|part| part.inodes).sum() }
@@ -32,23 +34,30 @@ impl DiskUse {
     }
 }
 
-pub fn of_pod(uid: &str) -> BTreeMap<String, String> {
+pub fn pod_selector(uid: &str) -> BTreeMap<String, String> {
     [(cri::label::POD_UID.to_owned(), uid.to_owned())].into()
 }
 
-impl Guard {
+#[derive(Clone)]
+pub struct DiskMeter {
+    pub config: Arc<Config>,
+    pub runtime: Arc<dyn cri::RuntimeService>,
+    pub volumes: Volumes,
+}
+
+impl DiskMeter {
     /// The figures of the pod's containers, by name. A runtime that does not answer gives none.
     pub(super) async fn container_stats(&self, pod: &Pod, timeout: Duration) -> BTreeMap<String, cri::ContainerStats> {
-        let filter = Some(cri::ContainerStatsFilter { label_selector: of_pod(pod.uid()), ..Default::default() });
-        let asked = self.cri.runtime.list_container_stats(cri::ListContainerStatsRequest { filter });
+        let filter = Some(cri::ContainerStatsFilter { label_selector: pod_selector(pod.uid()), ..Default::default() });
+        let asked = self.runtime.list_container_stats(cri::ListContainerStatsRequest { filter });
         let Ok(Ok(answer)) = tokio::time::timeout(timeout, asked).await else { return BTreeMap::new() };
         let name = |stats: &cri::ContainerStats| Some(stats.attributes.as_ref()?.metadata.as_ref()?.name.clone());
         answer.stats.into_iter().filter_map(|stats| Some((name(&stats)?, stats))).collect()
     }
 
     /// Measures now.
-    pub(super) async fn disk_use(&self, pod: &Pod) -> DiskUse {
-        let mut found = DiskUse::default();
+    pub(super) async fn disk_usage(&self, pod: &Pod) -> DiskUsage {
+        let mut found = DiskUsage::default();
         for volume in self.volumes.ephemeral_usage(pod.uid()).await {
             found
                 .volumes

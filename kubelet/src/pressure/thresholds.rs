@@ -1,4 +1,4 @@
-//! From readings to verdicts: which conditions the node reports, and which thresholds call for an eviction.
+//! Which conditions the node reports, and which thresholds call for an eviction.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,9 +8,9 @@ use crate::config::{Config, Threshold};
 use crate::node::Pressure;
 
 /// How long the node goes without a look when nothing is near its threshold.
-pub const SLOW_TICK: Duration = Duration::from_secs(10);
+pub const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// The least time between two looks, however often the kernel calls.
-pub const FAST_TICK: Duration = Duration::from_millis(100);
+pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// The growth in bytes a second that the timer allows for when it has seen none. Kernel events cover faster starts.
 const ASSUMED_GROWTH: f64 = (256 << 20) as f64;
 
@@ -45,13 +45,13 @@ struct Watched {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Verdict {
+pub struct Evaluation {
     pub pressure: Pressure,
     /// Most urgent first.
     pub due: Vec<Rule>,
 }
 
-pub struct Judge {
+pub struct Thresholds {
     watched: Vec<Watched>,
     transition: Duration,
     last_short: BTreeMap<Resource, Instant>,
@@ -59,14 +59,16 @@ pub struct Judge {
     last_headroom: Option<(Instant, i64)>,
 }
 
-impl Judge {
+impl Thresholds {
     pub fn new(config: &Config) -> Self {
-        let guards_pods = config.enforce_node_allocatable.iter().any(|what| what == "pods");
+        let is_enforced_on_pods = config.enforce_node_allocatable.iter().any(|what| what == "pods");
         let mut watched = Vec::new();
         for signal in Signal::ALL {
             for (thresholds, is_soft) in [(&config.eviction_hard, false), (&config.eviction_soft, true)] {
-                let inherits =
-                    signal == Signal::PodMemory && guards_pods && !is_soft && !thresholds.contains_key(signal.name());
+                let inherits = signal == Signal::PodMemory
+                    && is_enforced_on_pods
+                    && !is_soft
+                    && !thresholds.contains_key(signal.name());
                 let name = if inherits { Signal::Memory.name() } else { signal.name() };
                 let Some(&threshold) = thresholds.get(name).filter(|threshold| threshold.of(i64::MAX) > 0) else {
                     continue;
@@ -85,7 +87,7 @@ impl Judge {
         }
     }
 
-    pub fn judge(&mut self, readings: &Readings, now: Instant) -> Verdict {
+    pub fn evaluate(&mut self, readings: &Readings, now: Instant) -> Evaluation {
         let mut due = Vec::new();
         for Watched { rule, crossed_since, is_due } in &mut self.watched {
             let is_below = readings.get(&rule.signal).is_some_and(|reading| reading.available < rule.level(reading));
@@ -98,7 +100,10 @@ impl Judge {
         let is_short =
             |resource| self.last_short.get(&resource).is_some_and(|at| *at == now || now - *at < self.transition);
         let disk = is_short(Resource::Disk) || is_short(Resource::Inodes);
-        Verdict { pressure: Pressure { memory: is_short(Resource::Memory), disk, pids: is_short(Resource::Pids) }, due }
+        Evaluation {
+            pressure: Pressure { memory: is_short(Resource::Memory), disk, pids: is_short(Resource::Pids) },
+            due,
+        }
     }
 
     /// For each memory threshold that is not yet crossed, its signal and the bytes left before it is.
@@ -112,7 +117,7 @@ impl Judge {
 
     /// How long to wait for the next look. On cgroup v2 no event says that usage has crossed a level, so the wait
     /// shrinks with the headroom, and with the speed at which that is used up.
-    pub fn patience(&mut self, readings: &Readings, now: Instant) -> Duration {
+    pub fn next_interval(&mut self, readings: &Readings, now: Instant) -> Duration {
         let headroom = self.memory_headroom(readings).into_iter().map(|(_, bytes)| bytes).min();
         let before = std::mem::replace(&mut self.last_headroom, headroom.map(|bytes| (now, bytes)));
         let mut seconds = headroom.map_or(f64::MAX, |bytes| (bytes as f64 / ASSUMED_GROWTH).max(1.0));
@@ -124,7 +129,9 @@ impl Judge {
             .iter()
             .filter(|it| !it.is_due)
             .filter_map(|it| it.rule.grace?.checked_sub(now - it.crossed_since?));
-        graces.fold(Duration::from_secs_f64(seconds.min(SLOW_TICK.as_secs_f64())), Duration::min).max(FAST_TICK)
+        graces
+            .fold(Duration::from_secs_f64(seconds.min(LONGEST_INTERVAL.as_secs_f64())), Duration::min)
+            .max(SHORTEST_INTERVAL)
     }
 }
 
@@ -150,7 +157,7 @@ mod tests {
         config.eviction_soft_grace_period = [("pid.available".into(), Duration::from_secs(30))].into();
         config.eviction_minimum_reclaim = thresholds(Signal::Pids, 50);
         config.eviction_pressure_transition_period = Duration::from_secs(60);
-        let mut judge = Judge::new(&config);
+        let mut thresholds = Thresholds::new(&config);
         let start = Instant::now();
         for (second, available, has_pressure, is_due) in [
             (0, 100, false, false),
@@ -164,8 +171,9 @@ mod tests {
             (129, 120, true, false),
             (130, 120, false, false),
         ] {
-            let verdict = judge.judge(&readings(Signal::Pids, available), start + Duration::from_secs(second));
-            assert_eq!((verdict.pressure.pids, !verdict.due.is_empty()), (has_pressure, is_due), "at {second}");
+            let evaluation =
+                thresholds.evaluate(&readings(Signal::Pids, available), start + Duration::from_secs(second));
+            assert_eq!((evaluation.pressure.pids, !evaluation.due.is_empty()), (has_pressure, is_due), "at {second}");
         }
     }
 
@@ -173,20 +181,22 @@ mod tests {
     fn memory_comes_first_and_the_pods_cgroup_has_the_nodes_threshold() {
         let short =
             [Signal::ImageInodes, Signal::PodMemory, Signal::Pids].into_iter().flat_map(|signal| readings(signal, 0));
-        let verdict = Judge::new(&Config::default()).judge(&short.collect(), Instant::now());
+        let evaluation = Thresholds::new(&Config::default()).evaluate(&short.collect(), Instant::now());
         assert_eq!(
-            verdict.due.iter().map(|rule| rule.signal).collect::<Vec<_>>(),
+            evaluation.due.iter().map(|rule| rule.signal).collect::<Vec<_>>(),
             [Signal::PodMemory, Signal::ImageInodes]
         );
-        assert_eq!(verdict.pressure, Pressure { memory: true, disk: true, pids: false });
+        assert_eq!(evaluation.pressure, Pressure { memory: true, disk: true, pids: false });
     }
 
     #[test]
     fn looks_come_faster_as_memory_runs_out() {
-        let mut judge = Judge::new(&Config::default());
+        let mut thresholds = Thresholds::new(&Config::default());
         let start = Instant::now();
         let waits = [(0, 8000), (1000, 1124), (2000, 1124), (3000, 150), (4000, 150)].map(|(ms, mebibytes)| {
-            judge.patience(&readings(Signal::Memory, mebibytes << 20), start + Duration::from_millis(ms)).as_millis()
+            thresholds
+                .next_interval(&readings(Signal::Memory, mebibytes << 20), start + Duration::from_millis(ms))
+                .as_millis()
         });
         assert_eq!(waits, [10_000, 100, 4000, 100, 1000]);
     }

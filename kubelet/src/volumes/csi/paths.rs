@@ -1,4 +1,4 @@
-//! The paths of a CSI volume, and the note beside it from which it is taken down. Both are upstream's.
+//! The paths of a CSI volume, and `vol_data.json` beside it from which it is taken down. Both are upstream's.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,14 +14,14 @@ use crate::volumes::layout::{self, CSI, PodFolder};
 use crate::volumes::mount;
 use crate::volumes::source::Source;
 
-const NOTE: &str = "vol_data.json";
-/// An empty file beside the note, while the driver is known to have published nothing for this pod.
+const VOL_DATA: &str = "vol_data.json";
+/// An empty file beside `vol_data.json`, while the driver is known to have published nothing for this pod.
 const UNPUBLISHED: &str = "unpublished";
 
 /// Backup tools and drivers read this file too, so it has upstream's keys and no envelope.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Note {
+pub struct VolData {
     #[serde(rename = "specVolID")]
     pub name: String,
     pub volume_handle: String,
@@ -35,7 +35,7 @@ pub struct Note {
     pub volume_lifecycle_mode: String,
 }
 
-impl Note {
+impl VolData {
     pub fn is_inline(&self) -> bool {
         self.volume_lifecycle_mode == "Ephemeral"
     }
@@ -52,13 +52,13 @@ pub fn sha256(parts: &[&str]) -> String {
 
 /// One CSI volume of one pod.
 #[derive(Clone)]
-pub struct Placement {
+pub struct VolumePaths {
     pub pod: PodFolder,
     pub name: String,
     pub is_block: bool,
 }
 
-impl Placement {
+impl VolumePaths {
     pub fn of(pod: &PodFolder, source: &Source) -> Self {
         Self { pod: pod.clone(), name: source.name.clone(), is_block: source.is_block }
     }
@@ -91,22 +91,22 @@ impl Placement {
         }
     }
 
-    pub fn staging(&self, note: &Note) -> PathBuf {
+    pub fn staging(&self, data: &VolData) -> PathBuf {
         match self.is_block {
             true => self.shared().join("volumeDevices/staging").join(&self.name),
-            false => self.shared().join(&note.driver_name).join(sha256(&[&note.volume_handle])).join("globalmount"),
+            false => self.shared().join(&data.driver_name).join(sha256(&[&data.volume_handle])).join("globalmount"),
         }
     }
 
-    /// `None` if there is no note or it is damaged.
-    pub fn read(&self) -> Result<Option<Note>> {
-        let file = self.folder().join(NOTE);
+    /// `None` if there is no `vol_data.json` or it is damaged.
+    pub fn read(&self) -> Result<Option<VolData>> {
+        let file = self.folder().join(VOL_DATA);
         let parse = |bytes: Vec<u8>| {
-            let note: Note = serde_json::from_slice(&bytes)?;
-            layout::check_name("CSI driver", &note.driver_name).map(|()| note)
+            let data: VolData = serde_json::from_slice(&bytes)?;
+            layout::check_name("CSI driver", &data.driver_name).map(|()| data)
         };
         match fs::read(&file).map(parse) {
-            Ok(Ok(note)) => Ok(Some(note)),
+            Ok(Ok(data)) => Ok(Some(data)),
             Ok(Err(error)) => {
                 tracing::warn!("{} is damaged ({error}), and is set aside", file.display());
                 Ok(fs::rename(&file, file.with_added_extension("damaged")).map(|()| None)?)
@@ -118,10 +118,10 @@ impl Placement {
     }
 
     /// Whether another pod has the same volume.
-    pub fn is_shared(&self, note: &Note) -> Result<bool> {
+    pub fn is_shared(&self, data: &VolData) -> Result<bool> {
         let own = self.folder();
-        let unique = note.unique_name();
-        Ok(all_notes(&self.pod.root)?.iter().any(|(folder, other)| *folder != own && other.unique_name() == unique))
+        let unique = data.unique_name();
+        Ok(all_vol_data(&self.pod.root)?.iter().any(|(folder, other)| *folder != own && other.unique_name() == unique))
     }
 
     pub fn mark_unpublished(&self) -> Result<()> {
@@ -145,9 +145,9 @@ impl Placement {
         Ok(!self.folder().join(UNPUBLISHED).exists() || mount::is_mount_point(&self.target())?)
     }
 
-    /// Returns once the note would outlast a power cut.
-    pub fn write(&self, note: &Note) -> Result<()> {
-        if self.read()?.as_ref() == Some(note) {
+    /// Returns once `vol_data.json` would outlast a power cut.
+    pub fn write(&self, data: &VolData) -> Result<()> {
+        if self.read()?.as_ref() == Some(data) {
             return Ok(());
         }
         let folder = self.folder();
@@ -155,27 +155,27 @@ impl Placement {
             layout::create(&folder)?;
             self.mark_unpublished()?;
         }
-        state_file::replace(&folder.join(NOTE), &serde_json::to_vec(note)?, 0o600)
-            .with_context(|| format!("write {NOTE} in {}", folder.display()))
+        state_file::replace(&folder.join(VOL_DATA), &serde_json::to_vec(data)?, 0o600)
+            .with_context(|| format!("write {VOL_DATA} in {}", folder.display()))
     }
 }
 
-/// The notes of every pod's CSI volumes, each with its folder.
-fn all_notes(root: &Path) -> Result<Vec<(PathBuf, Note)>> {
-    let mut notes = Vec::new();
+/// The `vol_data.json` of every pod's CSI volumes, each with its folder.
+fn all_vol_data(root: &Path) -> Result<Vec<(PathBuf, VolData)>> {
+    let mut found = Vec::new();
     for pod in PodFolder::all(root)? {
-        for placement in Placement::all_of(&pod)? {
-            notes.extend(placement.read()?.map(|note| (placement.folder(), note)));
+        for paths in VolumePaths::all_of(&pod)? {
+            found.extend(paths.read()?.map(|data| (paths.folder(), data)));
         }
     }
-    Ok(notes)
+    Ok(found)
 }
 
 /// The attached volumes that may be mounted, and so must not be detached.
 pub fn in_use(root: &Path) -> Result<BTreeSet<String>> {
-    Ok(all_notes(root)?
+    Ok(all_vol_data(root)?
         .iter()
-        .filter(|(_, note)| !note.attachment.is_empty())
-        .map(|(_, note)| note.unique_name())
+        .filter(|(_, data)| !data.attachment.is_empty())
+        .map(|(_, data)| data.unique_name())
         .collect())
 }
