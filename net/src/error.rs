@@ -1,3 +1,5 @@
+//! What can go wrong, in words that reach a pod's events.
+
 use std::io;
 use std::path::PathBuf;
 
@@ -14,6 +16,9 @@ pub enum Error {
     NoPlugin { plugin: String, folders: Vec<PathBuf> },
     #[error("CNI plugin {plugin:?} failed ({command}): {cause}")]
     Plugin { plugin: String, command: &'static str, cause: String },
+    /// What the latest attempt to detach a pod failed with.
+    #[error("{0}")]
+    NotDetached(String),
     #[error("CNI network {0:?} gave eth0 no address")]
     NoAddress(String),
     #[error("the built-in network waits for the node's podCIDR; or set network.subnets")]
@@ -24,6 +29,8 @@ pub enum Error {
     PortTaken { port: u16, pod: String },
     #[error("{what}: {value:?} is not valid")]
     Invalid { what: &'static str, value: String },
+    #[error("{}: it has format version {version}, which only a later release of coracle can read", path.display())]
+    NewerFormat { path: PathBuf, version: u64 },
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: io::Error },
 }
@@ -42,4 +49,11 @@ pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+/// Like [`blocking`], for work that has its own errors.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    blocking(|| Ok(work())).await.doing("run a blocking call")?
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use coracle_base::id::{PodUid, SandboxId};
 use serde::{Deserialize, Serialize};
 
 /// The name of a pod's link, inside its namespace.
@@ -12,10 +13,10 @@ pub const INTERFACE: &str = "eth0";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PodNetwork {
     /// The sandbox's ID: letters, digits, `-` and `_`.
-    pub id: String,
+    pub id: SandboxId,
     pub name: String,
     pub namespace: String,
-    pub uid: String,
+    pub uid: PodUid,
     /// Where the network namespace is pinned.
     pub netns: PathBuf,
     pub ports: Vec<PortMapping>,

@@ -8,13 +8,17 @@ use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
+use coracle_base::id::SandboxId;
+use coracle_base::tree::remove_tree;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Doing, blocking};
-use crate::{Error, PodNetwork, bridge, cni};
+use crate::error::{Doing, Error, blocking};
+use crate::pod::PodNetwork;
+use crate::{bridge, cni};
 
-const VERSION: u32 = 1;
+const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,13 +29,13 @@ pub enum Attachment {
 
 #[derive(Serialize, Deserialize)]
 struct Intent<T> {
-    version: u32,
+    version: u64,
     attachment: T,
 }
 
 #[derive(Deserialize)]
 struct Versioned {
-    version: u32,
+    version: u64,
 }
 
 pub enum Found {
@@ -43,35 +47,38 @@ pub enum Found {
 #[derive(Clone)]
 pub struct Records(pub PathBuf);
 
-pub fn check_id(id: &str) -> Result<(), Error> {
+pub fn check_id(id: &SandboxId) -> Result<(), Error> {
+    let id = id.as_str();
     let valid = (1..=128).contains(&id.len()) && id.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c));
     valid.then_some(()).ok_or_else(|| Error::Invalid { what: "sandbox ID", value: id.to_owned() })
 }
 
 impl Records {
-    pub fn path(&self, id: &str, extension: &str) -> PathBuf {
+    pub fn path(&self, id: &SandboxId, extension: &str) -> PathBuf {
         self.0.join(format!("{id}.{extension}"))
     }
 
-    pub fn ids(&self) -> Vec<String> {
-        let id = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(".json")?.to_owned());
-        fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(id).collect()
+    /// It blocks.
+    pub fn ids(&self) -> Vec<SandboxId> {
+        let id = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(".json")?.into());
+        fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(id).filter(|id| check_id(id).is_ok()).collect()
     }
 
     /// A record that cannot be read now, or that a later release wrote, is an error: it is not to be taken for damaged.
-    pub fn read(&self, id: &str) -> Result<Found, Error> {
+    /// It blocks.
+    pub fn read(&self, id: &SandboxId) -> Result<Found, Error> {
         let path = self.path(id, "json");
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing),
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::ISDIR | Errno::LOOP | Errno::IO)) => {
+                return Ok(Found::Damaged);
+            }
             bytes => bytes.doing(format!("read {}", path.display()))?,
         };
         let text = String::from_utf8_lossy(&bytes);
-        let (intent, result) = text.split_once('\n').unwrap_or_default();
+        let (intent, result) = text.split_once('\n').unwrap_or((&text, ""));
         match (serde_json::from_str(intent), serde_json::from_str(intent)) {
-            (Ok(Versioned { version }), _) if version > VERSION => {
-                Err(io::Error::other(format!("a later release wrote it, in format {version}")))
-                    .doing(format!("read {}", path.display()))
-            }
+            (Ok(Versioned { version }), _) if version > VERSION => Err(Error::NewerFormat { path, version }),
             (_, Ok(Intent { version: VERSION, attachment })) => {
                 Ok(Found::Whole(attachment, serde_json::from_str(result).ok()))
             }
@@ -79,7 +86,7 @@ impl Records {
         }
     }
 
-    pub async fn begin(&self, id: &str, attachment: &Attachment) -> Result<(), Error> {
+    pub async fn begin(&self, id: &SandboxId, attachment: &Attachment) -> Result<(), Error> {
         let folder = self.0.clone();
         let path = self.path(id, "json");
         let line = serde_json::to_string(&Intent { version: VERSION, attachment });
@@ -90,18 +97,17 @@ impl Records {
         blocking(write).await.doing(format!("write {}", self.path(id, "json").display()))
     }
 
-    pub async fn add_result(&self, id: &str, result: &Value) -> Result<(), Error> {
+    pub async fn add_result(&self, id: &SandboxId, result: &Value) -> Result<(), Error> {
         let path = self.path(id, "json");
         let line = format!("{result}\n");
         let append = move || File::options().append(true).open(path)?.write_all(line.as_bytes());
         blocking(append).await.doing(format!("write {}", self.path(id, "json").display()))
     }
 
-    pub async fn remove(&self, id: &str) -> Result<(), Error> {
-        match tokio::fs::remove_file(self.path(id, "json")).await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed.doing(format!("remove {}", self.path(id, "json").display())),
-        }
+    pub async fn remove(&self, id: &SandboxId) -> Result<(), Error> {
+        let path = self.path(id, "json");
+        let remove = move || remove_tree(&path).map_err(|error| io::Error::other(error.root_cause().to_string()));
+        blocking(remove).await.doing(format!("remove {}", self.path(id, "json").display()))
     }
 }
 
@@ -113,9 +119,12 @@ mod tests {
     fn a_newer_record_is_not_taken_for_a_damaged_one() {
         let folder = tempfile::tempdir().unwrap();
         let records = Records(folder.path().into());
-        fs::write(records.path("new", "json"), "{\"version\": 2, \"other\": 1}\n").unwrap();
-        fs::write(records.path("cut", "json"), b"{\"version\": 1, \xff").unwrap();
-        assert!(records.read("new").is_err_and(|error| error.to_string().contains("format 2")));
-        assert!(matches!([records.read("cut"), records.read("none")], [Ok(Found::Damaged), Ok(Found::Nothing)]));
+        fs::write(records.path(&"new".into(), "json"), "{\"version\": 2, \"other\": 1}\n").unwrap();
+        fs::write(records.path(&"cut".into(), "json"), b"{\"version\": 1, \xff").unwrap();
+        assert!(records.read(&"new".into()).is_err_and(|error| error.to_string().contains("format version 2")));
+        assert!(matches!(
+            [records.read(&"cut".into()), records.read(&"none".into())],
+            [Ok(Found::Damaged), Ok(Found::Nothing)]
+        ));
     }
 }

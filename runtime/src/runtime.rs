@@ -28,7 +28,8 @@ pub struct Options {
     /// What dies with the boot, and `cri.sock`.
     pub run_root: PathBuf,
     pub images: coracle_images::Options,
-    pub network: coracle_net::Options,
+    /// The runtime recovers it, once it owns the node's pods.
+    pub network: Network,
     /// Outside OCI runtimes, by RuntimeClass handler.
     pub handlers: BTreeMap<String, Handler>,
     pub cgroup_driver: Driver,
@@ -42,7 +43,7 @@ impl Default for Options {
             data_root: "/var/lib/coracle".into(),
             run_root: "/run/coracle".into(),
             images: Default::default(),
-            network: Default::default(),
+            network: Network::new(Default::default()),
             handlers: BTreeMap::new(),
             cgroup_driver: Driver::of_host(),
             take_over: true,
@@ -66,8 +67,9 @@ pub enum Error {
 
 impl Options {
     /// Fails if a newer coracle wrote any record. It only reads, and blocks.
-    pub fn check_format(&self) -> io::Result<()> {
-        formats::check_records(&Folders { data: self.data_root.clone(), run: self.run_root.clone() })
+    pub fn check_format(&self) -> Result<(), Error> {
+        self.network.check_format()?;
+        Ok(formats::check_records(&Folders { data: self.data_root.clone(), run: self.run_root.clone() })?)
     }
 }
 
@@ -86,13 +88,14 @@ impl Runtime {
         }
         layout::get().check()?;
         sys::raise_file_limit();
-        let folders = Folders { data: options.data_root, run: options.run_root };
         // Before the claim, which would make a newer `coracle runtime` give way.
-        formats::check_records(&folders)?;
+        options.check_format()?;
+        let folders = Folders { data: options.data_root, run: options.run_root };
         let lock = owner::claim(&folders.run, options.take_over).await?;
         formats::check_keeper(&folders).await?;
-        let store = Store::open(options.images)?;
-        let network = Network::open(options.network);
+        let network = options.network;
+        let store = blocking(move || Ok(Store::open(options.images))).await??;
+        network.recover().await?;
 
         let socket = folders.run.join("cri.sock");
         let engine =

@@ -1,6 +1,7 @@
 //! The built-in runtime, as the settings describe it.
 
 use anyhow::{Context, Result};
+use coracle_net::Network;
 use coracle_runtime::{Handler, Options, Runtime};
 
 use crate::settings::Settings;
@@ -13,7 +14,7 @@ pub fn options(settings: &Settings, standalone: bool) -> Options {
     images.import_folder = settings.images.import_folder.clone().unwrap_or(images.import_folder);
     Options {
         images,
-        network: settings.network.options(standalone),
+        network: Network::new(settings.network.options(standalone)),
         handlers: handlers.collect(),
         ..Options::default()
     }

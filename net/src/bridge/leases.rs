@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use coracle_base::id::SandboxId;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, PodNetwork, PortMapping};
+use crate::error::Error;
+use crate::pod::{PodNetwork, PortMapping};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Lease {
@@ -18,11 +20,11 @@ pub struct Lease {
 }
 
 pub struct Leases {
-    by_sandbox: BTreeMap<String, Lease>,
+    by_sandbox: BTreeMap<SandboxId, Lease>,
     /// Sandboxes on their way out: they hold their addresses, and no longer their ports.
-    leaving: BTreeSet<String>,
+    leaving: BTreeSet<SandboxId>,
     /// Addresses are given in turn, so that a new pod does not get traffic meant for the last one.
-    turn: u128,
+    next_offset: u128,
 }
 
 /// The address `offset` places into `subnet`.
@@ -40,8 +42,8 @@ pub fn gateway(subnet: IpNet) -> IpNet {
 }
 
 impl Leases {
-    pub fn new(by_sandbox: BTreeMap<String, Lease>) -> Self {
-        Self { by_sandbox, leaving: BTreeSet::new(), turn: 0 }
+    pub fn new(by_sandbox: BTreeMap<SandboxId, Lease>) -> Self {
+        Self { by_sandbox, leaving: BTreeSet::new(), next_offset: 0 }
     }
 
     pub fn active(&self) -> Vec<Lease> {
@@ -49,18 +51,20 @@ impl Leases {
     }
 
     pub fn reserve(&mut self, pod: &PodNetwork, subnets: &[IpNet]) -> Result<Lease, Error> {
-        for port in pod.published_ports() {
-            if let Some(holder) =
-                self.active().into_iter().find(|lease| lease.ports.iter().any(|held| held.collides(port)))
-            {
-                return Err(Error::PortTaken { port: port.host_port, pod: holder.pod });
+        let mut asked = BTreeMap::<u16, Vec<&PortMapping>>::new();
+        pod.published_ports().for_each(|port| asked.entry(port.host_port).or_default().push(port));
+        let collides =
+            |held: &&PortMapping| asked.get(&held.host_port).into_iter().flatten().any(|port| held.collides(port));
+        for lease in self.active() {
+            if let Some(held) = lease.ports.iter().find(collides) {
+                return Err(Error::PortTaken { port: held.host_port, pod: lease.pod });
             }
         }
         let taken: BTreeSet<_> = self.by_sandbox.values().flat_map(|lease| &lease.addresses).map(IpNet::addr).collect();
         let free = |subnet: &IpNet| {
             // The first two addresses and the last are the network's, the gateway's and broadcast.
             let room = (1u128 << (subnet.max_prefix_len() - subnet.prefix_len()).min(32)).saturating_sub(3);
-            let mut candidates = (0..room).map(|step| nth(*subnet, 2 + (self.turn + step) % room));
+            let mut candidates = (0..room).map(|step| nth(*subnet, 2 + (self.next_offset + step) % room));
             candidates.find(|address| !taken.contains(&address.addr())).ok_or(Error::SubnetFull(*subnet))
         };
         let lease = Lease {
@@ -68,18 +72,18 @@ impl Leases {
             addresses: subnets.iter().map(free).collect::<Result<_, _>>()?,
             ports: pod.published_ports().copied().collect(),
         };
-        self.turn += 1;
+        self.next_offset += 1;
         self.by_sandbox.insert(pod.id.clone(), lease.clone());
         Ok(lease)
     }
 
-    pub fn withdraw_ports(&mut self, id: &str) -> Option<Lease> {
+    pub fn withdraw_ports(&mut self, id: &SandboxId) -> Option<Lease> {
         let lease = self.by_sandbox.get(id)?.clone();
-        self.leaving.insert(id.to_owned());
+        self.leaving.insert(id.clone());
         Some(lease)
     }
 
-    pub fn remove(&mut self, id: &str) {
+    pub fn remove(&mut self, id: &SandboxId) {
         self.by_sandbox.remove(id);
         self.leaving.remove(id);
     }
@@ -88,7 +92,7 @@ impl Leases {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Protocol;
+    use crate::pod::Protocol;
 
     #[test]
     fn no_address_is_given_twice_and_none_is_lost() {
@@ -96,7 +100,7 @@ mod tests {
         let mut leases = Leases::new(BTreeMap::new());
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..2000 {
-            let id = random.u8(..8).to_string();
+            let id = SandboxId::from(random.u8(..8).to_string());
             if leases.withdraw_ports(&id).is_some() {
                 leases.remove(&id);
                 continue;
@@ -115,7 +119,7 @@ mod tests {
         let mut leases = Leases::new(BTreeMap::new());
         let mut reserve = |protocol, ip: &str| {
             let ports = vec![PortMapping { protocol, host_port: 80, container_port: 80, host_ip: ip.parse().ok() }];
-            leases.reserve(&PodNetwork { id: format!("{protocol:?}{ip}"), ports, ..<_>::default() }, &[]).is_ok()
+            leases.reserve(&PodNetwork { id: format!("{protocol:?}{ip}").into(), ports, ..<_>::default() }, &[]).is_ok()
         };
         let tries =
             [(Protocol::Tcp, "10.0.0.1"), (Protocol::Tcp, "10.0.0.2"), (Protocol::Udp, ""), (Protocol::Tcp, "0.0.0.0")];

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
 
+use coracle_base::id::SandboxId;
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
 use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
@@ -12,11 +13,11 @@ use rtnetlink::{Handle, LinkBridge, LinkBridgePort, LinkMessageBuilder, LinkUnsp
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::LinkNameSpaceType;
 
-use super::BRIDGE;
 use super::leases::{Lease, gateway};
-use crate::error::{Doing, blocking};
-use crate::pod::INTERFACE;
-use crate::{Error, PodNetwork};
+use crate::error::{Doing, Error, blocking};
+use crate::pod::{INTERFACE, PodNetwork};
+
+pub const BRIDGE: &str = "coracle0";
 
 fn control_socket() -> io::Result<rustix::fd::OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
@@ -36,6 +37,10 @@ pub fn loopback_up() -> io::Result<()> {
 
 fn index(name: &str) -> io::Result<u32> {
     Ok(rustix::net::netdevice::name_to_index(control_socket()?, name)?)
+}
+
+pub fn has_bridge() -> bool {
+    index(BRIDGE).is_ok()
 }
 
 /// A connection in the calling thread's namespace. It closes with its handle.
@@ -66,8 +71,8 @@ pub(super) fn errno(error: rtnetlink::Error) -> io::Error {
 }
 
 /// An interface's name has 15 characters.
-pub fn veth_name(id: &str) -> String {
-    format!("vc{}", &id[..id.len().min(13)])
+pub fn veth_name(id: &SandboxId) -> String {
+    format!("vc{id:.13}")
 }
 
 /// The same address always has the same MAC address, so that neighbour caches stay right when it is given again.
@@ -89,7 +94,7 @@ async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<(
 }
 
 async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32> {
-    if index(BRIDGE).is_err() {
+    if !has_bridge() {
         let address = mac(lease.addresses.first().copied().map(gateway));
         match host
             .link()

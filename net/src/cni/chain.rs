@@ -1,54 +1,110 @@
 //! A network's configuration: its plugins in order, and what each is told.
 
-use std::io::Read;
+use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::host_local;
-use crate::pod::INTERFACE;
-use crate::{Error, PodNetwork};
+use crate::error::{Error, blocking};
+use crate::pod::{INTERFACE, PodNetwork};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+/// A version of the specification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Version([u16; 3]);
+
+impl Version {
+    const OLDEST: Self = Self([0, 1, 0]);
+    /// DEL is given ADD's result from here on.
+    pub const RESULT_IN_DEL: Self = Self([0, 4, 0]);
+    pub const STATUS_AND_GC: Self = Self([1, 1, 0]);
+    pub const NEWEST: Self = Self([1, 1, 0]);
+}
+
+impl TryFrom<String> for Version {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.is_empty() {
+            return Ok(Self::OLDEST);
+        }
+        let numbers = text.split('.').map(str::parse).collect::<Result<Vec<u16>, _>>();
+        match numbers.as_deref() {
+            Ok(&[major, minor, patch]) => Ok(Self([major, minor, patch])),
+            _ => Err(format!("cniVersion: {text:?} is not a version such as 1.0.0")),
+        }
+    }
+}
+
+impl From<Version> for String {
+    fn from(version: Version) -> Self {
+        version.to_string()
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [major, minor, patch] = self.0;
+        write!(f, "{major}.{minor}.{patch}")
+    }
+}
+
+/// One plugin's settings, which reach it as they were written.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plugin(pub Map<String, Value>);
+
+impl Plugin {
+    /// Finds a field as Go does, where letter case counts only between two keys that both match.
+    fn field<'a>(&'a self, path: &[&str]) -> Option<&'a Value> {
+        let find = |object: &'a Map<String, Value>, name: &str| {
+            object.get(name).or_else(|| Some(object.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1))
+        };
+        let (last, parents) = path.split_last()?;
+        find(parents.iter().try_fold(&self.0, |object, name| find(object, name)?.as_object())?, last)
+    }
+
+    pub fn program(&self) -> &str {
+        self.field(&["type"]).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// The program that it calls for addresses.
+    pub fn ipam_program(&self) -> Option<&str> {
+        self.field(&["ipam", "type"])?.as_str().filter(|name| !name.is_empty())
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chain {
     name: String,
-    version: String,
-    pub(super) plugins: Vec<Value>,
+    pub(super) version: Version,
+    pub(super) plugins: Vec<Plugin>,
+    /// Those that the configuration also allows, oldest first.
+    #[serde(skip)]
+    pub(super) older_versions: Vec<Version>,
+    #[serde(skip)]
+    pub(super) allows_gc: bool,
 }
 
 impl Chain {
-    /// The first configuration file of `folder`, by name. If it is broken, no other takes its place.
-    pub fn find(folder: &Path) -> Result<Self, Error> {
-        let wanted = |path: &Path| {
-            let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-            path.extension().is_some_and(|end| end == "conf" || end == "conflist" || end == "json")
-                && !hidden
-                && path.is_file()
-        };
-        let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let file = files.filter(|path| wanted(path)).min().ok_or_else(|| Error::NoConfiguration(folder.into()))?;
-        Self::read(&file).map_err(|cause| Error::Configuration { file, cause: cause.to_string() })
+    /// `versions` has the oldest first.
+    pub(super) fn new(name: String, mut versions: Vec<Version>, plugins: Vec<Plugin>, allows_gc: bool) -> Self {
+        Self { name, version: versions.pop().unwrap_or(Version::OLDEST), plugins, older_versions: versions, allows_gc }
     }
 
-    fn read(file: &Path) -> Result<Self, Box<dyn std::error::Error>> {
-        let mut text = String::new();
-        if std::fs::File::open(file)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)? as u64 > MAX_FILE_BYTES {
-            return Err(format!("it is larger than {MAX_FILE_BYTES} bytes").into());
-        }
-        let document: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        let plugins = document["plugins"].as_array().cloned().unwrap_or_else(|| vec![document.clone()]);
-        let named =
-            |plugin: &Value| plugin["type"].as_str().is_some_and(|name| !name.is_empty() && !name.contains('/'));
-        if plugins.is_empty() || !plugins.iter().all(named) {
-            return Err("each plugin needs a \"type\", the name of its program".into());
-        }
-        let name = document["name"].as_str().ok_or("it has no \"name\"")?.to_owned();
-        Ok(Self { name, version: document["cniVersion"].as_str().unwrap_or("0.1.0").to_owned(), plugins })
+    /// Whether any of its plugins may be asked for its status, or to collect garbage.
+    pub fn has_status_and_gc(&self) -> bool {
+        self.version >= Version::STATUS_AND_GC
+    }
+
+    /// This chain's settings for the program of `old`, with what `old` was told of its pod.
+    pub(super) fn successor(&self, old: &Plugin) -> Option<Plugin> {
+        let mut new = self.plugins.iter().find(|plugin| plugin.program() == old.program())?.clone();
+        new.0.extend(old.0.get_key_value("runtimeConfig").map(|(key, value)| (key.clone(), value.clone())));
+        Some(new)
     }
 
     /// Gives each plugin the pod's values for the capabilities that it declares.
@@ -66,11 +122,13 @@ impl Chain {
         ];
         for plugin in &mut self.plugins {
             for (capability, offer) in &offers {
-                if let Some(offer) = offer.as_ref().filter(|_| plugin["capabilities"][capability] == true) {
-                    if !plugin["runtimeConfig"].is_object() {
-                        plugin["runtimeConfig"] = json!({});
+                let is_declared = plugin.field(&["capabilities", capability]).is_some_and(|value| *value == true);
+                if let Some(offer) = offer.as_ref().filter(|_| is_declared) {
+                    let settings = plugin.0.entry("runtimeConfig").or_insert(Value::Null);
+                    if !settings.is_object() {
+                        *settings = json!({});
                     }
-                    plugin["runtimeConfig"][capability] = offer.clone();
+                    settings[capability] = offer.clone();
                 }
             }
         }
@@ -78,9 +136,10 @@ impl Chain {
     }
 
     /// What `plugin` reads on its standard input.
-    pub(super) fn input(&self, plugin: &Value, previous: Option<&Value>) -> Value {
-        let mut input = plugin.clone();
-        (input["name"], input["cniVersion"]) = (json!(self.name), json!(self.version));
+    pub(super) fn input(&self, plugin: &Plugin, previous: Option<&Value>) -> Value {
+        let mut input = Value::Object(plugin.0.clone());
+        input["name"] = json!(self.name);
+        input["cniVersion"] = json!(self.version);
         if let Some(previous) = previous {
             input["prevResult"] = previous.clone();
         }
@@ -88,15 +147,12 @@ impl Chain {
     }
 
     /// Frees the addresses that no DEL can, after a power cut.
-    pub async fn free_nameless_addresses(&self) {
-        let named = self.plugins.iter().find_map(|plugin| plugin["ipam"]["dataDir"].as_str());
+    pub async fn free_empty_leases(&self) {
+        let named = self.plugins.iter().find_map(|plugin| plugin.field(&["ipam", "dataDir"])?.as_str());
         let folder = Path::new(named.unwrap_or(host_local::DEFAULT_FOLDER)).join(&self.name);
-        let _ = tokio::task::spawn_blocking(move || host_local::free_empty_leases(&folder)).await;
-    }
-
-    /// DEL is given ADD's result from version 0.4.0 on.
-    pub(super) fn delete_takes_result(&self) -> bool {
-        !["0.1.", "0.2.", "0.3."].iter().any(|old| self.version.starts_with(old))
+        if let Err(cause) = blocking(move || host_local::free_empty_leases(&folder)).await {
+            tracing::warn!("cannot free the emptied address leases of network {}: {cause}", self.name);
+        }
     }
 
     /// The addresses that `result` gives the pod's interface.
@@ -117,7 +173,8 @@ fn bandwidth(pod: &PodNetwork) -> Result<Option<Value>, Error> {
     for (way, what) in [("ingress", "kubernetes.io/ingress-bandwidth"), ("egress", "kubernetes.io/egress-bandwidth")] {
         if let Some(text) = pod.annotations.get(what) {
             let rate = bits_per_second(text).ok_or_else(|| Error::Invalid { what, value: text.clone() })?;
-            (limits[format!("{way}Rate")], limits[format!("{way}Burst")]) = (json!(rate), json!(u32::MAX));
+            limits[format!("{way}Rate")] = json!(rate);
+            limits[format!("{way}Burst")] = json!(u32::MAX);
         }
     }
     Ok(Some(limits).filter(Value::is_object))

@@ -1,188 +1,191 @@
-//! Runs a chain's programs.
+//! The operations of CNI, each on all plugins of a chain.
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
-use serde_json::Value;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
+use coracle_base::id::SandboxId;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::process::Command;
 use tracing::warn;
 
-use super::chain::Chain;
-use super::turns::{self, Weight};
-use crate::error::Doing;
-use crate::pod::INTERFACE;
-use crate::{Error, PodNetwork};
+use super::chain::{Chain, Plugin, Version};
+use super::concurrency::{self, Weight};
+use super::process::{self, Log, quote};
+use crate::error::{Error, off_thread};
+use crate::pod::{INTERFACE, PodNetwork};
 
-const PLUGIN_TIMEOUT: Duration = Duration::from_secs(100);
-const ORPHAN_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_OUTPUT_BYTES: u64 = 1 << 20;
-const QUOTED_BYTES: u64 = 1024;
+const POD_TIMEOUT: Duration = Duration::from_secs(100);
+/// For the calls that concern no pod. The node's readiness or new pods wait for them.
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(10);
 const NSFS_MAGIC: u32 = 0x6e73_6673;
 
-pub struct Plugins<'a> {
-    pub folders: &'a [PathBuf],
-    /// The plugins' standard error, while they run.
-    pub log: PathBuf,
+/// The installed plugins.
+#[derive(Clone)]
+pub struct Plugins {
+    pub folders: Vec<PathBuf>,
 }
 
-impl Plugins<'_> {
-    pub async fn add(&self, chain: &Chain, pod: &PodNetwork) -> Result<Value, Error> {
-        turns::take(Weight::Add, self.add_now(chain, pod)).await
-    }
-
-    async fn add_now(&self, chain: &Chain, pod: &PodNetwork) -> Result<Value, Error> {
-        let log = Log::open(self.log.clone()).await?;
-        let mut result = None;
-        for plugin in &chain.plugins {
-            let output = self.call("ADD", chain.input(plugin, result.as_ref()), pod, &log).await?;
-            let parsed = serde_json::from_slice(&output).ok().filter(Value::is_object);
-            result = Some(parsed.ok_or_else(|| Error::Plugin {
-                plugin: program(plugin).into(),
-                command: "ADD",
-                cause: format!("its result is no JSON object: {:?}", quote(&output)),
-            })?);
-        }
-        Ok(result.unwrap_or_default())
-    }
-
-    /// Calls every plugin, in reverse, so that one that fails costs no address. Returns the first failure.
-    pub async fn delete(&self, chain: &Chain, pod: &PodNetwork, result: Option<Value>) -> Result<(), Error> {
-        turns::take(Weight::Delete, self.delete_now(chain, pod, result)).await
-    }
-
-    async fn delete_now(&self, chain: &Chain, pod: &PodNetwork, result: Option<Value>) -> Result<(), Error> {
-        let log = Log::open(self.log.clone()).await?;
-        let mut pod = pod.clone();
-        if !rustix::fs::statfs(&pod.netns).is_ok_and(|mount| mount.f_type as u32 == NSFS_MAGIC) {
-            pod.netns.clear();
-        }
-        let result = result.filter(|_| chain.delete_takes_result());
-        let mut outcome = Ok(());
-        for plugin in chain.plugins.iter().rev() {
-            match self.call("DEL", chain.input(plugin, result.as_ref()), &pod, &log).await {
-                // A pod must not be kept for ever by a network that has been uninstalled.
-                Err(missing @ Error::NoPlugin { .. }) => warn!("sandbox {} is removed without it: {missing}", pod.id),
-                called => outcome = outcome.and(called.map(drop)),
+impl Plugins {
+    /// `log` is a file for the plugins' standard error, while they run.
+    pub async fn add(&self, chain: &Chain, pod: &PodNetwork, log: PathBuf) -> Result<Value, Error> {
+        let add = async {
+            let log = Log::open(log).await?;
+            let mut result = None;
+            for plugin in &chain.plugins {
+                let output = self.call("ADD", plugin, &chain.input(plugin, result.as_ref()), Some(pod), &log).await?;
+                let parsed = serde_json::from_slice(&output).ok().filter(Value::is_object);
+                result = Some(parsed.ok_or_else(|| Error::Plugin {
+                    plugin: plugin.program().into(),
+                    command: "ADD",
+                    cause: format!("its result is no JSON object: {:?}", quote(&output)),
+                })?);
             }
+            Ok(result.unwrap_or_default())
+        };
+        concurrency::limit(Weight::Add, add).await
+    }
+
+    /// Calls every plugin of the `chain` that added the pod, in reverse, so that one that fails costs no address.
+    /// Returns the first failure. `current` is the chain that a new pod would get.
+    pub async fn delete(
+        &self,
+        chain: &Chain,
+        current: Option<&Chain>,
+        pod: &PodNetwork,
+        result: Option<Value>,
+        log: PathBuf,
+    ) -> Result<(), Error> {
+        let delete = async {
+            let log = Log::open(log).await?;
+            let mut pod = pod.clone();
+            if !is_namespace(&pod.netns) {
+                pod.netns.clear();
+            }
+            let result = result.filter(|_| chain.version >= Version::RESULT_IN_DEL);
+            let delete = async |plugin: &Plugin| {
+                self.call("DEL", plugin, &chain.input(plugin, result.as_ref()), Some(&pod), &log).await.map(drop)
+            };
+            let mut outcome = Ok(());
+            for plugin in chain.plugins.iter().rev() {
+                let Err(error) = delete(plugin).await else { continue };
+                let successor = current.map(|current| current.successor(plugin));
+                // A plugin that is uninstalled, or taken out of the network, will never succeed.
+                if matches!(error, Error::NoPlugin { .. }) || successor == Some(None) {
+                    warn!("sandbox {} is removed without a plugin that the network no longer has: {error}", pod.id);
+                } else if let Some(changed) = successor.flatten().filter(|successor| successor != plugin) {
+                    // Its old settings may name an agent or a file that has moved.
+                    outcome = outcome.and(delete(&changed).await);
+                } else {
+                    outcome = outcome.and(Err(error));
+                }
+            }
+            outcome
+        };
+        concurrency::limit(Weight::Delete, delete).await
+    }
+
+    /// Where the configuration allows several versions, settles on the newest that every plugin speaks.
+    pub async fn agree_on_version(&self, mut chain: Chain) -> Result<Chain, Error> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Answer {
+            supported_versions: Vec<Version>,
+        }
+        if chain.older_versions.is_empty() {
+            return Ok(chain);
+        }
+        let log = Log::in_memory()?;
+        let mut shared = [&chain.older_versions[..], &[chain.version]].concat();
+        for plugin in &chain.plugins {
+            let answer = self.call("VERSION", plugin, &json!({"cniVersion": chain.version}), None, &log).await;
+            // A plugin that does not say will speak up when it is called.
+            if let Some(answer) = answer.ok().and_then(|output| serde_json::from_slice::<Answer>(&output).ok()) {
+                shared.retain(|version| answer.supported_versions.contains(version));
+            }
+        }
+        chain.version = shared.pop().unwrap_or(chain.version);
+        Ok(chain)
+    }
+
+    /// Fails if a plugin says that it could not add a pod now.
+    pub async fn status(&self, chain: &Chain) -> Result<(), Error> {
+        let log = Log::in_memory()?;
+        for plugin in chain.plugins.iter().filter(|_| chain.has_status_and_gc()) {
+            self.call("STATUS", plugin, &chain.input(plugin, None), None, &log).await?;
+        }
+        Ok(())
+    }
+
+    /// Has each plugin free what it holds for any sandbox but the `valid` ones. No ADD or DEL may run meanwhile.
+    pub async fn collect_garbage(&self, chain: &Chain, valid: &[SandboxId]) -> Result<(), Error> {
+        let log = Log::in_memory()?;
+        let attachments: Value = valid.iter().map(|id| json!({"containerID": id, "ifname": INTERFACE})).collect();
+        let mut outcome = Ok(());
+        for plugin in chain.plugins.iter().filter(|_| chain.has_status_and_gc() && chain.allows_gc) {
+            let mut input = chain.input(plugin, None);
+            // The specification was first published with the second name.
+            input["cni.dev/valid-attachments"] = attachments.clone();
+            input["cni.dev/attachments"] = attachments.clone();
+            outcome = outcome.and(self.call("GC", plugin, &input, None, &log).await.map(drop));
         }
         outcome
     }
 
-    fn find(&self, plugin: &str) -> Result<PathBuf, Error> {
-        let path = self.folders.iter().map(|folder| folder.join(plugin)).find(|path| path.is_file());
-        path.ok_or_else(|| Error::NoPlugin { plugin: plugin.into(), folders: self.folders.into() })
-    }
-
     /// The names of the chain's programs, if all are installed.
-    pub fn installed<'c>(&self, chain: &'c Chain) -> Result<Vec<&'c str>, Error> {
-        let named = chain.plugins.iter().flat_map(|plugin| [program(plugin), program(&plugin["ipam"])]);
-        named.filter(|name| !name.is_empty()).map(|name| self.find(name).map(|_| name)).collect()
+    pub async fn installed<'c>(&self, chain: &'c Chain) -> Result<Vec<&'c str>, Error> {
+        let names = chain.plugins.iter().flat_map(|plugin| [Some(plugin.program()), plugin.ipam_program()]);
+        let names: Vec<_> = names.flatten().collect();
+        for name in &names {
+            self.find(name).await?;
+        }
+        Ok(names)
     }
 
-    async fn call(&self, command: &'static str, input: Value, pod: &PodNetwork, log: &Log) -> Result<Vec<u8>, Error> {
-        let plugin = program(&input);
-        let path = self.find(plugin)?;
-        let run = async {
-            let mut program = Command::new(path);
-            program.env("CNI_COMMAND", command).env("CNI_CONTAINERID", &pod.id).env("CNI_NETNS", &pod.netns);
+    async fn find(&self, program: &str) -> Result<PathBuf, Error> {
+        let folders = self.folders.clone();
+        let plugin = program.to_owned();
+        off_thread(move || {
+            let path = folders.iter().map(|folder| folder.join(&plugin)).find(|path| path.is_file());
+            path.ok_or(Error::NoPlugin { plugin, folders })
+        })
+        .await
+    }
+
+    async fn call(
+        &self,
+        command: &'static str,
+        plugin: &Plugin,
+        input: &Value,
+        pod: Option<&PodNetwork>,
+        log: &Log,
+    ) -> Result<Vec<u8>, Error> {
+        let failed = |cause| Error::Plugin { plugin: plugin.program().into(), command, cause };
+        let mut program = Command::new(self.find(plugin.program()).await?);
+        program.env("CNI_COMMAND", command);
+        program.env("CNI_PATH", std::env::join_paths(&self.folders).map_err(|error| failed(error.to_string()))?);
+        if let Some(pod) = pod {
+            program.env("CNI_CONTAINERID", pod.id.as_str()).env("CNI_NETNS", &pod.netns);
             program.env("CNI_IFNAME", INTERFACE).env("CNI_ARGS", arguments(pod));
-            program.env("CNI_PATH", std::env::join_paths(self.folders).map_err(io::Error::other)?);
-            program.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.file.try_clone()?).process_group(0);
-            Running(program.spawn()?).finish(input.to_string().as_bytes()).await
-        };
-        let cause = match tokio::time::timeout(PLUGIN_TIMEOUT, run).await {
-            Ok(Ok((status, output))) if status.success() => return Ok(output),
-            Ok(Ok((status, output))) => {
-                complaint(&output).unwrap_or_else(|| format!("{status}: {} {}", quote(&output), log.tail()))
-            }
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("it was killed after {PLUGIN_TIMEOUT:?}: {}", log.tail()),
-        };
-        Err(Error::Plugin { plugin: plugin.into(), command, cause })
+        }
+        process::run(program, input, log, if pod.is_some() { POD_TIMEOUT } else { NETWORK_TIMEOUT })
+            .await
+            .map_err(failed)
     }
 }
 
-fn program(plugin: &Value) -> &str {
-    plugin["type"].as_str().unwrap_or_default()
+fn is_namespace(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|mount| mount.f_type as u32 == NSFS_MAGIC)
 }
 
 /// The format has no escapes, so its separators are replaced.
 fn arguments(pod: &PodNetwork) -> String {
-    let values =
-        [("NAMESPACE", &pod.namespace), ("NAME", &pod.name), ("INFRA_CONTAINER_ID", &pod.id), ("UID", &pod.uid)];
+    let values = [
+        ("NAMESPACE", pod.namespace.as_str()),
+        ("NAME", pod.name.as_str()),
+        ("INFRA_CONTAINER_ID", pod.id.as_str()),
+        ("UID", pod.uid.as_str()),
+    ];
     let pairs = values.map(|(key, value)| format!(";K8S_POD_{key}={}", value.replace([';', '=', '\0'], "_")));
     format!("IgnoreUnknown=1{}", pairs.concat())
-}
-
-fn quote(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[..bytes.len().min(QUOTED_BYTES as usize)]).trim().to_owned()
-}
-
-fn complaint(output: &[u8]) -> Option<String> {
-    let error: Value = serde_json::from_slice(output).ok()?;
-    let details = error["details"].as_str().filter(|details| !details.is_empty());
-    Some(quote([error["msg"].as_str()?].into_iter().chain(details).collect::<Vec<_>>().join("; ").as_bytes()))
-}
-
-/// A plugin that is killed, with those that it called, if it is dropped while it runs.
-struct Running(Child);
-
-impl Running {
-    async fn finish(mut self, input: &[u8]) -> io::Result<(std::process::ExitStatus, Vec<u8>)> {
-        let (stdin, stdout) = self.0.stdin.take().zip(self.0.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let mut output = Vec::new();
-        let mut stdout = stdout.take(MAX_OUTPUT_BYTES + 1);
-        // A plugin that does not read its input says so by its exit status.
-        let write = async move { drop({ stdin }.write_all(input).await) };
-        if tokio::join!(write, stdout.read_to_end(&mut output)).1? as u64 > MAX_OUTPUT_BYTES {
-            return Err(io::Error::other(format!("it printed more than {MAX_OUTPUT_BYTES} bytes")));
-        }
-        Ok((self.0.wait().await?, output))
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        // There is an ID only until the child is reaped, so the group cannot be another's.
-        if let Some(group) = self.0.id().and_then(|pid| Pid::from_raw(pid as i32)) {
-            let _ = rustix::process::kill_process_group(group, Signal::KILL);
-        }
-    }
-}
-
-/// A locked file. Plugins inherit the lock, so a DEL does not overtake an ADD that outlived a killed daemon.
-struct Log {
-    file: File,
-    path: PathBuf,
-}
-
-impl Log {
-    async fn open(path: PathBuf) -> Result<Self, Error> {
-        let opened = tokio::fs::File::options().create(true).read(true).append(true).open(&path).await;
-        let file = opened.doing(format!("create {}", path.display()))?.into_std().await;
-        let deadline = Instant::now() + ORPHAN_TIMEOUT;
-        while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-        Ok(Self { file, path })
-    }
-
-    fn tail(&self) -> String {
-        let mut file = &self.file;
-        let mut bytes = Vec::new();
-        let start = file.metadata().map_or(0, |file| file.len().saturating_sub(QUOTED_BYTES));
-        let _ = file.seek(io::SeekFrom::Start(start)).and_then(|_| file.take(QUOTED_BYTES).read_to_end(&mut bytes));
-        quote(&bytes)
-    }
-}
-
-impl Drop for Log {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
-    }
 }

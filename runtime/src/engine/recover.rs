@@ -101,7 +101,7 @@ impl Engine {
 
         let ready = self.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
         let engine = self.clone();
-        let ready = ready.iter().map(|sandbox| sandbox.id.clone()).collect::<HashSet<_>>();
+        let ready = ready.iter().map(|sandbox| sandbox.id.as_str().into()).collect::<HashSet<_>>();
         self.sweep.spawn(async move {
             engine.network.retain(&ready).await;
             for sandbox in unfinished {

@@ -139,7 +139,7 @@ fn pod_network(id: &str, config: &PodSandboxConfig, netns: std::path::PathBuf) -
         id: id.into(),
         name: pod.name,
         namespace: pod.namespace,
-        uid: pod.uid,
+        uid: pod.uid.into(),
         netns,
         ports,
         annotations: config.annotations.clone(),
@@ -281,7 +281,7 @@ impl Engine {
             init.iter().try_for_each(|init| sys::signal(init.as_fd(), libc::SIGKILL))?;
             record.leaf.remove().await?;
         }
-        let detached = self.network.detach(&sandbox.id).await;
+        let detached = self.network.detach(&sandbox.id.as_str().into()).await;
         detached.map_err(|error| io::Error::other(error.to_string())).context(|| "take down the pod's network")?;
         let sandbox = sandbox.clone();
         blocking(move || sandbox.files.unmount()).await

@@ -65,12 +65,12 @@ pub fn of_container(engine: &Engine, container: &Container) -> BTreeMap<String, 
     entry("info", json!({"sandboxID": container.sandbox_id, "pid": pid, "cgroup": cgroup, "runtimeSpec": spec}))
 }
 
-pub fn of_runtime(engine: &Engine, verbose: bool) -> cri::StatusResponse {
+pub async fn of_runtime(engine: &Engine, verbose: bool) -> cri::StatusResponse {
     let condition = |kind: &str, fault: Option<(&str, String)>| {
         let (reason, message) = fault.clone().unwrap_or_default();
         RuntimeCondition { r#type: kind.into(), status: fault.is_none(), reason: reason.into(), message }
     };
-    let network = engine.network.ready().err().map(|cause| ("NetworkPluginNotReady", cause));
+    let network = engine.network.ready().await.err().map(|cause| ("NetworkPluginNotReady", cause.to_string()));
     let built_in = BUILT_IN.into_iter().filter(|name| !engine.handlers.contains_key(*name)).map(|name| (name, true));
     let handlers = built_in.chain(engine.handlers.keys().map(|name| (name.as_str(), false)));
     let handlers = handlers.map(|(name, user_namespaces)| RuntimeHandler {

@@ -299,7 +299,7 @@ impl RuntimeService for Service {
     }
 
     async fn status(&self, request: StatusRequest) -> Result<StatusResponse, Status> {
-        Ok(info::of_runtime(&self.engine, request.verbose))
+        Ok(info::of_runtime(&self.engine, request.verbose).await)
     }
 
     async fn get_container_events(&self, _: GetEventsRequest) -> Result<grpc::Stream<ContainerEventResponse>, Status> {

@@ -1,13 +1,14 @@
-//! Whether the kernel has all that the bridge needs, tried in a network namespace that ends with the trial.
+//! Whether the kernel has all that the bridge needs, tried in a network namespace that ends with the test.
 
 use ipnet::IpNet;
 use rtnetlink::{LinkBridge, LinkVeth};
 use rustix::thread::UnshareFlags;
 
-use super::links::{errno, on_own_thread, open};
-use super::{BRIDGE, Lease, rules};
-use crate::error::Doing;
-use crate::{Error, PortMapping, Protocol};
+use super::leases::Lease;
+use super::links::{BRIDGE, errno, on_own_thread, open};
+use super::rules;
+use crate::error::{Doing, Error};
+use crate::pod::{PortMapping, Protocol};
 
 pub async fn run(subnet: IpNet) -> Result<(), Error> {
     let port = PortMapping { protocol: Protocol::Tcp, host_port: 80, container_port: 80, host_ip: None };
@@ -15,7 +16,7 @@ pub async fn run(subnet: IpNet) -> Result<(), Error> {
     let enter = move || {
         // SAFETY: only the network namespace is unshared, so descriptors stay valid in every thread.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        Ok((open()?, table.replace()))
+        Ok((open()?, table.write()))
     };
     let (inside, written) = on_own_thread(enter).await.doing("make a network namespace")?;
     let links = [("bridge", LinkBridge::new(BRIDGE).build()), ("veth", LinkVeth::new("outer", "inner").build())];

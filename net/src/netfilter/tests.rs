@@ -1,0 +1,61 @@
+//! Against the kernel, in a network namespace of the test's own.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::process::Command;
+
+use rustix::thread::UnshareFlags;
+
+use super::*;
+
+/// Runs `test` where no packet or rule reaches the host. The threads and programs that it starts are there too.
+pub fn in_own_network(test: impl AsyncFnOnce() + Send + 'static) {
+    let thread = std::thread::spawn(|| {
+        // SAFETY: only the network namespace is unshared, so descriptors stay valid in every thread.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.expect("this test needs root");
+        crate::bridge::links::loopback_up().unwrap();
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(test());
+    });
+    thread.join().unwrap();
+}
+
+pub fn nft(commands: &str) -> String {
+    let output = Command::new("nft").arg(commands).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn table_with(elements: u16) -> Table {
+    let address = Field::Destination(Family::Ipv6);
+    let target = [address, Field::DestinationPort];
+    let mut map = Set::map("large".into(), &[address, Field::Protocol, Field::DestinationPort], &target);
+    let host = Value::Address(IpAddr::V6(Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1)));
+    for port in 1..=elements {
+        map.insert(&[host, Value::Protocol(6), Value::Port(port)], &[host, Value::Port(8080)]);
+    }
+    let mut table = Table::new("test");
+    table.add_chain("lookup", None, vec![Rule::default().family(Family::Ipv6).dnat(Family::Ipv6, &map)]);
+    table.add_set(map);
+    table
+}
+
+#[test]
+fn a_map_of_far_more_than_64_kib_arrives_whole() {
+    in_own_network(async || {
+        let table = table_with(10_000);
+        table.write().unwrap();
+        assert!(table.is_in_kernel().unwrap());
+        assert!(!table_with(9_999).is_in_kernel().unwrap());
+        assert_eq!(nft("list map inet test large").matches("fd00::1 . 8080").count(), 10_000);
+    });
+}
+
+#[test]
+fn a_rule_that_is_too_long_is_refused_and_changes_nothing() {
+    in_own_network(async || {
+        table_with(1).write().unwrap();
+        let mut table = Table::new("test");
+        table.add_chain("long", None, vec![(0..2000).fold(Rule::default(), |rule, _| rule.arrives_on("eth0"))]);
+        assert!(table.write().unwrap_err().to_string().contains("longer than 64 KiB"));
+        assert!(table_with(1).is_in_kernel().unwrap());
+    });
+}
