@@ -34,12 +34,17 @@ mod platform;
 mod quantity;
 #[path = "../../images/src/reference.rs"]
 mod reference;
+#[path = "../../images/src/layer/sparse.rs"]
+mod sparse;
+#[path = "../../base/src/yaml/mod.rs"]
+pub mod yaml;
 #[path = "../../runtime/src/streams"]
 mod streams {
     pub mod channel;
 }
 
 // The few things that those files take from their parents and from heavy crates.
+extern crate self as coracle_base;
 extern crate self as coracle_images;
 extern crate self as k8s_openapi;
 use reference::Reference;

@@ -1,4 +1,4 @@
-//! Content digests.
+//! Content digests, and the image IDs that are made of them.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -49,6 +49,35 @@ impl Digest {
             return Ok(());
         }
         Err(Error::Mismatch(format!("the content has the digest {got}, and {self} was expected")))
+    }
+}
+
+/// An image's ID, which is the digest of its configuration.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ImageId(Digest);
+
+impl ImageId {
+    pub fn of(configuration: &[u8]) -> Self {
+        Self(Digest::of(configuration))
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Digest::parse(text).map(Self)
+    }
+
+    pub fn digest(&self) -> &Digest {
+        &self.0
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+}
+
+impl fmt::Display for ImageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

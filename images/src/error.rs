@@ -23,6 +23,14 @@ pub enum Error {
     /// Content or settings that are malformed, unsupported or past a limit.
     #[error("{0}")]
     Invalid(String),
+    /// An answer that no registry gives.
+    #[error("unexpected answer {cause}")]
+    UnexpectedStatus { status: u16, cause: String },
+    /// The store's disk lacks at least `shortfall` bytes for an image.
+    #[error("{cause}")]
+    NoSpace { cause: String, shortfall: u64 },
+    #[error("{}: it has format version {version}, which only a later release of coracle can read", path.display())]
+    NewerFormat { path: PathBuf, version: u64 },
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error("{object}: {cause}")]

@@ -2,6 +2,8 @@
 
 /// A manifest, an index or an image configuration.
 pub const DOCUMENT_BYTES: u64 = 4 << 20;
+/// The values in one of them. Each takes far more memory than the two bytes in which it can be written.
+pub const DOCUMENT_VALUES: usize = 100_000;
 /// Indexes that name further indexes.
 pub const INDEX_DEPTH: usize = 4;
 /// Overlayfs stacks 500 folders at most, and their names must fit in one page of mount options.
@@ -17,3 +19,7 @@ pub const PATH_DEPTH: usize = 256;
 pub const ARCHIVE_MEMBERS: usize = 50_000;
 /// registries.yaml, and each certificate file that it names.
 pub const SETTINGS_BYTES: u64 = 1 << 20;
+/// The configurations and manifests of all images of an archive, which are read before any is stored.
+pub const ARCHIVE_DOCUMENT_BYTES: usize = 64 << 20;
+/// Redirects of one request.
+pub const REDIRECTS: usize = 10;

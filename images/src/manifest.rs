@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use coracle_base::yaml::{self, Dialect};
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 use crate::error::{Error, Result};
@@ -24,7 +25,7 @@ pub struct Descriptor {
     pub size: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub platform: Option<Platform>,
-    #[serde(default, deserialize_with = "nullable", skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -44,11 +45,12 @@ impl Descriptor {
 pub struct Manifest {
     #[serde(default)]
     schema_version: u32,
-    media_type: Option<String>,
+    #[serde(default)]
+    media_type: String,
     pub config: Option<Descriptor>,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default)]
     pub layers: Vec<Descriptor>,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default)]
     pub manifests: Vec<Descriptor>,
 }
 
@@ -70,7 +72,11 @@ impl Manifest {
     }
 
     pub fn media_type(&self) -> &str {
-        self.media_type.as_deref().unwrap_or(if self.config.is_some() { OCI_MANIFEST } else { OCI_INDEX })
+        match &*self.media_type {
+            "" if self.config.is_some() => OCI_MANIFEST,
+            "" => OCI_INDEX,
+            stated => stated,
+        }
     }
 
     /// The entry of an index that suits `host` best. An entry that names no platform is the last resort.
@@ -105,44 +111,60 @@ impl Config {
     pub(crate) fn parse(data: &[u8]) -> Result<(Self, Vec<Digest>)> {
         #[derive(Deserialize)]
         struct Document {
-            #[serde(default, deserialize_with = "nullable")]
+            #[serde(default)]
             config: Settings,
+            #[serde(default)]
             rootfs: RootFs,
         }
-        #[derive(Deserialize)]
+        #[derive(Default, Deserialize)]
         struct RootFs {
-            #[serde(default, deserialize_with = "nullable")]
+            #[serde(default)]
             diff_ids: Vec<Digest>,
         }
         #[derive(Default, Deserialize)]
-        #[serde(rename_all = "PascalCase")]
+        #[serde(default, rename_all = "PascalCase")]
         struct Settings {
-            user: Option<String>,
-            env: Option<Vec<String>>,
-            entrypoint: Option<Vec<String>>,
-            cmd: Option<Vec<String>>,
-            working_dir: Option<String>,
-            volumes: Option<BTreeMap<String, IgnoredAny>>,
-            stop_signal: Option<String>,
-            labels: Option<BTreeMap<String, String>>,
+            user: String,
+            env: Vec<String>,
+            entrypoint: Vec<String>,
+            cmd: Vec<String>,
+            working_dir: String,
+            volumes: BTreeMap<String, IgnoredAny>,
+            stop_signal: String,
+            labels: BTreeMap<String, String>,
         }
         let Document { config, rootfs } = parse("image configuration", data)?;
-        let config = Self {
-            user: config.user.unwrap_or_default(),
-            env: config.env.unwrap_or_default(),
-            entrypoint: config.entrypoint.unwrap_or_default(),
-            cmd: config.cmd.unwrap_or_default(),
-            working_dir: config.working_dir.unwrap_or_default(),
-            volumes: config.volumes.unwrap_or_default().into_keys().collect(),
-            stop_signal: config.stop_signal.unwrap_or_default(),
-            labels: config.labels.unwrap_or_default(),
-        };
+        let Settings { user, env, entrypoint, cmd, working_dir, volumes, stop_signal, labels } = config;
+        let volumes = volumes.into_keys().collect();
+        let config = Self { user, env, entrypoint, cmd, working_dir, volumes, stop_signal, labels };
         Ok((config, rootfs.diff_ids))
     }
 }
 
+/// Reads JSON as Go does: keys in any letter case, null for a default, and U+FFFD for a byte that is not UTF-8.
 pub fn parse<T: DeserializeOwned>(what: &str, data: &[u8]) -> Result<T> {
-    serde_json::from_slice(data).map_err(|error| Error::Invalid(format!("{what}: {:.400}", error.to_string())))
+    let invalid = |cause: &dyn std::fmt::Display| Error::Invalid(format!("{what}: {:.400}", cause.to_string()));
+    if count_values(data) > limits::DOCUMENT_VALUES {
+        return Err(invalid(&format!("it has more than the limit of {} values", limits::DOCUMENT_VALUES)));
+    }
+    let document = yaml::parse_json(String::from_utf8_lossy(data).as_bytes()).map_err(|error| invalid(&error))?;
+    Ok(document.decode(Dialect::GoJson).map_err(|error| invalid(&error))?.value)
+}
+
+/// Each value but the first follows a bracket or a comma.
+fn count_values(json: &[u8]) -> usize {
+    let mut count = 0;
+    let mut in_text = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_text = !in_text,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' | b',' if !in_text => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 pub fn check_document_size(size: u64) -> Result<()> {
@@ -152,7 +174,35 @@ pub fn check_document_size(size: u64) -> Result<()> {
     Err(Error::Invalid(format!("the document is larger than the limit of {} MiB", limits::DOCUMENT_BYTES >> 20)))
 }
 
-/// Go writes an empty list or map as `null`.
-pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(input: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(input)?.unwrap_or_default())
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_configuration_is_read_as_go_reads_it() {
+        let text = b"{\"Config\": {\"User\": \"0\", \"user\": \"1000\", \"CMD\": [\"caf\xe9\"], \"Env\": null, \"Labels\": {\"a\": null}}}";
+        let labels = [("a".into(), String::new())].into();
+        let expected = Config { user: "1000".into(), cmd: vec!["caf\u{fffd}".into()], labels, ..Config::default() };
+        assert_eq!(Config::parse(text).unwrap().0, expected);
+    }
+
+    #[test]
+    fn a_null_variant_is_none() {
+        let platform = json!({"os": "linux", "architecture": "amd64", "variant": null});
+        let entry = json!({"digest": Digest::of(b""), "size": 1, "mediaType": null, "platform": platform});
+        let index = Manifest::parse(json!({"schemaVersion": 2, "manifests": [entry]}).to_string().as_bytes()).unwrap();
+        let host = Platform { os: "linux".into(), architecture: "amd64".into(), variant: String::new() };
+        assert_eq!(index.entry_for(&host).unwrap().size, 1);
+    }
+
+    #[test]
+    fn values_are_limited_and_commas_in_text_are_not() {
+        let many = "0,".repeat(limits::DOCUMENT_VALUES);
+        assert!(Config::parse(format!(r#"{{"a": "\"{many}"}}"#).as_bytes()).is_ok());
+        assert!(
+            Config::parse(format!(r#"{{"a": [{many}0]}}"#).as_bytes()).unwrap_err().to_string().contains("limit of")
+        );
+    }
 }

@@ -14,7 +14,7 @@ pub struct Reference {
     pub registry: String,
     pub repository: String,
     pub tag: Option<String>,
-    pub digest: Option<String>,
+    pub digest: Option<Digest>,
 }
 
 impl Reference {
@@ -22,9 +22,8 @@ impl Reference {
     pub fn parse(text: &str) -> Result<Self> {
         let invalid = |why| Error::InvalidName { name: text.chars().take(400).collect(), why };
         let (rest, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
-        if digest.is_some_and(|digest| Digest::parse(digest).is_none()) {
-            return Err(invalid("the digest must be sha256: or sha512: and its lower-case hex digits"));
-        }
+        let malformed = || invalid("the digest must be sha256: or sha512: and its lower-case hex digits");
+        let digest = digest.map(|digest| Digest::parse(digest).ok_or_else(malformed)).transpose()?;
         let (name, tag) = match rest.rsplit_once(':') {
             Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
             _ => (rest, None),
@@ -55,7 +54,7 @@ impl Reference {
             registry: registry.to_owned(),
             repository,
             tag: tag.or(digest.is_none().then_some("latest")).map(str::to_owned),
-            digest: digest.map(str::to_owned),
+            digest,
         })
     }
 
@@ -66,11 +65,11 @@ impl Reference {
 
     /// What a registry is asked for. A digest wins over a tag.
     pub(crate) fn version(&self) -> &str {
-        self.digest.as_deref().or(self.tag.as_deref()).unwrap_or("latest")
+        self.digest.as_ref().map(Digest::as_str).or(self.tag.as_deref()).unwrap_or("latest")
     }
 
     /// The name under which the store knows the image.
-    pub(crate) fn key(&self) -> String {
+    pub fn key(&self) -> String {
         format!("{}{}{}", self.name(), if self.digest.is_some() { '@' } else { ':' }, self.version())
     }
 }

@@ -67,6 +67,13 @@ pub trait PodExt {
         self.spec().init_containers.iter().flatten().chain(&self.spec().containers)
     }
 
+    /// The images of its containers and of its image volumes.
+    fn images(&self) -> Vec<String> {
+        let volumes =
+            self.spec().volumes.iter().flatten().filter_map(|volume| volume.image.as_ref()?.reference.clone());
+        self.members().iter().filter_map(|member| member.container.image.clone()).chain(volumes).collect()
+    }
+
     /// Every container with its role, in the order of starting.
     fn members(&self) -> Vec<Member<'_>> {
         let spec = self.spec();

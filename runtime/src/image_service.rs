@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use coracle_images::{Error, Image, Login, Progress, Reference, Report, Store};
+use coracle_images::{Error, Image, Login, Progress, Reference, Removal, Report, Store};
 use coracle_proto::cri::{self, ImageService};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -15,6 +15,7 @@ pub struct Images {
     store: Store,
     /// True once the archives that the import folder had at start-up are loaded.
     imported: watch::Receiver<bool>,
+    shortfalls: watch::Sender<u64>,
     _importer: Arc<AbortOnDropHandle<()>>,
 }
 
@@ -24,7 +25,12 @@ impl Images {
         let (sender, imported) = watch::channel(false);
         let own = store.clone();
         let importer = tokio::spawn(async move { own.watch_import_folder(|| _ = sender.send_replace(true)).await });
-        Self { store, imported, _importer: Arc::new(AbortOnDropHandle::new(importer)) }
+        Self {
+            store,
+            imported,
+            shortfalls: watch::Sender::default(),
+            _importer: Arc::new(AbortOnDropHandle::new(importer)),
+        }
     }
 
     pub async fn pull_with_progress(
@@ -36,17 +42,33 @@ impl Images {
         let login = login(&request.auth.unwrap_or_default(), &name).map_err(status)?;
         let report: Report =
             Arc::new(move |_, Progress { done, total }| _ = progress.send_replace(cri::PullProgress { done, total }));
-        let image = self.store.pull(&name, &login, &report).await.map_err(status)?;
-        Ok(cri::PullImageResponse { image_ref: image.id.clone() })
+        let pulled = self.store.pull(&name, &login, &report).await;
+        if let Err(Error::NoSpace { shortfall, .. }) = pulled.as_ref().map_err(Error::root) {
+            self.shortfalls.send_replace(*shortfall);
+        }
+        Ok(cri::PullImageResponse { image_ref: pulled.map_err(status)?.id.to_string() })
+    }
+
+    pub async fn discard_unfinished_pulls(&self) -> Result<(), Status> {
+        self.on_disk(Store::discard_unfinished).await
+    }
+
+    pub fn pull_shortfalls(&self) -> watch::Receiver<u64> {
+        self.shortfalls.subscribe()
+    }
+
+    async fn resolve(&self, name: &str) -> Result<Option<Arc<Image>>, Status> {
+        let name = name.to_owned();
+        self.on_disk(move |store| Ok(store.resolve(&name))).await
     }
 
     /// An air-gapped node must not call an image missing while it is still loading it.
-    async fn find(&self, name: &str) -> Option<Arc<Image>> {
-        if let Some(image) = self.store.resolve(name) {
-            return Some(image);
+    async fn find(&self, name: &str) -> Result<Option<Arc<Image>>, Status> {
+        if let Some(image) = self.resolve(name).await? {
+            return Ok(Some(image));
         }
         self.imported.clone().wait_for(|done| *done).await.ok();
-        self.store.resolve(name)
+        self.resolve(name).await
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -63,14 +85,14 @@ impl Images {
 impl ImageService for Images {
     async fn list_images(&self, request: cri::ListImagesRequest) -> Result<cri::ListImagesResponse, Status> {
         let images = match request.filter.and_then(|filter| filter.image).filter(|spec| !spec.image.is_empty()) {
-            Some(spec) => self.store.resolve(&spec.image).into_iter().collect(),
-            None => self.store.list(),
+            Some(spec) => self.resolve(&spec.image).await?.into_iter().collect(),
+            None => self.on_disk(|store| Ok(store.list())).await?,
         };
         Ok(cri::ListImagesResponse { images: images.iter().map(|image| describe(image)).collect() })
     }
 
     async fn image_status(&self, request: cri::ImageStatusRequest) -> Result<cri::ImageStatusResponse, Status> {
-        let Some(image) = self.find(&request.image.unwrap_or_default().image).await else {
+        let Some(image) = self.find(&request.image.unwrap_or_default().image).await? else {
             return Ok(cri::ImageStatusResponse::default());
         };
         let mut answer = cri::ImageStatusResponse { image: Some(describe(&image)), info: BTreeMap::new() };
@@ -87,7 +109,10 @@ impl ImageService for Images {
     }
 
     async fn remove_image(&self, request: cri::RemoveImageRequest) -> Result<cri::RemoveImageResponse, Status> {
-        self.on_disk(|store| store.remove(&request.image.unwrap_or_default().image)).await?;
+        // CRI removes an image with all of its names, by whichever it is called.
+        if let Some(image) = self.resolve(&request.image.unwrap_or_default().image).await? {
+            self.on_disk(|store| store.remove(&Removal::whole(image))).await?;
+        }
         Ok(cri::RemoveImageResponse {})
     }
 
@@ -107,13 +132,17 @@ fn describe(image: &Image) -> cri::Image {
     let user = image.config.user.split(':').next().unwrap_or_default();
     let uid = user.parse().ok().map(|value| cri::Int64Value { value });
     cri::Image {
-        id: image.id.clone(),
+        id: image.id.to_string(),
         repo_tags: image.tags.clone(),
         repo_digests: image.digests.clone(),
         size: image.size,
         username: if uid.is_none() { user.to_owned() } else { String::new() },
         uid,
-        spec: None,
+        spec: image.preloaded.then(|| cri::ImageSpec {
+            image: image.id.to_string(),
+            annotations: [(cri::PRELOADED_ANNOTATION.into(), "true".into())].into(),
+            ..Default::default()
+        }),
         pinned: image.pinned,
     }
 }
@@ -136,6 +165,7 @@ fn status(error: Error) -> Status {
     match error.root() {
         Error::InvalidName { .. } => Status::invalid_argument(error.to_string()),
         Error::NotFound(_) => Status::not_found(error.to_string()),
+        Error::NoSpace { .. } => Status::resource_exhausted(error.to_string()),
         _ => Status::unknown(error.to_string()),
     }
 }

@@ -68,6 +68,7 @@ pub enum Error {
 impl Options {
     /// Fails if a newer coracle wrote any record. It only reads, and blocks.
     pub fn check_format(&self) -> Result<(), Error> {
+        Store::check_format(&self.images.root)?;
         self.network.check_format()?;
         Ok(formats::check_records(&Folders { data: self.data_root.clone(), run: self.run_root.clone() })?)
     }

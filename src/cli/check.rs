@@ -72,8 +72,7 @@ fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec
         return Ok(vec![result]);
     }
     if has(&["mirrors", "configs"]) {
-        let unknown = coracle_images::check_registries(path)?;
-        *warnings = unknown.iter().map(|field| format!("{field}: is not a known field, and is ignored")).collect();
+        *warnings = coracle_images::check_registries(path)?;
         return Ok(vec![json!({"registries": path})]);
     }
     // An empty file is an empty configuration of ours, and of nothing else.

@@ -85,8 +85,7 @@ pub fn main() -> ExitCode {
     }
     let is_daemon = matches!(line.command, None | Some(Command::Runtime(_)));
     coracle_base::logging::init(!is_daemon);
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange; the provider that has is far larger")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = coracle_base::tls::provider().install_default();
     let outcome = footprint::runtime().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(Box::pin(dispatch(line)));
         // A read of standard input or of a stalled disk must not hold up the exit.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::{self, CgroupDriver, Config};
-use coracle_kubelet::credentials::Keyring;
+use coracle_kubelet::credentials::{Keyring, Verifier};
 use coracle_kubelet::node::Node;
 use coracle_kubelet::pod::steps::{
     Cleaner, Preparer, Puller, Resizer, RuntimeClient, SandboxCreator, Sizer, Starter, Steps, Stopper,
@@ -69,6 +69,7 @@ pub async fn start(
     let for_cpus = config.clone();
     let open_cpus = move || Cpus::open(&for_cpus, Path::new(STATE).join("cpus.json"));
     let cpus = Arc::new(tokio::task::spawn_blocking(open_cpus).await??);
+    let verifier = Verifier::open(&config, cri.images.clone(), Path::new(STATE).join("image-pulls.json"))?;
     let (pods, terminations) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let offline = match &client {
@@ -96,7 +97,7 @@ pub async fn start(
             runtime: runtime.clone(),
             node: node.clone(),
             extras: cri.extras.clone(),
-            puller: Puller::new(&config, cri, Keyring::new(live.clone(), client.clone())?),
+            puller: Puller::new(&config, cri, Keyring::new(live.clone(), client.clone())?, verifier),
             services: ServiceLinks::start(client.clone(), offline.clone()),
             devices: storage.devices.clone(),
             sizer: sizer.clone(),

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use coracle_base::{proxy, tls};
 use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -15,6 +17,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use rustls::pki_types::ServerName;
+use secrecy::ExposeSecret;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
@@ -79,7 +82,7 @@ async fn connect(config: kube::Config) -> Result<Link> {
     // Either may run a credential plugin.
     let (config, tls, auth) = tokio::task::spawn_blocking(move || {
         let secure = config.cluster_url.scheme_str() == Some("https");
-        let tls = secure.then(|| config.rustls_client_config()).transpose()?;
+        let tls = secure.then(|| tls_config(&config)).transpose()?;
         let auth = config.auth_layer()?;
         anyhow::Ok((config, tls, auth))
     })
@@ -101,6 +104,40 @@ async fn connect(config: kube::Config) -> Result<Link> {
     Ok(Link { sender: Sender::new(layers.service(sender)), shared })
 }
 
+fn tls_config(config: &kube::Config) -> Result<rustls::ClientConfig> {
+    let user = &config.auth_info;
+    let key = user.client_key_data.as_ref().map(|key| key.expose_secret());
+    let certificate = inline_or_file(user.client_certificate_data.as_deref(), user.client_certificate.as_deref());
+    let key = inline_or_file(key, user.client_key.as_deref());
+    let identity = match (certificate.context("client-certificate")?, key.context("client-key")?) {
+        (Some(certificate), Some(key)) => {
+            Some(tls::certified_key(&[certificate, key].join(&b'\n')).context("client-certificate")?)
+        }
+        (None, None) => None,
+        _ => bail!("client-certificate and client-key must be given together"),
+    };
+    let trust = match &config.root_cert {
+        _ if config.accept_invalid_certs => tls::Trust::Anyone,
+        Some(roots) => tls::Trust::Roots(roots.iter().cloned().map(Into::into).collect()),
+        None => tls::Trust::Roots(tls::host_roots()),
+    };
+    let asks_plugin = identity.is_none() && user.exec.is_some();
+    let mut own = tls::client_config(trust, identity)?;
+    if asks_plugin {
+        // Only kube can get a certificate from a credential plugin.
+        own.client_auth_cert_resolver = config.rustls_client_config()?.client_auth_cert_resolver;
+    }
+    Ok(own)
+}
+
+fn inline_or_file(base64: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>> {
+    match (base64.filter(|text| !text.is_empty()), file.filter(|file| !file.is_empty())) {
+        (Some(text), _) => Ok(Some(BASE64_STANDARD.decode(text.split_whitespace().collect::<String>())?)),
+        (None, Some(file)) => std::fs::read(file).map(Some).with_context(|| file.to_owned()),
+        (None, None) => Ok(None),
+    }
+}
+
 fn host(url: &Uri) -> &str {
     url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
@@ -118,11 +155,12 @@ async fn reach(config: &kube::Config) -> Result<TcpStream> {
     // kube copies HTTPS_PROXY into its configuration, without regard to NO_PROXY.
     let inherited = ["HTTPS_PROXY", "https_proxy"].iter().flat_map(std::env::var).flat_map(|text| text.parse::<Uri>());
     let inherited: Vec<_> = inherited.collect();
-    let local = host(url) == "localhost" || host(url).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
     let proxy = match &config.proxy_url {
-        Some(own) if !inherited.contains(own) => Matcher::builder().all(own.to_string()).build().intercept(url),
-        _ => Matcher::from_env().intercept(url).filter(|_| !local),
+        Some(own) if !inherited.contains(own) => Some(own.to_string()),
+        _ => proxy::for_url(&url.to_string().parse()?).map(String::from),
     };
+    // The matcher takes the login out of the proxy's URL.
+    let proxy = proxy.and_then(|proxy| Matcher::builder().all(proxy).build().intercept(url));
     let Some(proxy) = proxy else { return Ok(direct.oneshot(url.clone()).await?.into_inner()) };
     anyhow::ensure!(
         proxy.uri().scheme_str() == Some("http"),

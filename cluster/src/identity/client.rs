@@ -30,7 +30,7 @@ pub struct ClientSettings {
 
 /// The client of the API server. Its requests wait while a bootstrap is in progress.
 pub fn connect(settings: ClientSettings) -> Result<Client> {
-    let _ = super::provider().install_default();
+    let _ = coracle_base::tls::provider().install_default();
     let identity = Identity {
         node: settings.node_name,
         kubeconfig: settings.kubeconfig,

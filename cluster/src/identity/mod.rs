@@ -11,8 +11,3 @@ mod store;
 
 pub use client::{ClientSettings, connect};
 pub use serving::{NodeNames, ServingSettings, serving_certificate};
-
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is much smaller than aws-lc")]
-pub fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}

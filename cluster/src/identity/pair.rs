@@ -5,10 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use tracing::{info, warn};
 use x509_parser::extensions::GeneralName;
@@ -29,11 +27,8 @@ pub struct Pair {
 impl Pair {
     /// Reads a chain and the key that belongs to it.
     pub fn parse(pem: Vec<u8>) -> Result<Self> {
-        let chain: Vec<_> = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?;
-        let leaf = chain.first().context("it holds no certificate")?.clone();
-        let (_, leaf) = x509_parser::parse_x509_certificate(&leaf)?;
-        let key = PrivateKeyDer::from_pem_slice(&pem).context("it holds no private key")?;
-        let key = CertifiedKey::from_der(chain, key, &super::provider())?;
+        let key = Arc::new(coracle_base::tls::certified_key(&pem)?);
+        let (_, leaf) = x509_parser::parse_x509_certificate(key.end_entity_cert()?)?;
         let name = |name: &GeneralName| match *name {
             GeneralName::DNSName(name) => Some(name.to_owned()),
             GeneralName::IPAddress(bytes) => {
@@ -51,7 +46,7 @@ impl Pair {
             .collect();
         let not_before = leaf.validity().not_before.timestamp();
         let not_after = leaf.validity().not_after.timestamp();
-        Ok(Self { pem, key: Arc::new(key), names, not_before, not_after })
+        Ok(Self { pem, key, names, not_before, not_after })
     }
 
     pub fn expired(&self) -> bool {

@@ -2,8 +2,9 @@
 
 use std::io::{self, Read};
 
-use tar::{EntryType, Header};
+use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
+use super::sparse::{self, SparseFields, SparseMap};
 use super::{PAX_XATTR_PREFIX, invalid};
 use crate::limits;
 
@@ -14,7 +15,9 @@ pub struct Entry {
     pub kind: EntryType,
     pub path: Vec<u8>,
     pub link: Vec<u8>,
+    /// The bytes of data in the stream.
     pub size: u64,
+    pub sparse: Option<SparseMap>,
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -62,7 +65,14 @@ impl<R: Read> Entries<R> {
                 EntryType::XGlobalHeader => drop(self.extension()?),
                 _ => {
                     let mut entry = Entry::new(&header, size, long_path, long_link)?;
-                    entry.apply_pax(&pax)?;
+                    let mut sparse = entry.apply_pax(&pax)?;
+                    if entry.kind == EntryType::GNUSparse {
+                        sparse = self.gnu_sparse_fields(&header)?;
+                        entry.kind = EntryType::Regular;
+                    }
+                    if let Some(name) = sparse.name.take() {
+                        entry.path = name;
+                    }
                     if entry.kind == EntryType::Regular && entry.path.ends_with(b"/") {
                         entry.kind = EntryType::Directory;
                     }
@@ -70,6 +80,10 @@ impl<R: Read> Entries<R> {
                         entry.size = 0;
                     }
                     self.expect_data(entry.size);
+                    if entry.kind == EntryType::Regular {
+                        entry.sparse = sparse.finish(self, entry.size)?;
+                        entry.size = self.data_left;
+                    }
                     return Ok(Some(entry));
                 }
             }
@@ -78,7 +92,34 @@ impl<R: Read> Entries<R> {
     }
 
     fn expect_data(&mut self, size: u64) {
-        (self.data_left, self.padding) = (size, size.wrapping_neg() % BLOCK);
+        self.data_left = size;
+        self.padding = size.wrapping_neg() % BLOCK;
+    }
+
+    /// The map begins in the header, and goes on in blocks between the header and the data.
+    fn gnu_sparse_fields(&mut self, header: &Header) -> io::Result<SparseFields> {
+        let unsigned = |field: &[u8]| u64::try_from(number(field)?).map_err(|_| invalid("a negative size"));
+        let gnu = header.as_gnu().ok_or_else(|| invalid("a sparse entry that is not in GNU tar's format"))?;
+        let mut fields = SparseFields::default();
+        fields.size = Some(unsigned(&gnu.realsize)?);
+        let mut add = |segments: &[GnuSparseHeader]| {
+            for segment in segments.iter().take_while(|segment| !segment.is_empty()) {
+                fields.numbers.extend([unsigned(&segment.offset)?, unsigned(&segment.numbytes)?]);
+            }
+            io::Result::Ok(())
+        };
+        add(&gnu.sparse)?;
+        let mut goes_on = gnu.is_extended();
+        for _ in 0..limits::ENTRY_HEADER_BYTES / BLOCK {
+            if !goes_on {
+                return Ok(fields);
+            }
+            let mut block = GnuExtSparseHeader::new();
+            self.input.read_exact(block.as_mut_bytes())?;
+            add(block.sparse())?;
+            goes_on = block.is_extended();
+        }
+        Err(sparse::too_long())
     }
 
     /// Some builders end the stream right after the last entry's data, with no padding or end marker.
@@ -146,6 +187,7 @@ impl Entry {
             path: path.unwrap_or_else(|| header.path_bytes().into_owned()),
             link: link.unwrap_or_else(|| header.link_name_bytes().unwrap_or_default().into_owned()),
             size,
+            sparse: None,
             mode: small(&old.mode)? & 0o7777,
             uid: small(&old.uid)?,
             gid: small(&old.gid)?,
@@ -156,7 +198,8 @@ impl Entry {
     }
 
     /// Each record is `LENGTH key=value\n`, where the length counts the whole record and the value is any bytes.
-    fn apply_pax(&mut self, mut records: &[u8]) -> io::Result<()> {
+    fn apply_pax(&mut self, mut records: &[u8]) -> io::Result<SparseFields> {
+        let mut sparse = SparseFields::default();
         let malformed = || invalid("a malformed PAX record");
         while !records.is_empty() {
             let space = records.iter().position(|byte| *byte == b' ').ok_or_else(malformed)?;
@@ -183,11 +226,10 @@ impl Entry {
                     let nanoseconds: u32 = decimal(&fraction.take(9).copied().collect::<Vec<_>>())?;
                     self.modified = (seconds, nanoseconds);
                 }
-                _ if key.starts_with(b"GNU.sparse.") => self.kind = EntryType::GNUSparse,
-                _ => {}
+                _ => key.strip_prefix(b"GNU.sparse.").map_or(Ok(()), |key| sparse.add_record(key, value))?,
             }
         }
-        Ok(())
+        Ok(sparse)
     }
 }
 

@@ -4,6 +4,7 @@ mod compression;
 pub mod entries;
 pub mod inherit;
 pub mod pack;
+mod sparse;
 #[cfg(test)]
 pub mod tests;
 mod tree;
@@ -32,7 +33,7 @@ pub struct Summary {
     pub inodes: u64,
     /// Folders that hold entries but have none of their own, so their owner and mode come from the layers below.
     pub implied: Vec<String>,
-    /// The layer's root is opaque, which overlayfs cannot express.
+    /// The layer has an opaque marker at its top. As in overlayfs, that hides nothing.
     pub hides_lower: bool,
 }
 

@@ -47,12 +47,14 @@ impl Tar {
     }
 
     fn pax(self, key: &str, value: &str) -> Self {
-        let rest = format!(" {key}={value}\n");
-        let record = (1..)
-            .map(|digits| format!("{}{rest}", rest.len() + digits))
-            .find(|record| record.starts_with(&format!("{} ", record.len())));
-        self.entry(EntryType::XHeader, "pax", "", 0, record.unwrap().as_bytes())
+        self.entry(EntryType::XHeader, "pax", "", 0, pax_record(key, value).as_bytes())
     }
+}
+
+fn pax_record(key: &str, value: &str) -> String {
+    let rest = format!(" {key}={value}\n");
+    let mut records = (1..).map(|digits| format!("{}{rest}", rest.len() + digits));
+    records.find(|record| record.starts_with(&format!("{} ", record.len()))).unwrap()
 }
 
 pub fn gzip(data: &[u8]) -> Vec<u8> {
@@ -210,4 +212,55 @@ fn a_layer_that_is_packed_again_has_the_same_files() {
     assert_eq!(about("d/f").ino(), about("d/g").ino());
     assert_eq!(fs::read_link(second.layer().join("s")).unwrap(), Path::new("/none"));
     assert_eq!(fs::read(second.layer().join("n".repeat(200))).unwrap(), b"long");
+}
+
+#[test]
+fn the_deepest_and_longest_paths_are_replaced_and_packed_again() {
+    let deep = format!("{}/f", vec!["d".repeat(15); limits::PATH_DEPTH - 1].join("/"));
+    let tar = Tar::default().pax("path", &deep).file("x", b"deep").pax("path", &deep.replace('d', "e")).file("x", b"");
+    let first = Site::new();
+    first.unpack(&tar.file(&"e".repeat(15), b"in place of the folders").0).unwrap();
+    let mut again = Vec::new();
+    pack::pack(&first.layer(), &mut again).unwrap();
+    let second = Site::new();
+    assert_eq!(second.unpack(&again).unwrap().inodes, limits::PATH_DEPTH as u64 + 1);
+    assert_eq!(fs::read(second.layer().join("e".repeat(15))).unwrap(), b"in place of the folders");
+}
+
+#[test]
+fn sparse_files_of_every_format_keep_their_data_and_their_holes() {
+    use std::os::unix::fs::FileExt;
+    let source = tempfile::tempdir().unwrap();
+    let file = fs::File::create(source.path().join("table")).unwrap();
+    (0..60u64).for_each(|run| file.write_all_at(run.to_string().as_bytes(), run << 16).unwrap());
+    file.set_len(8 << 20).unwrap();
+    fs::write(source.path().join("next"), "next").unwrap();
+    for format in ["gnu", "pax --sparse-version=0.0", "pax --sparse-version=0.1", "pax --sparse-version=1.0"] {
+        let arguments = format!("--sparse --format={format} -c table next");
+        let tar = std::process::Command::new("tar").args(arguments.split(' ')).current_dir(&source).output().unwrap();
+        assert!((1..1 << 20).contains(&tar.stdout.len()), "{format}: tar made no sparse entry");
+        let site = Site::new();
+        site.unpack(&tar.stdout).unwrap();
+        for name in ["table", "next"] {
+            assert!(
+                fs::read(site.layer().join(name)).unwrap() == fs::read(source.path().join(name)).unwrap(),
+                "{format}"
+            );
+        }
+        assert!(site.layer().join("table").metadata().unwrap().blocks() * 512 < 1 << 20, "{format}");
+    }
+}
+
+#[test]
+fn a_sparse_map_that_does_not_fit_its_file_is_refused() {
+    let sparse = |size: &str, map: &str| {
+        let records =
+            [("size", size), ("map", map)].map(|(key, value)| pax_record(&format!("GNU.sparse.{key}"), value));
+        Tar::default().entry(EntryType::XHeader, "pax", "", 0, records.concat().as_bytes()).file("f", b"data").0
+    };
+    assert!(Site::new().unpack(&sparse("9", "0,2,7,2")).is_ok());
+    for (size, map) in [("9", "6,4"), ("9", "4,2,0,2"), ("9", "0,3"), ("9", "0,4,8"), ("9", "18446744073709551615,4")] {
+        assert!(Site::new().unpack(&sparse(size, map)).unwrap_err().to_string().contains("malformed map"), "{map}");
+    }
+    assert!(Site::new().unpack(&sparse("99999999999", "0,4")).unwrap_err().to_string().contains("limit of 64 GiB"));
 }

@@ -1,8 +1,10 @@
 //! The folders of a layer that is being unpacked. The kernel resolves every path beneath the layer's root.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, XattrFlags};
@@ -16,10 +18,11 @@ const MOST_LINKS: usize = 40;
 const IMPLIED_BYTES: usize = 256 << 10;
 
 pub struct Tree {
-    root: OwnedFd,
-    pub path: PathBuf,
+    pub root: OwnedFd,
     pub implied: BTreeSet<String>,
     implied_bytes: usize,
+    /// How many folders were made that have no entry.
+    pub implied_count: u64,
 }
 
 /// An open folder, and its path in the layer with no symbolic link in it.
@@ -31,7 +34,7 @@ pub struct Folder {
 impl Tree {
     pub fn open(path: &Path) -> io::Result<Self> {
         let root = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { root, path: path.to_owned(), implied: BTreeSet::new(), implied_bytes: 0 })
+        Ok(Self { root, implied: BTreeSet::new(), implied_bytes: 0, implied_count: 0 })
     }
 
     /// Opens the folder at `path` as a container would find it, and makes what is missing on the way.
@@ -77,6 +80,7 @@ impl Tree {
             fs::unlinkat(&parent.fd, name, AtFlags::empty())?;
         }
         fs::mkdirat(&parent.fd, name, Mode::RWXU)?;
+        self.implied_count += 1;
         let made = open_folder(parent.fd.as_fd(), name)?;
         fs::fchown(&made, None, Some(rustix::process::getegid()))?;
         fs::fchmod(&made, Mode::from_raw_mode(0o755))?;
@@ -104,6 +108,11 @@ impl Folder {
             found => Ok(Some(found?)),
         }
     }
+}
+
+/// The name under which calls that take only a path find `name` in `folder`, however long the folder's own path is.
+pub fn path_through(folder: BorrowedFd, name: &[u8]) -> PathBuf {
+    Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(OsStr::from_bytes(name))
 }
 
 /// Follows no link and never leaves `root`.

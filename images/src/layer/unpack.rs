@@ -1,12 +1,11 @@
 //! Applies the entries of a tar stream to a layer's folder.
 
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use coracle_base::tree::remove_tree;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 use tar::EntryType;
@@ -15,26 +14,41 @@ use super::entries::{Entries, Entry};
 use super::tree::{self, Folder, Tree};
 use super::{OPAQUE_ENTRY, Summary, WHITEOUT_PREFIX, invalid};
 use crate::limits;
+use crate::space::SpaceCheck;
 
 /// Data goes to the disk in steps of this size while unpacking goes on, so that little is left for the final sync.
 const WRITE_BACK_STEP: u64 = 4 << 20;
+/// The least that a file with data, or a folder, takes on the disk.
+const BLOCK_BYTES: u64 = 4096;
 
 /// Reads `tar` to its end, so that its digest is complete.
 pub fn unpack(tar: impl Read, folder: &Path) -> io::Result<Summary> {
     let too_large =
         || invalid(format!("the layer unpacks to more than the limit of {} GiB", limits::LAYER_BYTES >> 30));
     let mut entries = Entries::new(tar.take(limits::LAYER_BYTES));
-    let mut layer =
-        Layer { tree: Tree::open(folder)?, visit: None, summary: Summary::default(), buffer: vec![0; 128 << 10] };
+    let mut layer = Layer {
+        tree: Tree::open(folder)?,
+        current: None,
+        summary: Summary::default(),
+        space: SpaceCheck::default(),
+        buffer: vec![0; 128 << 10],
+    };
+    // Holes take no room in the stream or on the disk, but an export writes them out.
+    let mut sparse_bytes = 0u64;
     while let Some(entry) = entries.next()? {
-        if entry.size > entries.input().limit() {
+        sparse_bytes = sparse_bytes.saturating_add(entry.sparse.as_ref().map_or(0, |map| map.size));
+        if entry.size > entries.input().limit() || sparse_bytes > limits::LAYER_BYTES {
             return Err(too_large());
         }
-        layer.summary.inodes += 1;
-        layer.summary.bytes += entry.size.max(u64::from(entry.kind.is_dir())).next_multiple_of(4096);
+        let implied = std::mem::take(&mut layer.tree.implied_count);
+        let bytes =
+            entry.size.max(u64::from(entry.kind.is_dir())).next_multiple_of(BLOCK_BYTES) + implied * BLOCK_BYTES;
+        layer.summary.inodes += 1 + implied;
+        layer.summary.bytes += bytes;
         if layer.summary.inodes > limits::LAYER_ENTRIES {
             return Err(invalid(format!("the layer has more than the limit of {} entries", limits::LAYER_ENTRIES)));
         }
+        layer.space.before_writing(&layer.tree.root, bytes.max(BLOCK_BYTES))?;
         layer.apply(&entry, &mut entries).map_err(|error| {
             let name: String = String::from_utf8_lossy(&entry.path).chars().take(200).collect();
             io::Error::new(error.kind(), format!("entry {name:?}: {error}"))
@@ -44,26 +58,27 @@ pub fn unpack(tar: impl Read, folder: &Path) -> io::Result<Summary> {
     if entries.input().limit() == 0 {
         return Err(too_large());
     }
-    layer.visit.take().map_or(Ok(()), Visit::end)?;
+    layer.current.take().map_or(Ok(()), OpenFolder::end)?;
     Ok(Summary { implied: layer.tree.implied.into_iter().collect(), ..layer.summary })
 }
 
 struct Layer {
     tree: Tree,
-    visit: Option<Visit>,
+    current: Option<OpenFolder>,
     summary: Summary,
+    space: SpaceCheck,
     buffer: Vec<u8>,
 }
 
 /// The folder of the latest entry, which is nearly always that of the next one too.
-struct Visit {
+struct OpenFolder {
     asked: Vec<u8>,
     folder: Folder,
     /// Adding entries changes a folder's time, so it is put back on leaving.
     modified: Timestamps,
 }
 
-impl Visit {
+impl OpenFolder {
     fn end(self) -> io::Result<()> {
         Ok(fs::futimens(&self.folder.fd, &self.modified)?)
     }
@@ -73,23 +88,23 @@ impl Layer {
     fn apply(&mut self, entry: &Entry, data: &mut impl Read) -> io::Result<()> {
         // The root's own owner and mode come from the container's writable layer.
         let (parent, Some(name)) = tree::split(&entry.path)? else { return Ok(()) };
-        let visit = match self.visit.take() {
+        let current = match self.current.take() {
             // A path through a link may lead elsewhere once an entry has replaced that link.
-            Some(visit) if visit.asked == parent && visit.folder.path == parent => visit,
+            Some(current) if current.asked == parent && current.folder.path == parent => current,
             other => {
-                other.map_or(Ok(()), Visit::end)?;
+                other.map_or(Ok(()), OpenFolder::end)?;
                 let folder = self.tree.folder(&parent)?;
                 let stat = fs::fstat(&folder.fd)?;
-                Visit { asked: parent, folder, modified: times((stat.st_mtime as _, stat.st_mtime_nsec as _)) }
+                OpenFolder { asked: parent, folder, modified: times((stat.st_mtime as _, stat.st_mtime_nsec as _)) }
             }
         };
         match name.strip_prefix(WHITEOUT_PREFIX) {
-            Some(_) if name == OPAQUE_ENTRY && visit.folder.path.is_empty() => self.summary.hides_lower = true,
-            Some(_) if name == OPAQUE_ENTRY => tree::make_opaque(visit.folder.fd.as_fd())?,
-            Some(hidden) => white_out(&visit.folder, hidden)?,
-            None => self.create(&visit.folder, name, entry, data)?,
+            Some(_) if name == OPAQUE_ENTRY && current.folder.path.is_empty() => self.summary.hides_lower = true,
+            Some(_) if name == OPAQUE_ENTRY => tree::make_opaque(current.folder.fd.as_fd())?,
+            Some(hidden) => white_out(&current.folder, hidden)?,
+            None => self.create(&current.folder, name, entry, data)?,
         }
-        self.visit = Some(visit);
+        self.current = Some(current);
         Ok(())
     }
 
@@ -97,7 +112,7 @@ impl Layer {
         let old = folder.stat(name)?;
         let was_folder = old.as_ref().is_some_and(|old| tree::kind(old) == FileType::Directory);
         if was_folder && !entry.kind.is_dir() {
-            std::fs::remove_dir_all(self.tree.path.join(OsStr::from_bytes(&folder.child(name))))?;
+            remove_tree(&tree::path_through(folder.fd.as_fd(), name)).map_err(io::Error::other)?;
         } else if old.is_some() && !was_folder {
             fs::unlinkat(&folder.fd, name, AtFlags::empty())?;
         }
@@ -113,13 +128,22 @@ impl Layer {
                 if old.is_some() && !was_folder {
                     tree::make_opaque(made.as_fd())?;
                 }
-                describe(made.as_fd(), entry)
+                set_metadata(made.as_fd(), entry)
             }
             EntryType::Regular | EntryType::Continuous => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = File::from(fs::openat(&folder.fd, name, flags, Mode::RUSR | Mode::WUSR)?);
-                self.fill(&file, entry.size, data)?;
-                describe(file.as_fd(), entry)
+                match &entry.sparse {
+                    None => self.fill(&file, data)?,
+                    Some(map) => {
+                        for (offset, length) in &map.segments {
+                            (&file).seek(SeekFrom::Start(*offset))?;
+                            self.fill(&file, &mut data.by_ref().take(*length))?;
+                        }
+                        file.set_len(map.size)?;
+                    }
+                }
+                set_metadata(file.as_fd(), entry)
             }
             EntryType::Link => {
                 let (parent, target) = tree::split(&entry.link)?;
@@ -134,32 +158,24 @@ impl Layer {
                 if same || tree::kind(&file) != FileType::RegularFile {
                     return Ok(());
                 }
-                describe_by_name(folder, name, entry)
+                set_metadata_by_name(folder, name, entry)
             }
             EntryType::Symlink => {
                 fs::symlinkat(&entry.link[..], &folder.fd, name)?;
-                describe_by_name(folder, name, entry)
+                set_metadata_by_name(folder, name, entry)
             }
             EntryType::Char => make_node(folder, name, FileType::CharacterDevice, entry),
             EntryType::Block => make_node(folder, name, FileType::BlockDevice, entry),
             EntryType::Fifo => make_node(folder, name, FileType::Fifo, entry),
-            EntryType::GNUSparse => Err(invalid("sparse tar entries are not supported")),
             other => Err(invalid(format!("unknown tar entry type {:?}", char::from(other.as_byte())))),
         }
     }
 
-    fn fill(&mut self, mut file: &File, size: u64, data: &mut impl Read) -> io::Result<()> {
-        if size > WRITE_BACK_STEP {
-            let disk = fs::fstatvfs(file)?;
-            let free = disk.f_bfree.saturating_mul(disk.f_frsize);
-            if disk.f_blocks > 0 && size > free {
-                let why = format!("no space left on device: it has {size} bytes, and {free} are free");
-                return Err(io::Error::new(io::ErrorKind::StorageFull, why));
-            }
-        }
+    fn fill(&mut self, mut file: &File, data: &mut impl Read) -> io::Result<()> {
         let mut unsent = 0;
         loop {
             let count = data.read(&mut self.buffer)?;
+            self.space.before_writing(file, count as u64)?;
             file.write_all(&self.buffer[..count])?;
             unsent += count as u64;
             if unsent >= if count == 0 { WRITE_BACK_STEP / 16 } else { WRITE_BACK_STEP } {
@@ -195,12 +211,12 @@ fn make_node(folder: &Folder, name: &[u8], kind: FileType, entry: &Entry) -> io:
             tracing::warn!(entry = ?String::from_utf8_lossy(&entry.path), "not permitted to make an image's device");
             Ok(())
         }
-        made => made.map_err(io::Error::from).and_then(|()| describe_by_name(folder, name, entry)),
+        made => made.map_err(io::Error::from).and_then(|()| set_metadata_by_name(folder, name, entry)),
     }
 }
 
 /// A change of owner clears set-ID bits and capabilities, so it comes first.
-fn describe(fd: BorrowedFd, entry: &Entry) -> io::Result<()> {
+fn set_metadata(fd: BorrowedFd, entry: &Entry) -> io::Result<()> {
     let (uid, gid) = owner(entry)?;
     fs::fchown(fd, Some(uid), Some(gid))?;
     fs::fchmod(fd, Mode::from_raw_mode(entry.mode))?;
@@ -209,15 +225,14 @@ fn describe(fd: BorrowedFd, entry: &Entry) -> io::Result<()> {
 }
 
 /// For links and devices, which cannot be opened.
-fn describe_by_name(folder: &Folder, name: &[u8], entry: &Entry) -> io::Result<()> {
+fn set_metadata_by_name(folder: &Folder, name: &[u8], entry: &Entry) -> io::Result<()> {
     let (uid, gid) = owner(entry)?;
     fs::chownat(&folder.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
     if !entry.kind.is_symlink() {
         fs::chmodat(&folder.fd, name, Mode::from_raw_mode(entry.mode), AtFlags::empty())?;
     }
     set_xattrs(entry, |key, value| {
-        let path = [format!("/proc/self/fd/{}/", folder.fd.as_raw_fd()).as_bytes(), name].concat();
-        fs::lsetxattr(path, key, value, XattrFlags::empty())
+        fs::lsetxattr(tree::path_through(folder.fd.as_fd(), name), key, value, XattrFlags::empty())
     })?;
     Ok(fs::utimensat(&folder.fd, name, &times(entry.modified), AtFlags::SYMLINK_NOFOLLOW)?)
 }

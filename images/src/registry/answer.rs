@@ -3,20 +3,36 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use http::header::RETRY_AFTER;
-use oci_client::errors::{OciDistributionError, OciErrorCode};
+use http::header::{LOCATION, RETRY_AFTER};
 use reqwest::{RequestBuilder, Response};
+use url::Url;
 
 use crate::error::{Error, Result};
+use crate::limits;
 use crate::manifest::check_document_size;
 
 pub async fn send(request: RequestBuilder) -> Result<Response> {
-    request.send().await.map_err(broken)
+    request.send().await.map_err(connection_error)
 }
 
 /// The URL is left out, since after a redirect it may hold a signature.
-pub fn broken(error: reqwest::Error) -> Error {
+pub fn connection_error(error: reqwest::Error) -> Error {
     Error::unavailable(&error.without_url())
+}
+
+/// Where a redirect leads, if `response` is one.
+pub fn redirect_target(response: &Response) -> Result<Option<Url>> {
+    if !matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) {
+        return Ok(None);
+    }
+    let location = response.headers().get(LOCATION).and_then(|value| str::from_utf8(value.as_bytes()).ok());
+    let target = location.and_then(|location| response.url().join(location).ok());
+    let target = target.filter(|target| matches!(target.scheme(), "http" | "https"));
+    target.map(Some).ok_or_else(|| Error::Invalid("a redirect that names no HTTP address".into()))
+}
+
+pub fn too_many_redirects() -> Error {
+    Error::Invalid(format!("more than the limit of {} redirects", limits::REDIRECTS))
 }
 
 pub async fn success(mut response: Response) -> Result<Response> {
@@ -40,39 +56,16 @@ fn refusal(status: StatusCode, detail: &str, wait: Option<Duration>) -> Error {
         401 | 403 => Error::Denied(format!("pull access denied: {cause}")),
         404 => Error::NotFound(cause),
         408 | 429 | 500.. => Error::Unavailable { cause, retry_after: Some(wait.unwrap_or_default()) },
-        _ => Error::Invalid(format!("unexpected answer {cause}")),
+        status => Error::UnexpectedStatus { status, cause },
     }
 }
 
 pub async fn document(mut response: Response) -> Result<Vec<u8>> {
     check_document_size(response.content_length().unwrap_or(0))?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(broken)? {
+    while let Some(chunk) = response.chunk().await.map_err(connection_error)? {
         check_document_size((body.len() + chunk.len()) as u64)?;
         body.extend_from_slice(&chunk);
     }
     Ok(body)
-}
-
-impl From<OciDistributionError> for Error {
-    fn from(error: OciDistributionError) -> Self {
-        match error {
-            OciDistributionError::RequestError(error) => broken(error),
-            OciDistributionError::UnauthorizedError { .. } => refusal(StatusCode::UNAUTHORIZED, "", None),
-            OciDistributionError::ServerError { code, .. } => {
-                refusal(StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_GATEWAY), "", None)
-            }
-            OciDistributionError::RegistryError { envelope, .. } => {
-                let first = envelope.errors.first();
-                let status = match first.map(|error| &error.code) {
-                    Some(OciErrorCode::Toomanyrequests) => StatusCode::TOO_MANY_REQUESTS,
-                    Some(OciErrorCode::Unauthorized | OciErrorCode::Denied) => StatusCode::FORBIDDEN,
-                    Some(OciErrorCode::BlobUnknown | OciErrorCode::NameUnknown) => StatusCode::NOT_FOUND,
-                    _ => StatusCode::BAD_REQUEST,
-                };
-                refusal(status, first.map_or("", |error| &error.message), None)
-            }
-            other => Self::Invalid(other.to_string()),
-        }
-    }
 }

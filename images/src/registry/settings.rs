@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
+use coracle_base::yaml::{self, Dialect};
 use regex_lite::Regex;
 use serde::Deserialize;
 use url::Url;
@@ -11,7 +13,6 @@ use url::Url;
 use super::login::Login;
 use crate::error::{At, Error, Result};
 use crate::limits;
-use crate::manifest::nullable;
 use crate::reference::{DOCKER_HUB, Reference, is_repository};
 
 const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
@@ -19,18 +20,14 @@ const DOCKER_HUB_HOST: &str = "registry-1.docker.io";
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    #[serde(deserialize_with = "nullable")]
     mirrors: BTreeMap<String, Option<Mirror>>,
-    #[serde(deserialize_with = "nullable")]
     configs: BTreeMap<String, Option<Host>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Mirror {
-    #[serde(deserialize_with = "nullable")]
     endpoint: Vec<Address>,
-    #[serde(deserialize_with = "nullable")]
     rewrite: BTreeMap<String, String>,
 }
 
@@ -50,12 +47,12 @@ struct Auth {
     identity_token: String,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub struct Tls {
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
+    pub ca_file: String,
+    pub cert_file: String,
+    pub key_file: String,
     pub insecure_skip_verify: bool,
 }
 
@@ -86,13 +83,46 @@ pub struct Endpoint {
     pub repository: String,
     /// The registry that a mirror stands in for.
     pub mirror_of: Option<String>,
-    pub login: Login,
-    pub tls: Tls,
+    /// The pull's own login, which is for the image's registry. A mirror has none.
+    login: Login,
+    settings: Arc<Settings>,
 }
 
-/// Reads a registries file as a pull would, and returns the fields that it does not know.
+impl Endpoint {
+    /// Where a redirect has led, only a login that the file gives for that very host counts.
+    pub(super) fn login_for(&self, url: &Url) -> Result<Login> {
+        let host = if !is_same_server(&self.api, url) {
+            self.settings
+                .named_host(url.authority())
+                .filter(|_| url.scheme() == "https" || is_loopback(url.authority()))
+        } else if self.login == Login::Anonymous {
+            self.settings.host(self.api.authority())
+        } else {
+            return Ok(self.login.clone());
+        };
+        let Some(auth) = host.and_then(|host| host.auth.as_ref()) else { return Ok(Login::Anonymous) };
+        Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token)
+            .map_err(|error| error.about(format!("configs.{}.auth", url.authority())))
+    }
+
+    /// A registry's blob storage usually shares its CA, so a host with no settings of its own has the endpoint's.
+    pub(super) fn tls_for(&self, url: &Url) -> Tls {
+        let hosts = [self.settings.named_host(url.authority()), self.settings.host(self.api.authority())];
+        hosts.into_iter().find_map(|host| host?.tls.clone()).unwrap_or_default()
+    }
+}
+
+/// The same host and port by the same protocol, or the step from HTTP to HTTPS on the usual ports.
+pub fn is_same_server(first: &Url, next: &Url) -> bool {
+    let is_upgrade = next.scheme() == "https" && first.port().is_none() && next.port().is_none();
+    first.origin() == next.origin() || is_upgrade && first.host() == next.host()
+}
+
+/// Reads a registries file as a pull would, and returns its warnings.
 pub fn check_registries(path: &Path) -> Result<Vec<String>> {
-    Settings::parse(&read_file(path).at(path)?).map(|(_, unknown)| unknown).map_err(|error| error.about(path.display()))
+    Settings::parse(&read_file(path).at(path)?)
+        .map(|(_, warnings)| warnings)
+        .map_err(|error| error.about(path.display()))
 }
 
 pub fn read_file(path: &Path) -> io::Result<Vec<u8>> {
@@ -111,74 +141,72 @@ impl Settings {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
             read => read.at(path)?,
         };
-        let (settings, unknown) = Self::parse(&data).map_err(|error| error.about(path.display()))?;
-        for field in unknown {
-            tracing::warn!(file = %path.display(), ?field, "ignoring an unknown field");
+        let (settings, warnings) = Self::parse(&data).map_err(|error| error.about(path.display()))?;
+        for warning in warnings {
+            tracing::warn!("{}: {warning}", path.display());
         }
         Ok(settings)
     }
 
-    fn parse(data: &[u8]) -> Result<(Self, Vec<String>)> {
-        let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
-        let documents: Vec<serde_json::Value> = serde_saphyr::from_slice_multiple_with_options(data, options)
-            .map_err(|error| Error::Invalid(error.to_string()))?;
+    pub(super) fn parse(data: &[u8]) -> Result<(Self, Vec<String>)> {
         let mut all = Self::default();
-        let mut unknown = Vec::new();
-        for document in documents.into_iter().filter(|document| !document.is_null()) {
-            let mut note = |field: serde_ignored::Path| unknown.push(field.to_string().replace(".?", ""));
-            let one: Self = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut note))
-                .map_err(|error| Error::Invalid(error.to_string()))?;
+        let mut warnings = Vec::new();
+        for document in yaml::parse(data).map_err(|error| Error::Invalid(error.to_string()))? {
+            let decoded =
+                document.decode::<Self>(Dialect::GoYaml).map_err(|error| Error::Invalid(error.to_string()))?;
+            warnings.extend(decoded.warnings());
+            let one = decoded.value;
             all.mirrors.extend(one.mirrors);
             all.configs.extend(one.configs);
         }
         for (name, mirror) in &all.mirrors {
             mirror.iter().try_for_each(|mirror| mirror.rules(name).map(drop))?;
         }
-        Ok((all, unknown))
+        Ok((all, warnings))
     }
 
     /// The mirrors in order, then the registry itself.
-    pub fn endpoints(&self, image: &Reference, login: &Login) -> Result<Vec<Endpoint>> {
+    pub fn endpoints(self, image: &Reference, login: &Login) -> Result<Vec<Endpoint>> {
+        let settings = Arc::new(self);
         let registry = image.registry.as_str();
         let own_host = if registry == DOCKER_HUB { DOCKER_HUB_HOST } else { registry };
-        let address = |text: String| Address::try_from(text).map_err(Error::Invalid);
-        let mut own = vec![address(format!("https://{own_host}"))?];
-        if is_loopback(own_host) && self.host(own_host).is_none_or(|host| host.tls.is_none()) {
+        let address = |text: String| Address::try_from(text).map(|Address(api)| api).map_err(Error::Invalid);
+        let secure = address(format!("https://{own_host}"))?;
+        let mut own = vec![secure.clone()];
+        if is_loopback(own_host) && settings.host(own_host).is_none_or(|host| host.tls.is_none()) {
             own.insert(0, address(format!("http://{own_host}"))?);
         }
+        let endpoint = |api: &Url, repository: &str, is_mirror: bool| Endpoint {
+            api: api.clone(),
+            repository: repository.to_owned(),
+            mirror_of: is_mirror.then(|| registry.to_owned()),
+            login: if is_mirror { Login::Anonymous } else { login.clone() },
+            settings: settings.clone(),
+        };
         let mut endpoints = Vec::new();
-        if let Some(Some(mirror)) = self.mirrors.get(registry).or_else(|| self.mirrors.get("*")) {
+        if let Some(Some(mirror)) = settings.mirrors.get(registry).or_else(|| settings.mirrors.get("*")) {
             let rewritten = mirror.rewrite(registry, &image.repository)?;
             for Address(api) in &mirror.endpoint {
-                let mut endpoint = self.endpoint(api, &rewritten, login, api.authority() != own_host)?;
-                endpoint.mirror_of = (api.authority() != own_host).then(|| registry.to_owned());
-                own.retain(|Address(other)| other != api || rewritten != image.repository);
-                endpoints.push(endpoint);
+                let is_own = api.origin() == secure.origin() || own_host == api.authority();
+                endpoints.push(endpoint(api, &rewritten, !is_own));
+                own.retain(|other| other != api || rewritten != image.repository);
             }
         }
-        for Address(api) in &own {
-            endpoints.push(self.endpoint(api, &image.repository, login, false)?);
-        }
+        endpoints.extend(own.iter().map(|api| endpoint(api, &image.repository, false)));
         Ok(endpoints)
     }
 
-    /// The caller's login is for the image's registry, so a mirror gets it only if the file has none for that mirror.
-    fn endpoint(&self, api: &Url, repository: &str, login: &Login, is_mirror: bool) -> Result<Endpoint> {
-        let host = self.host(api.authority());
-        let login = match host.and_then(|host| host.auth.as_ref()) {
-            Some(auth) if is_mirror || *login == Login::Anonymous => {
-                Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token)
-                    .map_err(|error| error.about(format!("configs.{}.auth", api.authority())))?
-            }
-            _ => login.clone(),
-        };
-        let tls = host.and_then(|host| host.tls.clone()).unwrap_or_default();
-        Ok(Endpoint { api: api.clone(), repository: repository.to_owned(), mirror_of: None, login, tls })
+    fn host(&self, authority: &str) -> Option<&Host> {
+        self.entry(authority).or_else(|| self.configs.get("*"))?.as_ref()
     }
 
-    fn host(&self, authority: &str) -> Option<&Host> {
+    fn named_host(&self, authority: &str) -> Option<&Host> {
+        self.entry(authority)?.as_ref()
+    }
+
+    fn entry(&self, authority: &str) -> Option<&Option<Host>> {
         let alias = if authority == DOCKER_HUB_HOST { DOCKER_HUB.to_owned() } else { format!("{authority}:443") };
-        [authority, &alias, "*"].iter().find_map(|name| self.configs.get(*name))?.as_ref()
+        self.configs.get(authority).or_else(|| self.configs.get(&alias))
     }
 }
 
@@ -242,7 +270,20 @@ mod tests {
         let fault = |file: &str| Settings::parse(file.as_bytes()).err().unwrap().to_string();
         assert!(fault("mirrors: {r.test: {endpoint: ['ftp://m']}}").starts_with("mirrors.r.test.endpoint[0]: "));
         assert!(fault("mirrors: {r.test: {rewrite: {'(': x}}}").starts_with("mirrors.r.test.rewrite: "));
-        let (_, unknown) = Settings::parse(b"mirrors: {r.test: {endpoints: []}}").unwrap();
-        assert_eq!(unknown, ["mirrors.r.test.endpoints"]);
+        let (_, warnings) = Settings::parse(b"mirrors: {r.test: {endpoints: []}}").unwrap();
+        assert_eq!(warnings, [r#"unknown field "mirrors.r.test.endpoints""#]);
+    }
+
+    #[test]
+    fn empty_values_numbers_and_repeated_keys_are_read_as_k3s_reads_them() {
+        let file = "configs: {r.test: {auth: {username: 7, password: 0123}, tls: {insecure_skip_verify: , ca_file: ''}}}\n\
+                    configs: {s.test: }";
+        let (settings, warnings) = Settings::parse(file.as_bytes()).unwrap();
+        assert_eq!(warnings, [r#"field "configs" is written more than once"#]);
+        let endpoint = settings.endpoints(&Reference::parse("r.test/a").unwrap(), &Login::Anonymous).unwrap().remove(0);
+        assert!(
+            endpoint.login_for(&endpoint.api).unwrap() == Login::Password { user: "7".into(), password: "0123".into() }
+        );
+        assert!(endpoint.tls_for(&endpoint.api) == Tls::default());
     }
 }

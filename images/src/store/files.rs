@@ -2,19 +2,27 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use coracle_base::tree;
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{At, Error, Result};
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
-    version: u32,
+    version: u64,
     data: T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: u64,
 }
 
 #[derive(PartialEq)]
@@ -28,18 +36,24 @@ pub fn encode(data: &impl Serialize) -> Result<Vec<u8>> {
     serde_json::to_vec(&Versioned { version: FORMAT_VERSION, data }).map_err(|error| Error::Invalid(error.to_string()))
 }
 
-/// `Error::Invalid` means that the file is there and cannot be understood.
+/// `Error::Invalid` means that the file is there and damaged.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if is_damage(&error) => return Err(Error::Invalid(error.to_string())),
         read => read.at(path)?,
     };
     let damaged = |error: serde_json::Error| Error::Invalid(error.to_string());
-    let outer: Versioned<&serde_json::value::RawValue> = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if outer.version != FORMAT_VERSION {
-        return Err(Error::Invalid(format!("format version {} is unknown", outer.version)));
+    match serde_json::from_slice::<Version>(&bytes).map_err(damaged)?.version {
+        FORMAT_VERSION => serde_json::from_slice(&bytes).map(|file: Versioned<T>| Some(file.data)).map_err(damaged),
+        version if version > FORMAT_VERSION => Err(Error::NewerFormat { path: path.to_owned(), version }),
+        version => Err(Error::Invalid(format!("there is no format version {version}"))),
     }
-    serde_json::from_str(outer.data.get()).map(Some).map_err(damaged)
+}
+
+/// Whether a second read would fail too. A lack of memory or descriptors says nothing about the file.
+fn is_damage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::ISDIR | Errno::LOOP | Errno::IO | Errno::BADMSG | Errno::UCLEAN))
 }
 
 /// Like [`load`], but a damaged file is renamed and counts as missing.
@@ -49,6 +63,7 @@ pub fn load_or_set_aside<T: DeserializeOwned>(path: &Path, aside: &Path) -> Resu
             let file = path.display();
             let kept_as = aside.display();
             tracing::warn!(%file, %kept_as, %cause, "setting a damaged file aside; its images will be fetched again");
+            remove(aside)?;
             fs::rename(path, aside).at(path)?;
             Ok(None)
         }
@@ -80,11 +95,15 @@ pub fn list(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
 
 /// Removes a file or a folder, if it is there.
 pub fn remove(path: &Path) -> Result<()> {
-    let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
-        other => other,
-    };
-    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }).at(path)
+    tree::remove_tree(path).map_err(|error| io::Error::other(error.root_cause().to_string())).at(path)
+}
+
+/// Makes a folder for root alone. Anything else of that name is a leftover, and goes.
+pub fn make_folder(path: &Path) -> Result<()> {
+    if fs::metadata(path).is_ok_and(|found| !found.is_dir()) {
+        remove(path)?;
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).at(path)
 }
 
 /// An flock on a descriptor of its own, so that it works between threads as it does between processes.

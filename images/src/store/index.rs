@@ -6,17 +6,16 @@ use std::sync::{Arc, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Store, files};
-use crate::digest::Digest;
-use crate::error::Result;
+use super::{RESERVE, Store, files};
+use crate::digest::{Digest, ImageId};
+use crate::error::{Error, Result};
 use crate::manifest::{Config, Descriptor};
 
 pub(super) const INDEX: &str = "index.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
-    /// The digest of its configuration.
-    pub id: String,
+    pub id: ImageId,
     /// Full names, such as `docker.io/library/busybox:1`.
     pub tags: Vec<String>,
     /// Full names of the form `repository@digest`.
@@ -25,6 +24,9 @@ pub struct Image {
     pub size: u64,
     /// Garbage collection must leave it alone.
     pub pinned: bool,
+    /// The operator has imported or pulled it, so it belongs to no pod's login.
+    #[serde(default)]
+    pub preloaded: bool,
     pub config: Config,
     pub(crate) content: Content,
 }
@@ -41,7 +43,7 @@ pub(crate) struct Content {
 }
 
 impl Image {
-    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
         self.tags.iter().chain(&self.digests)
     }
 }
@@ -51,7 +53,7 @@ impl Image {
 pub(crate) struct Archive {
     pub size: u64,
     pub modified: (i64, i64),
-    pub images: Vec<String>,
+    pub images: Vec<ImageId>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -61,6 +63,10 @@ pub(crate) struct Index {
 }
 
 impl Index {
+    pub fn get(&self, id: &ImageId) -> Option<&Arc<Image>> {
+        self.images.iter().find(|image| image.id == *id)
+    }
+
     /// A name belongs to one image, so it moves from any that had it.
     pub fn add(&mut self, image: Image, names: &[String]) {
         for other in self.images.iter_mut().filter(|other| other.id != image.id) {
@@ -75,6 +81,7 @@ impl Index {
             self.images.len() - 1
         });
         let stored = Arc::make_mut(&mut self.images[place]);
+        stored.preloaded |= image.preloaded;
         stored.content.kept |= image.content.kept;
         stored.content.stack = image.content.stack;
         if stored.content.manifests.is_empty() {
@@ -98,7 +105,7 @@ impl Index {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Cache {
     /// Inode, size and change time of the file that was read.
     stamp: Option<(u64, u64, i64, i64)>,
@@ -109,16 +116,24 @@ impl Store {
     /// The current index. One `stat` tells whether another process has replaced it.
     pub(crate) fn index(&self) -> Arc<Index> {
         let path = self.path(INDEX);
-        let mut cache = self.0.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = || self.0.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let stamp =
             std::fs::metadata(&path).ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()));
-        if stamp != cache.stamp {
-            match files::load(&path) {
-                Ok(index) => *cache = Cache { stamp, index: Arc::new(index.unwrap_or_default()) },
-                Err(error) => tracing::warn!(file = %path.display(), %error, "keeping the image list last read"),
+        let known = cache().clone();
+        if stamp == known.stamp {
+            return known.index;
+        }
+        match files::load(&path) {
+            Ok(index) => {
+                let index: Arc<Index> = Arc::new(index.unwrap_or_default());
+                *cache() = Cache { stamp, index: index.clone() };
+                index
+            }
+            Err(error) => {
+                tracing::warn!(file = %path.display(), %error, "keeping the image list last read");
+                known.index
             }
         }
-        cache.index.clone()
     }
 
     /// Edits the index, and returns whether that made a difference. If not, nothing is written.
@@ -130,7 +145,16 @@ impl Store {
         index.update_pins();
         let after = files::encode(&index)?;
         if before != after {
-            files::replace(&self.path(INDEX), &after, files::Sync::Now)?;
+            let write = || files::replace(&self.path(INDEX), &after, files::Sync::Now);
+            match write() {
+                // On a full disk, an index without an image needs room before that image's layers can go.
+                Err(Error::File { cause, .. })
+                    if cause.kind() == std::io::ErrorKind::StorageFull && after.len() < before.len() =>
+                {
+                    files::remove(&self.path(RESERVE)).and_then(|()| write())?;
+                }
+                written => written?,
+            }
             self.0.cache.lock().unwrap_or_else(PoisonError::into_inner).stamp = None;
         }
         Ok(before != after)

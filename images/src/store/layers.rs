@@ -3,15 +3,18 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use coracle_base::tree;
 use serde::{Deserialize, Serialize};
 
 use super::files::{self, Lock};
 use super::{CLAIMS, FOLDERS, RECORDS, Store, Usage, WORK};
-use crate::digest::Digest;
+use crate::digest::{Digest, ImageId, is_hex};
 use crate::error::{At, Error, Result};
 use crate::layer::Summary;
+use crate::space;
 
 /// A layer that cost at least this much to fetch is synced at once, so that it outlives a power cut later in the pull.
 const SYNC_ALONE_BYTES: u64 = 16 << 20;
@@ -40,25 +43,29 @@ impl Claim {
 
     /// Returns whether the transfer leaves anything to sweep.
     pub(super) fn finish(&self) -> bool {
-        files::remove(&self.path).ok();
+        if let Err(error) = files::remove(&self.path) {
+            tracing::warn!(%error, "the claim of a finished transfer stays until the next sweep");
+        }
         self.added_layers()
     }
 }
 
 /// The sole right, among all processes, to work on one layer.
-pub(crate) struct Workbench {
+pub(crate) struct LayerWork {
     store: Store,
     diff_id: Digest,
     path: PathBuf,
     _lock: Lock,
+    /// Released after the lock, so that the work is idle once its claim has no other holder.
+    _claim: Arc<Claim>,
 }
 
 impl Store {
     /// The folder of a whole layer.
     pub(crate) fn layer(&self, diff_id: &Digest) -> Option<(PathBuf, Summary)> {
         let record: Record = files::load(&self.path(RECORDS).join(diff_id.hex())).ok()??;
-        let folder = self.path(FOLDERS).join(record.folder);
-        folder.is_dir().then_some((folder, record.summary))
+        let folder = self.path(FOLDERS).join(&record.folder);
+        (!record.folder.is_empty() && is_hex(&record.folder) && folder.is_dir()).then_some((folder, record.summary))
     }
 
     pub(crate) fn whole_layer(&self, diff_id: &Digest) -> Result<(PathBuf, Summary)> {
@@ -71,21 +78,41 @@ impl Store {
         for (_, path) in files::list(&self.path(RECORDS))? {
             // A record that a sweep has just removed counts for nothing.
             if let Ok(Some(Record { summary, .. })) = files::load(&path) {
-                usage.bytes += summary.bytes;
-                usage.inodes += summary.inodes;
+                usage.bytes = usage.bytes.saturating_add(summary.bytes);
+                usage.inodes = usage.inodes.saturating_add(summary.inodes);
             }
         }
         Ok(usage)
     }
 
+    /// Fails unless the layers `diff_ids`, which take at least `bytes`, can fit. Interrupted transfers give way.
+    pub(crate) fn make_room(&self, bytes: u64, diff_ids: &[Digest]) -> Result<()> {
+        let root = &self.0.options.root;
+        let begun = diff_ids.iter().filter_map(|diff_id| tree::measure(&self.path(WORK).join(diff_id.hex())).ok());
+        let needed = bytes.saturating_sub(begun.map(|footprint| footprint.bytes).sum());
+        let usable = || fs::File::open(root).and_then(space::usable_bytes).at(root);
+        if needed > usable()? {
+            self.discard_unfinished()?;
+        }
+        let usable = usable()?;
+        if needed <= usable {
+            return Ok(());
+        }
+        let cause = format!(
+            "no space left on device: the image needs at least {needed} more bytes in {}, and images may take {usable}",
+            root.display()
+        );
+        Err(Error::NoSpace { cause, shortfall: needed - usable })
+    }
+
     /// Claims `digests` for the image `id`.
-    pub(crate) fn claim(&self, id: &Digest, digests: &[Digest]) -> Result<Claim> {
+    pub(crate) fn claim(&self, id: &ImageId, digests: &[Digest]) -> Result<Claim> {
         let _lock = self.lock()?;
-        let path = self.path(CLAIMS).join(format!("{}.{:08x}", id.hex(), fastrand::u32(..)));
+        let path = self.path(CLAIMS).join(format!("{}.{:08x}", id.digest().hex(), fastrand::u32(..)));
         fs::write(&path, files::encode(&digests)?).at(&path)?;
         let claim = Claim { _lock: Lock::shared(&path)?, path, added_layers: AtomicBool::new(false) };
         for (name, earlier) in files::list(&self.path(CLAIMS))? {
-            if name.starts_with(id.hex()) && matches!(Lock::try_exclusive(&earlier), Ok(Some(_))) {
+            if name.starts_with(id.digest().hex()) && matches!(Lock::try_exclusive(&earlier), Ok(Some(_))) {
                 files::remove(&earlier)?;
             }
         }
@@ -100,16 +127,22 @@ impl Store {
     }
 
     /// `None` while someone else works on the layer.
-    pub(crate) fn workbench(&self, diff_id: &Digest, claim: &Claim) -> Result<Option<Workbench>> {
+    pub(crate) fn lock_layer(&self, diff_id: &Digest, claim: &Arc<Claim>) -> Result<Option<LayerWork>> {
         claim.added_layers.store(true, Ordering::Relaxed);
         let path = self.path(WORK).join(diff_id.hex());
-        fs::create_dir_all(&path).at(&path)?;
+        files::make_folder(&path)?;
         let lock = Lock::try_exclusive(&path)?;
-        Ok(lock.map(|lock| Workbench { store: self.clone(), diff_id: diff_id.clone(), path, _lock: lock }))
+        Ok(lock.map(|lock| LayerWork {
+            store: self.clone(),
+            diff_id: diff_id.clone(),
+            path,
+            _lock: lock,
+            _claim: claim.clone(),
+        }))
     }
 }
 
-impl Workbench {
+impl LayerWork {
     /// Where the packed layer is kept until it is unpacked.
     pub fn download_path(&self, blob: &Digest) -> PathBuf {
         self.path.join(blob.hex())

@@ -32,13 +32,20 @@ impl Store {
         let folders =
             folders.collect::<Result<Vec<_>>>().map_err(|error| error.about(format!("image {}", image.id)))?;
         let names: Vec<_> = folders.iter().filter_map(|folder| folder.file_name()?.to_str()).collect();
-        let path = self.path(LEASES).join(format!("{holder}@{:.16}", image.content.config.digest.hex()));
+        let path = self.path(LEASES).join(format!("{holder}@{}", short_id(image)));
         match std::os::unix::fs::symlink(names.join(":"), &path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 Ok(leased_folders(&path).iter().map(|name| self.path(super::FOLDERS).join(name)).collect())
             }
             made => made.at(&path).map(|()| folders),
         }
+    }
+
+    /// The containers that hold the image's layers, whether or not they run.
+    pub fn holders(&self, image: &Image) -> Result<Vec<String>> {
+        let ending = format!("@{}", short_id(image));
+        let leases = files::list(&self.path(LEASES))?;
+        Ok(leases.iter().filter_map(|(name, _)| name.strip_suffix(&ending)).map(str::to_owned).collect())
     }
 
     /// Ends all leases of `holder`.
@@ -73,6 +80,10 @@ impl Store {
         };
         end().inspect_err(|error| tracing::warn!(%error, "cannot end a lease on image layers")).ok()
     }
+}
+
+fn short_id(image: &Image) -> String {
+    format!("{:.16}", image.id.digest().hex())
 }
 
 /// Nothing, if the lease has ended meanwhile.

@@ -7,19 +7,20 @@ mod files;
 mod index;
 mod layers;
 mod leases;
+mod remove;
 mod sweep;
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use crate::digest::{Digest, is_hex};
+use crate::digest::{Digest, ImageId, is_hex};
 use crate::error::{At, Error, Result};
 use crate::reference::Reference;
 pub use index::Image;
 pub(crate) use index::{Archive, Content};
-pub(crate) use layers::{Claim, Workbench};
+pub(crate) use layers::{Claim, LayerWork};
+pub use remove::Removal;
 
 /// Unpacked layers. The name is short because a mount lists each of them.
 const FOLDERS: &str = "l";
@@ -70,12 +71,12 @@ impl Store {
     /// Opens or makes the store, and drops what a crash left unfinished.
     pub fn open(mut options: Options) -> Result<Self> {
         options.root = std::path::absolute(&options.root).at(&options.root)?;
+        Self::check_format(&options.root)?;
         if let Some(parent) = options.root.parent() {
             std::fs::create_dir_all(parent).at(parent)?;
         }
         for name in [FOLDERS, RECORDS, DOCUMENTS, LEASES, CLAIMS, WORK, TRASH] {
-            let path = options.root.join(name);
-            DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
+            files::make_folder(&options.root.join(name))?;
         }
         let store = Self(Arc::new(Shared { options, cache: Mutex::default() }));
         store.recover()?;
@@ -84,12 +85,27 @@ impl Store {
         Ok(store)
     }
 
+    /// Fails if a later release has written any record of the store at `root`. It only reads.
+    pub fn check_format(root: &Path) -> Result<()> {
+        let records = [RECORDS, CLAIMS].into_iter().flat_map(|name| files::list(&root.join(name)).unwrap_or_default());
+        for path in std::iter::once(root.join(index::INDEX)).chain(records.map(|(_, path)| path)) {
+            if let Err(error @ Error::NewerFormat { .. }) = files::load::<serde::de::IgnoredAny>(&path) {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
     pub fn options(&self) -> &Options {
         &self.0.options
     }
 
     pub fn list(&self) -> Vec<Arc<Image>> {
         self.index().images.clone()
+    }
+
+    pub fn get(&self, id: &ImageId) -> Option<Arc<Image>> {
+        self.index().get(id).cloned()
     }
 
     /// Finds an image by tag, by digest, by its ID, or by a start of its ID that no other image shares.
@@ -105,25 +121,13 @@ impl Store {
         if start.len() < 3 || !is_hex(start) {
             return None;
         }
-        let mut matching = index.images.iter().filter(|image| image.content.config.digest.hex().starts_with(start));
+        let mut matching = index.images.iter().filter(|image| image.id.digest().hex().starts_with(start));
         matching.next().filter(|_| matching.next().is_none()).cloned()
-    }
-
-    /// Removes an image with all of its names, and returns it. Layers that containers use stay until they are released.
-    pub fn remove(&self, name_or_id: &str) -> Result<Option<Arc<Image>>> {
-        let Some(image) = self.resolve(name_or_id) else { return Ok(None) };
-        let forget = || self.change(|index| index.images.retain(|other| other.id != image.id));
-        // On a full disk, the new index needs room before any layer can go.
-        forget().or_else(|_| files::remove(&self.path(RESERVE)).and_then(|()| forget()))?;
-        // Images are removed to make room, so what interrupted pulls have left goes too.
-        self.sweep(sweep::Unfinished::Drop);
-        self.fill_reserve();
-        Ok(Some(image))
     }
 
     /// The image's configuration document, byte for byte.
     pub fn configuration(&self, image: &Image) -> Result<Vec<u8>> {
-        self.document(&image.content.config.digest)
+        self.document(image.id.digest())
     }
 
     pub(crate) fn document(&self, digest: &Digest) -> Result<Vec<u8>> {
@@ -144,13 +148,17 @@ impl Store {
         let id = image.id.clone();
         let missing: Vec<_> = documents.iter().filter(|(digest, _)| self.document(digest).is_err()).collect();
         for (digest, data) in &missing {
-            files::replace(&self.path(DOCUMENTS).join(digest.hex()), data, files::Sync::Later)?;
+            let path = self.path(DOCUMENTS).join(digest.hex());
+            if path.is_dir() {
+                files::remove(&path)?;
+            }
+            files::replace(&path, data, files::Sync::Later)?;
         }
-        if !missing.is_empty() || claim.added_layers() || self.resolve(&id).is_none() {
+        if !missing.is_empty() || claim.added_layers() || self.get(&id).is_none() {
             self.sync()?;
         }
         let changed = self.change(|index| index.add(image, names))?;
-        let stored = self.resolve(&id).ok_or(Error::NotFound(id));
+        let stored = self.get(&id).ok_or_else(|| Error::NotFound(id.to_string()));
         if claim.finish() || changed {
             self.sweep(sweep::Unfinished::Keep);
             self.fill_reserve();

@@ -16,7 +16,7 @@ use crate::error::{At, Result};
 /// How long the downloads of an interrupted pull wait for another attempt.
 const RESUME_WITHIN: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A claim that seems older was made before the clock was set.
-const BELIEVABLE_AGE: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_PLAUSIBLE_AGE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What becomes of interrupted transfers.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +42,7 @@ impl Store {
             files::remove(path)?;
         }
         drop(lock);
-        self.change(|index| {
+        let forgotten = self.change(|index| {
             index.images.retain(|image| {
                 let lost = image.content.stack.iter().find(|diff_id| self.layer(diff_id).is_none());
                 if let Some(layer) = lost {
@@ -51,19 +51,33 @@ impl Store {
                 }
                 lost.is_none()
             });
-        })
-        .map(drop)
+        });
+        // Such an image cannot be leased, so a disk that takes no new index need not stop the start.
+        if let Err(error) = forgotten {
+            tracing::warn!(%error, "cannot take images that have lost a layer off the list");
+        }
+        Ok(())
+    }
+
+    /// Removes what interrupted transfers have left. Those that run keep theirs.
+    pub fn discard_unfinished(&self) -> Result<()> {
+        self.try_sweep(Unfinished::Drop)
     }
 
     /// A failure leaves garbage for the next sweep, and harms nothing else.
     pub(super) fn sweep(&self, unfinished: Unfinished) {
-        let emptied = self.move_garbage(unfinished).and_then(|()| {
-            let _one_at_a_time = Lock::exclusive(&self.path(TRASH))?;
-            files::list(&self.path(TRASH))?.iter().try_for_each(|(_, path)| files::remove(path))
-        });
-        if let Err(error) = emptied {
+        if let Err(error) = self.try_sweep(unfinished) {
             tracing::warn!(%error, "cannot remove unused image layers");
         }
+    }
+
+    fn try_sweep(&self, unfinished: Unfinished) -> Result<()> {
+        let mut outcome = self.move_garbage(unfinished);
+        let _one_at_a_time = Lock::exclusive(&self.path(TRASH))?;
+        for (_, path) in files::list(&self.path(TRASH))? {
+            outcome = outcome.and(files::remove(&path));
+        }
+        outcome
     }
 
     /// Only renames under the lock, so that containers can start while a large layer is deleted.
@@ -99,8 +113,8 @@ impl Store {
             files::remove(path)?;
         }
         for (name, path) in files::list(&self.path(WORK))? {
-            let spent = !is_named(&name) || self.path(RECORDS).join(&name).exists() && !self.has_claims()?;
-            if spent && let Some(_idle) = Lock::try_exclusive(&path)? {
+            let is_unused = !is_named(&name) || self.path(RECORDS).join(&name).exists() && !self.has_claims()?;
+            if is_unused && let Some(_idle) = Lock::try_exclusive(&path)? {
                 self.discard(&path)?;
             }
         }
@@ -113,7 +127,7 @@ impl Store {
         for (name, path) in files::list(&self.path(CLAIMS))? {
             // A transfer removes its claim without the lock.
             let Ok(idle) = Lock::try_exclusive(&path) else { continue };
-            let finished = index.images.iter().any(|image| name.starts_with(image.content.config.digest.hex()));
+            let finished = index.images.iter().any(|image| name.starts_with(image.id.digest().hex()));
             let given_up = finished || unfinished == Unfinished::Drop || age(&path) > RESUME_WITHIN;
             match files::load::<Vec<Digest>>(&path) {
                 Ok(Some(digests)) if idle.is_none() || !given_up => {
@@ -139,7 +153,7 @@ impl Store {
 /// After a jump of the clock, a claim's time begins again.
 fn age(claim: &Path) -> Duration {
     let age = fs::metadata(claim).and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
-    age.filter(|age| *age < BELIEVABLE_AGE).unwrap_or_else(|| {
+    age.filter(|age| *age < MAX_PLAUSIBLE_AGE).unwrap_or_else(|| {
         fs::File::open(claim).and_then(|file| file.set_modified(SystemTime::now())).ok();
         Duration::ZERO
     })
@@ -166,7 +180,7 @@ mod tests {
     fn a_jump_of_the_clock_does_not_age_a_claim() {
         let claim = tempfile::NamedTempFile::new().unwrap();
         let now = SystemTime::now();
-        let expired = [now - RESUME_WITHIN * 2, SystemTime::UNIX_EPOCH, now + BELIEVABLE_AGE].map(|made| {
+        let expired = [now - RESUME_WITHIN * 2, SystemTime::UNIX_EPOCH, now + MAX_PLAUSIBLE_AGE].map(|made| {
             claim.as_file().set_modified(made).unwrap();
             age(claim.path()) > RESUME_WITHIN
         });

@@ -10,16 +10,17 @@ use std::sync::Arc;
 use futures::StreamExt;
 use tar::EntryType;
 
-use super::{Body, Source};
 use crate::digest::Digest;
 use crate::error::{At, Error, Result, blocking};
 use crate::layer::{self, entries::Entries};
 use crate::limits;
 use crate::manifest::{Descriptor, check_document_size};
+use crate::source::{Body, Source};
+use crate::space;
 use crate::store::Store;
 
-/// A compressed archive is not expanded into the last of the disk.
-const SPARE_BYTES: u64 = 64 << 20;
+/// A compressed archive is expanded in steps of this size, each of which must fit.
+const STEP_BYTES: u64 = 1 << 20;
 
 pub struct Archive {
     members: HashMap<String, Member>,
@@ -109,11 +110,8 @@ impl Read for Member {
 
 fn expand(packed: File, mut plain: &File) -> io::Result<()> {
     let mut stream = layer::decompress(packed)?;
-    while io::copy(&mut stream.by_ref().take(SPARE_BYTES / 4), &mut plain)? == SPARE_BYTES / 4 {
-        let disk = rustix::fs::fstatvfs(plain)?;
-        if disk.f_blocks > 0 && disk.f_bfree.saturating_mul(disk.f_frsize) < SPARE_BYTES {
-            return Err(io::Error::new(io::ErrorKind::StorageFull, "no space left to decompress the archive"));
-        }
+    while io::copy(&mut stream.by_ref().take(STEP_BYTES), &mut plain)? == STEP_BYTES {
+        space::require(plain, STEP_BYTES)?;
     }
     plain.rewind()
 }
@@ -140,7 +138,9 @@ fn list(file: &Arc<File>) -> io::Result<HashMap<String, Member>> {
         match entry.kind {
             // No member of an image has such a name, and keeping them would take memory without bound.
             _ if name.len().max(link.len()) > 255 => {}
-            EntryType::Regular => drop(members.insert(name, Member { file: file.clone(), offset, size: entry.size })),
+            EntryType::Regular if entry.sparse.is_none() => {
+                drop(members.insert(name, Member { file: file.clone(), offset, size: entry.size }))
+            }
             EntryType::Symlink => links.push((name.clone(), clean(&format!("{name}/../{link}")))),
             EntryType::Link => links.push((name, clean(&link))),
             _ => {}

@@ -9,11 +9,13 @@ use containerd_client::tonic::{Code, Request, Status};
 use futures::StreamExt;
 
 use super::import::names_for;
-use super::ingest::{Intake, Outline, read_manifest};
-use super::{Body, Report, Source};
+use super::ingest::IngestOptions;
+use super::metadata::{Metadata, read_manifest};
+use super::progress::Report;
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::manifest::Descriptor;
+use crate::source::{Body, Source};
 use crate::store::{Image, Store};
 
 const MESSAGE_LIMIT: usize = 64 << 20;
@@ -24,7 +26,7 @@ struct Containerd<'a> {
     namespace: &'a str,
 }
 
-struct Listed {
+struct ContainerdImage {
     target: Descriptor,
     names: Vec<String>,
     pinned: bool,
@@ -43,12 +45,17 @@ impl Store {
         let client = Client::from_path(socket).await.map_err(|error| about(Error::unavailable(&error)))?;
         let containerd = Containerd { client, namespace };
         let mut outcomes = Vec::new();
-        for Listed { target, names, pinned } in containerd.list().await.map_err(about)? {
+        for ContainerdImage { target, names, pinned } in containerd.list().await.map_err(about)? {
             let copy = async {
                 let document = read_manifest(&containerd, &target).await?;
-                let outline = Outline::read(&containerd, target.digest.clone(), document).await?;
-                let intake = Intake { names: names_for(&names, &target.digest)?, pin: pin || pinned, report };
-                self.ingest(&containerd, outline, intake).await
+                let metadata = Metadata::read(&containerd, target.digest.clone(), document).await?;
+                let options = IngestOptions {
+                    names: names_for(&names, &target.digest)?,
+                    pin: pin || pinned,
+                    preloaded: true,
+                    report,
+                };
+                self.ingest(&containerd, metadata, options).await
             };
             outcomes.push(copy.await.map_err(|error| error.about(&names[0])));
         }
@@ -66,12 +73,12 @@ impl Containerd<'_> {
     }
 
     /// containerd lists an image once for each of its names.
-    async fn list(&self) -> Result<Vec<Listed>> {
+    async fn list(&self) -> Result<Vec<ContainerdImage>> {
         let mut images = self.client.images().max_decoding_message_size(MESSAGE_LIMIT);
         let mut all =
             images.list(self.request(ListImagesRequest::default())?).await.map_err(fault)?.into_inner().images;
         all.sort_by_key(|image| (image.name.starts_with("sha256:"), image.name.contains('@')));
-        let mut listed: Vec<Listed> = Vec::new();
+        let mut listed: Vec<ContainerdImage> = Vec::new();
         for image in all {
             let target = image.target.unwrap_or_default();
             let digest = Digest::try_from(target.digest).map_err(|why| Error::Invalid(why).about(&image.name))?;
@@ -83,7 +90,7 @@ impl Containerd<'_> {
                 }
                 None => {
                     let target = Descriptor::new(&target.media_type, digest, target.size.unsigned_abs());
-                    listed.push(Listed { target, names: vec![image.name], pinned });
+                    listed.push(ContainerdImage { target, names: vec![image.name], pinned });
                 }
             }
         }

@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::Report;
-use super::download::Download;
 use super::import::{CONTAINERD_NAME, OCI_NAME, Saved};
-use super::ingest::{Meter, Outline};
-use crate::digest::{Digest, Hashing};
+use super::metadata::Metadata;
+use super::progress::{ProgressCounter, Report};
+use crate::digest::{Digest, Hashing, ImageId};
 use crate::error::{At, Error, Result, blocking};
 use crate::layer;
 use crate::manifest::{self, Descriptor, OCI_CONFIG, OCI_INDEX, OCI_LAYER, OCI_MANIFEST};
 use crate::reference::Reference;
 use crate::registry::{Login, Repository};
+use crate::source::Download;
 use crate::store::{Image, Store};
 
 /// How an image got into the archive.
@@ -27,7 +27,7 @@ pub enum Exported {
     /// With its original layers, and so its original digests.
     Fetched,
     /// With the same files under new digests.
-    Repacked { why: String, new_id: String },
+    Repacked { why: String, new_id: ImageId },
 }
 
 struct Output {
@@ -55,22 +55,23 @@ impl Store {
             let store = self.clone();
             let stored = image.clone();
             let report = report.clone();
-            let (outline, why);
-            (output, outline, why) = blocking(move || {
-                let ((outline, files), why) = match fetched {
+            let metadata;
+            let why;
+            (output, metadata, why) = blocking(move || {
+                let ((metadata, files), why) = match fetched {
                     Ok(fetched) => (fetched, None),
                     Err(error) => (store.repack(&stored, &report)?, Some(error.to_string())),
                 };
-                output.add_image(&outline, files).map_err(unwritable)?;
-                Ok((output, outline, why))
+                output.add_image(&metadata, files).map_err(unwritable)?;
+                Ok((output, metadata, why))
             })
             .await?;
-            let id = Digest::of(&outline.config);
-            let layers = outline.layers.iter().map(|layer| blob_path(&layer.digest)).collect();
-            saved.push(Saved { config: blob_path(&id), repo_tags: image.tags.clone(), layers });
+            let id = ImageId::of(&metadata.config);
+            let layers = metadata.layers.iter().map(|layer| blob_path(&layer.digest)).collect();
+            saved.push(Saved { config: blob_path(id.digest()), repo_tags: image.tags.clone(), layers });
             let names = if image.tags.is_empty() && why.is_none() { &image.digests } else { &image.tags };
-            index.extend(outline.manifests.iter().take(1).flat_map(|top| index_entries(top, names)));
-            outcomes.push(why.map_or(Exported::Fetched, |why| Exported::Repacked { why, new_id: id.to_string() }));
+            index.extend(metadata.manifests.iter().take(1).flat_map(|top| index_entries(top, names)));
+            outcomes.push(why.map_or(Exported::Fetched, |why| Exported::Repacked { why, new_id: id }));
         }
         let listings = [
             ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
@@ -81,27 +82,31 @@ impl Store {
         Ok(outcomes)
     }
 
-    async fn fetch_again(&self, image: &Arc<Image>, login: &Login, report: &Report) -> Result<(Outline, Vec<File>)> {
+    async fn fetch_again(&self, image: &Arc<Image>, login: &Login, report: &Report) -> Result<(Metadata, Vec<File>)> {
         let mut fault = Error::Invalid("it did not come from a registry".into());
         let store = self.clone();
         let stored = image.clone();
-        let outline = blocking(move || store.outline(&stored)).await?;
-        for name in image.digests.iter().filter(|_| !outline.manifests.is_empty()) {
+        let metadata = blocking(move || Metadata::stored(&store, &stored)).await?;
+        for name in image.digests.iter().filter(|_| !metadata.manifests.is_empty()) {
             for endpoint in self.endpoints(&Reference::parse(name)?, login).await? {
                 let place = endpoint.api.to_string();
                 let fetch = async {
-                    let repository = Repository::open(endpoint).await?;
+                    let repository = Repository::new(endpoint);
                     // Unlike a layer, a manifest is not retried when nothing answers.
-                    repository.manifest(outline.manifests[0].digest.as_str()).await?;
-                    let meter = Meter::new(label(image), outline.layers.iter().map(|layer| layer.size).sum(), report);
+                    repository.manifest(metadata.manifests[0].digest.as_str()).await?;
+                    let progress = ProgressCounter::new(
+                        label(image),
+                        metadata.layers.iter().map(|layer| layer.size).sum(),
+                        report,
+                    );
                     let mut files = Vec::new();
-                    for layer in &outline.layers {
-                        files.push(self.fetch_layer(&repository, layer, &meter).await?);
+                    for layer in &metadata.layers {
+                        files.push(self.fetch_layer(&repository, layer, &progress).await?);
                     }
                     Ok::<_, Error>(files)
                 };
                 match fetch.await {
-                    Ok(files) => return Ok((outline, files)),
+                    Ok(files) => return Ok((metadata, files)),
                     Err(error) => fault = error.about(place),
                 }
             }
@@ -109,22 +114,29 @@ impl Store {
         Err(fault)
     }
 
-    async fn fetch_layer(&self, repository: &Repository, layer: &Descriptor, meter: &Meter) -> Result<File> {
-        let mut file = Hashing::like(&layer.digest, self.scratch_file()?);
+    async fn fetch_layer(
+        &self,
+        repository: &Repository,
+        layer: &Descriptor,
+        progress: &ProgressCounter,
+    ) -> Result<File> {
+        let store = self.clone();
+        let mut file = Hashing::like(&layer.digest, blocking(move || store.scratch_file()).await?);
         let mut download = Download::new(repository, layer, 0);
         while let Some(chunk) = download.next().await? {
-            meter.advance(chunk.len() as u64);
+            progress.advance(chunk.len() as u64);
             let root = self.options().root.clone();
             file = blocking(move || file.write_all(&chunk).at(&root).map(|()| file)).await?;
         }
         layer.digest.expect(&file.digest()).map(|()| file.inner)
     }
 
-    fn repack(&self, image: &Image, report: &Report) -> Result<(Outline, Vec<File>)> {
-        let _claim = self.claim(&image.content.config.digest, &image.content.stack)?;
+    fn repack(&self, image: &Image, report: &Report) -> Result<(Metadata, Vec<File>)> {
+        let _claim = self.claim(&image.id, &image.content.stack)?;
         let folders = image.content.stack.iter().rev().map(|diff_id| self.whole_layer(diff_id));
         let folders = folders.collect::<Result<Vec<_>>>()?;
-        let meter = Meter::new(label(image), folders.iter().map(|(_, summary)| summary.bytes).sum(), report);
+        let progress =
+            ProgressCounter::new(label(image), folders.iter().map(|(_, summary)| summary.bytes).sum(), report);
         let mut layers = Vec::new();
         let mut diff_ids = Vec::new();
         let mut files = Vec::new();
@@ -136,10 +148,11 @@ impl Store {
             let packed = tar.inner.finish().at(&folder)?;
             layers.push(Descriptor::new(&format!("{OCI_LAYER}+gzip"), packed.digest(), packed.bytes));
             files.push(packed.inner);
-            meter.advance(summary.bytes);
+            progress.advance(summary.bytes);
         }
         let mut config: serde_json::Map<String, Value> =
             manifest::parse("image configuration", &self.configuration(image)?)?;
+        config.retain(|key, _| !key.eq_ignore_ascii_case("rootfs"));
         config.insert("rootfs".into(), json!({"type": "layers", "diff_ids": diff_ids}));
         // The history must have one step for each layer, and repeated layers are stored once.
         config.remove("history");
@@ -147,19 +160,19 @@ impl Store {
         let manifest = json!({"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": Descriptor::of(OCI_CONFIG, &config), "layers": layers});
         let manifest = manifest.to_string().into_bytes();
         let top = Descriptor::of(OCI_MANIFEST, &manifest);
-        Ok((Outline { documents: vec![(top.digest.clone(), manifest)], manifests: vec![top], config, layers }, files))
+        Ok((Metadata { documents: vec![(top.digest.clone(), manifest)], manifests: vec![top], config, layers }, files))
     }
 }
 
 impl Output {
-    fn add_image(&mut self, outline: &Outline, layers: Vec<File>) -> io::Result<()> {
-        let config = (Digest::of(&outline.config), outline.config.clone());
-        for (digest, data) in outline.documents.iter().chain([&config]) {
+    fn add_image(&mut self, metadata: &Metadata, layers: Vec<File>) -> io::Result<()> {
+        let config = (Digest::of(&metadata.config), metadata.config.clone());
+        for (digest, data) in metadata.documents.iter().chain([&config]) {
             if self.written.insert(digest.clone()) {
                 self.add(&blob_path(digest), data.len() as u64, &mut &data[..])?;
             }
         }
-        for (layer, mut file) in outline.layers.iter().zip(layers) {
+        for (layer, mut file) in metadata.layers.iter().zip(layers) {
             if self.written.insert(layer.digest.clone()) {
                 file.rewind()?;
                 self.add(&blob_path(&layer.digest), layer.size, &mut file)?;
@@ -195,7 +208,7 @@ fn index_entries(top: &Descriptor, names: &[String]) -> Vec<Descriptor> {
 }
 
 fn label(image: &Image) -> &str {
-    image.names().next().unwrap_or(&image.id)
+    image.names().next().map_or(image.id.as_str(), String::as_str)
 }
 
 fn blob_path(digest: &Digest) -> String {

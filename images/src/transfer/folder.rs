@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt};
-use inotify::{EventStream, Inotify, WatchMask};
+use inotify::{Inotify, WatchMask, Watches};
 
-use super::Report;
-use crate::error::{At, Result, blocking};
+use super::progress::Report;
+use crate::error::{At, Error, Result, blocking};
 use crate::store::{Archive, Store};
 
 const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
@@ -25,32 +25,34 @@ impl Store {
         let mut failed = BTreeMap::new();
         let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024]));
         loop {
-            let watched = events.as_mut().map_err(|error| error.to_string()).and_then(|events| watch(events, folder));
+            let watched = match &events {
+                Ok(events) => watch(events.watches(), folder.clone()).await,
+                Err(error) => Err(Error::unavailable(error)),
+            };
             if let Err(error) = self.load_folder(&mut failed).await {
                 tracing::warn!(%error, "cannot load the import folder");
             }
             caught_up();
-            let (Ok(()), Ok(events)) = (&watched, &mut events) else {
-                let folder = folder.display();
-                let error = watched.err().unwrap_or_default();
-                return tracing::warn!(%folder, %error, "cannot watch the import folder; it is read only at start-up");
-            };
-            events.next().await;
-            while let Some(Some(Ok(_))) = events.next().now_or_never() {}
+            if let Err(error) = watched {
+                return tracing::warn!(%error, "cannot watch the import folder; it is read only at start-up");
+            }
+            if let Ok(events) = &mut events {
+                events.next().await;
+                while let Some(Some(Ok(_))) = events.next().now_or_never() {}
+            }
         }
     }
 
     async fn load_folder(&self, failed: &mut BTreeMap<String, Archive>) -> Result<()> {
         let folder = self.options().import_folder.clone();
         let quiet = Arc::new(|_: &str, _| ()) as Report;
-        let present = blocking(move || list(&folder)).await?;
+        let store = self.clone();
+        let (present, index) = blocking(move || Ok((list(&folder)?, store.index()))).await?;
         failed.retain(|name, _| present.contains_key(name));
         for (name, found) in &present {
             let same = |known: &&Archive| (known.size, known.modified) == (found.size, found.modified);
-            let whole = |known: &Archive| known.images.iter().all(|id| self.resolve(id).is_some());
-            if self.index().archives.get(name).filter(same).is_some_and(whole)
-                || failed.get(name).filter(same).is_some()
-            {
+            let whole = |known: &Archive| known.images.iter().all(|id| index.get(id).is_some());
+            if index.archives.get(name).filter(same).is_some_and(whole) || failed.get(name).filter(same).is_some() {
                 continue;
             }
             match self.import(&self.options().import_folder.join(name), false, &quiet).await {
@@ -76,13 +78,11 @@ impl Store {
 }
 
 /// Also makes the folder again after it was removed. A plain file counts once it is closed, and not when it is made.
-fn watch(events: &mut EventStream<[u8; 1024]>, folder: &Path) -> Result<(), String> {
+async fn watch(mut watches: Watches, folder: PathBuf) -> Result<()> {
     let mask =
         WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
-    std::fs::create_dir_all(folder)
-        .and_then(|()| events.watches().add(folder, mask))
-        .map(drop)
-        .map_err(|error| error.to_string())
+    blocking(move || std::fs::create_dir_all(&folder).and_then(|()| watches.add(&folder, mask)).map(drop).at(&folder))
+        .await
 }
 
 fn list(folder: &Path) -> Result<BTreeMap<String, Archive>> {

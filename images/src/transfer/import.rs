@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Report;
 use super::archive::Archive;
-use super::ingest::{Intake, Outline, read_manifest};
-use crate::digest::Digest;
+use super::ingest::IngestOptions;
+use super::metadata::{Metadata, read_manifest};
+use super::progress::Report;
+use crate::digest::{Digest, ImageId};
 use crate::error::{Error, Result, blocking};
 use crate::limits;
-use crate::manifest::{self, Config, Descriptor, Manifest, OCI_LAYER, nullable};
+use crate::manifest::{self, Config, Descriptor, Manifest, OCI_LAYER};
 use crate::platform::Platform;
 use crate::reference::Reference;
 use crate::store::{Image, Store};
@@ -24,9 +25,9 @@ pub const OCI_NAME: &str = "org.opencontainers.image.ref.name";
 #[serde(rename_all = "PascalCase")]
 pub struct Saved {
     pub config: String,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default)]
     pub repo_tags: Vec<String>,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default)]
     pub layers: Vec<String>,
 }
 
@@ -34,7 +35,7 @@ pub struct Saved {
 struct Contents {
     archive: Archive,
     index: Option<Manifest>,
-    saved: Vec<(Outline, Vec<String>)>,
+    saved: Vec<(Metadata, Vec<String>)>,
 }
 
 impl Store {
@@ -46,12 +47,13 @@ impl Store {
         let load = async {
             let Contents { archive, index, mut saved } = blocking(move || Contents::read(archive)).await?;
             if let Some(index) = index {
-                saved = outline_index(&archive, &index, &saved).await?;
+                saved = read_index(&archive, &index, &saved).await?;
             }
             let mut images: Vec<Arc<Image>> = Vec::new();
-            for (outline, names) in saved {
-                let label = names.first().cloned().unwrap_or_else(|| Digest::of(&outline.config).to_string());
-                let image = self.ingest(&archive, outline, Intake { names, pin, report }).await;
+            for (metadata, names) in saved {
+                let label = names.first().cloned().unwrap_or_else(|| ImageId::of(&metadata.config).to_string());
+                let image =
+                    self.ingest(&archive, metadata, IngestOptions { names, pin, preloaded: true, report }).await;
                 let image = image.map_err(|error| error.about(label))?;
                 images.retain(|earlier| earlier.id != image.id);
                 images.push(image);
@@ -77,16 +79,28 @@ impl Contents {
         let list: Vec<Saved> =
             list.map(|data| manifest::parse("manifest.json", &data)).transpose()?.unwrap_or_default();
         let mut saved = Vec::new();
+        let mut document_bytes = 0;
         for entry in list {
             let names = entry.repo_tags.iter().map(|tag| Ok(Reference::parse(tag)?.key())).collect::<Result<_>>()?;
-            let mut outline = Outline { config: archive.document(&entry.config)?, ..Outline::default() };
+            let mut metadata = Metadata { config: archive.document(&entry.config)?, ..Metadata::default() };
+            count_documents(&mut document_bytes, &metadata)?;
             if index.is_none() {
-                outline.layers = place_layers(&mut archive, &entry, &outline.config)?;
+                metadata.layers = place_layers(&mut archive, &entry, &metadata.config)?;
             }
-            saved.push((outline, names));
+            saved.push((metadata, names));
         }
         Ok(Self { archive, index, saved })
     }
+}
+
+/// A short list can name one large document many times.
+fn count_documents(sum: &mut usize, metadata: &Metadata) -> Result<()> {
+    *sum += metadata.document_bytes();
+    if *sum <= limits::ARCHIVE_DOCUMENT_BYTES {
+        return Ok(());
+    }
+    let limit = limits::ARCHIVE_DOCUMENT_BYTES >> 20;
+    Err(Error::Invalid(format!("the documents of its images are larger than the limit of {limit} MiB")))
 }
 
 /// Docker's list names layers by path, and only the configuration has their digests.
@@ -113,11 +127,11 @@ fn place_layers(archive: &mut Archive, entry: &Saved, config: &[u8]) -> Result<V
     Ok(layers)
 }
 
-async fn outline_index(
+async fn read_index(
     archive: &Archive,
     index: &Manifest,
-    saved: &[(Outline, Vec<String>)],
-) -> Result<Vec<(Outline, Vec<String>)>> {
+    saved: &[(Metadata, Vec<String>)],
+) -> Result<Vec<(Metadata, Vec<String>)>> {
     let host = Platform::host();
     let rank = |entry: &Descriptor| entry.platform.as_ref().map_or(Some(0), |offer| host.rank(offer));
     let mut entries: Vec<_> = index.manifests.iter().filter(|entry| rank(entry).is_some()).collect();
@@ -127,19 +141,21 @@ async fn outline_index(
     // Where several builds have one name, the best comes last and keeps it.
     entries.sort_by_key(|entry| std::cmp::Reverse(rank(entry)));
     let mut images = Vec::new();
+    let mut document_bytes = 0;
     for entry in entries {
-        let outline = Outline::read(archive, entry.digest.clone(), read_manifest(archive, entry).await?).await?;
+        let metadata = Metadata::read(archive, entry.digest.clone(), read_manifest(archive, entry).await?).await?;
+        count_documents(&mut document_bytes, &metadata)?;
         // The OCI annotation is often a bare tag, which names no repository.
         let oci_name = entry.annotations.get(OCI_NAME).filter(|name| name.contains(['/', ':']));
         let tags = match entry.annotations.get(CONTAINERD_NAME).or(oci_name) {
             Some(name) => vec![name.clone()],
             None => saved
                 .iter()
-                .filter(|(other, _)| other.config == outline.config)
+                .filter(|(other, _)| other.config == metadata.config)
                 .flat_map(|(_, tags)| tags.clone())
                 .collect(),
         };
-        images.push((outline, names_for(&tags, &entry.digest)?));
+        images.push((metadata, names_for(&tags, &entry.digest)?));
     }
     Ok(images)
 }

@@ -1,256 +1,157 @@
 //! Stores one image from a source.
 
 use std::collections::HashSet;
-use std::io::{self, Read};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
-use super::download::{self, Download};
-use super::{Progress, Report, Source, spool};
-use crate::digest::Digest;
+use super::layer_job::{BUSY_LAYER_PAUSE, LayerJob};
+use super::metadata::Metadata;
+use super::progress::{ProgressCounter, Report};
+use crate::digest::{Digest, ImageId};
 use crate::error::{At, Error, Result, blocking};
-use crate::manifest::{Config, Descriptor, Manifest, OCI_LAYER, check_document_size};
-use crate::platform::Platform;
-use crate::store::{Claim, Content, Image, Store, Workbench};
-use crate::{layer, limits};
+use crate::layer;
+use crate::manifest::{Config, Descriptor, OCI_CONFIG, OCI_LAYER};
+use crate::source::Source;
+use crate::store::{Claim, Content, Image, Store};
 
 const PARALLEL_LAYERS: usize = 3;
-/// Another process cannot be waited for without giving up a thread that nothing could cancel.
-const BUSY_LAYER_PAUSE: Duration = Duration::from_millis(20);
 /// The tar stream of a layer that changes nothing.
 const EMPTY_LAYER: [u8; 1024] = [0; 1024];
 
-/// An image whose documents are known and verified.
-#[derive(Default)]
-pub struct Outline {
-    /// From the named document down to the manifest.
-    pub manifests: Vec<Descriptor>,
-    pub documents: Vec<(Digest, Vec<u8>)>,
-    pub config: Vec<u8>,
-    /// Bottom first.
-    pub layers: Vec<Descriptor>,
-}
-
-impl Outline {
-    /// Follows indexes from the verified document `data` to this machine's manifest.
-    pub async fn read(source: &dyn Source, mut digest: Digest, mut data: Vec<u8>) -> Result<Self> {
-        let mut outline = Self::default();
-        for _ in 0..=limits::INDEX_DEPTH {
-            let manifest = Manifest::parse(&data)?;
-            outline.manifests.push(Descriptor::new(manifest.media_type(), digest.clone(), data.len() as u64));
-            outline.documents.push((digest, data));
-            if let Some(config) = &manifest.config {
-                let fetch = async {
-                    let data = download::document(source, config).await?;
-                    config.digest.verify(&data).map(|()| data)
-                };
-                outline.config = fetch.await.map_err(|error| error.about("image configuration"))?;
-                return Ok(Self { layers: manifest.layers, ..outline });
-            }
-            let entry = manifest.entry_for(&Platform::host())?;
-            (digest, data) = (entry.digest.clone(), read_manifest(source, entry).await?);
-        }
-        Err(Error::Invalid(format!("indexes are nested deeper than the limit of {}", limits::INDEX_DEPTH)))
-    }
-}
-
-pub async fn read_manifest(source: &dyn Source, entry: &Descriptor) -> Result<Vec<u8>> {
-    let fetch = async {
-        check_document_size(entry.size)?;
-        let data = source.manifest(entry).await?;
-        entry.digest.verify(&data).map(|()| data)
-    };
-    fetch.await.map_err(|error| error.about(format!("manifest {}", entry.digest)))
-}
-
-/// Adds up the progress of an image's layers.
-pub struct Meter {
-    name: String,
-    done: AtomicU64,
-    total: u64,
-    report: Report,
-}
-
-impl Meter {
-    pub fn new(name: &str, total: u64, report: &Report) -> Self {
-        report(name, Progress { done: 0, total });
-        Self { name: name.to_owned(), done: AtomicU64::new(0), total, report: report.clone() }
-    }
-
-    pub fn advance(&self, bytes: u64) {
-        let done = (self.done.fetch_add(bytes, Ordering::Relaxed) + bytes).min(self.total);
-        (self.report)(&self.name, Progress { done, total: self.total });
-    }
-}
-
-struct Metered<R>(R, Arc<Meter>);
-
-impl<R: Read> Read for Metered<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|count| self.1.advance(*count as u64))
-    }
-}
-
 /// How an image is to be stored.
-pub struct Intake<'a> {
+pub struct IngestOptions<'a> {
     /// Tags and repository digests.
     pub names: Vec<String>,
     pub pin: bool,
+    /// The operator brings it, and no pod.
+    pub preloaded: bool,
     pub report: &'a Report,
 }
 
+/// The digest of a layer's tar stream, and the blob that holds it.
+type Layer = (Digest, Descriptor);
+
 impl Store {
-    pub(super) async fn ingest(&self, source: &dyn Source, outline: Outline, intake: Intake<'_>) -> Result<Arc<Image>> {
-        let Outline { manifests, mut documents, config: config_data, layers } = outline;
+    pub(super) async fn ingest(
+        &self,
+        source: &dyn Source,
+        metadata: Metadata,
+        options: IngestOptions<'_>,
+    ) -> Result<Arc<Image>> {
+        let Metadata { manifests, mut documents, config: config_data, layers } = metadata;
         let (config, diff_ids) = Config::parse(&config_data)?;
         if diff_ids.len() != layers.len() {
-            let listed = layers.len();
-            let configured = diff_ids.len();
-            return Err(Error::Invalid(format!(
-                "the manifest lists {listed} layers, and the configuration {configured}"
-            )));
+            let cause = format!("the manifest lists {} layers, and the configuration {}", layers.len(), diff_ids.len());
+            return Err(Error::Invalid(cause));
         }
-        let config_descriptor = Descriptor::of(crate::manifest::OCI_CONFIG, &config_data);
-        let id = config_descriptor.digest.clone();
-        documents.push((id.clone(), config_data));
+        let config_descriptor = Descriptor::of(OCI_CONFIG, &config_data);
+        let id = ImageId::of(&config_data);
+        documents.push((id.digest().clone(), config_data));
         let size = config_descriptor.size + layers.iter().map(|layer| layer.size).sum::<u64>();
 
         // Overlayfs takes a folder only once, and of a repeated layer only the topmost use has any effect.
         let mut seen = HashSet::new();
-        let stack: Vec<_> =
+        let mut layers: Vec<Layer> =
             diff_ids.into_iter().zip(layers).rev().filter(|(diff_id, _)| seen.insert(diff_id.clone())).collect();
-        let diff_ids: Vec<_> = stack.iter().map(|(diff_id, _)| diff_id.clone()).collect();
+        let diff_ids: Vec<_> = layers.iter().map(|(diff_id, _)| diff_id.clone()).collect();
         let claimed: Vec<_> = diff_ids.iter().chain(documents.iter().map(|(digest, _)| digest)).cloned().collect();
         let store = self.clone();
         let claimant = id.clone();
-        let (claim, mut missing) = blocking(move || {
+        let (claim, missing) = blocking(move || {
             let claim = Arc::new(store.claim(&claimant, &claimed)?);
-            Ok((claim, stack.into_iter().filter(|(diff_id, _)| store.layer(diff_id).is_none()).collect::<Vec<_>>()))
+            layers.retain(|(diff_id, _)| store.layer(diff_id).is_none());
+            // The largest layer takes the longest, so it starts first.
+            layers.sort_by_key(|(_, blob)| std::cmp::Reverse(blob.size));
+            Ok((claim, layers))
         })
         .await?;
 
-        // The largest layer takes the longest, so it starts first.
-        missing.sort_by_key(|(_, blob)| std::cmp::Reverse(blob.size));
-        let label = intake.names.first().map_or(id.as_str(), String::as_str);
-        let meter = Arc::new(Meter::new(label, missing.iter().map(|(_, blob)| blob.size).sum(), intake.report));
-        let mut jobs = Vec::new();
-        for (diff_id, blob) in &missing {
-            let job = LayerJob { store: self, source, blob, diff_id, claim: &claim, meter: &meter };
-            jobs.push(
-                async move { job.run().await.map_err(|error| error.about(format!("layer {}", blob.digest))) }.boxed(),
-            );
+        let label = options.names.first().map_or(id.as_str(), String::as_str);
+        let progress =
+            Arc::new(ProgressCounter::new(label, missing.iter().map(|(_, blob)| blob.size).sum(), options.report));
+        if let Err(error) = self.fetch_layers(source, &missing, &claim, &progress).await {
+            return Err(self.give_up_if_full(error, claim, &progress).await);
         }
-        futures::stream::iter(jobs).buffer_unordered(PARALLEL_LAYERS).boxed().try_collect::<()>().await?;
 
         let store = self.clone();
-        let names = intake.names;
-        let kept = intake.pin;
+        let IngestOptions { names, pin, preloaded, .. } = options;
         blocking(move || {
-            let content = Content { manifests, config: config_descriptor, stack: store.stack(diff_ids, &claim)?, kept };
-            let image =
-                Image { id: id.to_string(), tags: vec![], digests: vec![], size, pinned: kept, config, content };
+            let stack = store.stack(diff_ids, &claim)?;
+            let content = Content { manifests, config: config_descriptor, stack, kept: pin };
+            let image = Image { id, tags: vec![], digests: vec![], size, pinned: pin, preloaded, config, content };
             store.commit(image, &names, &documents, &claim)
         })
         .await
     }
 
-    /// The layers to mount, given the image's own, top first.
-    fn stack(&self, mut diff_ids: Vec<Digest>, claim: &Claim) -> Result<Vec<Digest>> {
-        let mut layers = diff_ids.iter().map(|diff_id| self.whole_layer(diff_id)).collect::<Result<Vec<_>>>()?;
-        if let Some(last) = layers.iter().position(|(_, summary)| summary.hides_lower) {
-            layers.truncate(last + 1);
-            diff_ids.truncate(last + 1);
+    async fn fetch_layers(
+        &self,
+        source: &dyn Source,
+        missing: &[Layer],
+        claim: &Arc<Claim>,
+        progress: &Arc<ProgressCounter>,
+    ) -> Result<()> {
+        if let Some((_, largest)) = missing.first() {
+            // A layer is no smaller unpacked, and its download stays until it is whole.
+            let download = if source.local(largest).is_some() { 0 } else { largest.size };
+            let least = missing.iter().map(|(_, blob)| blob.size).sum::<u64>().max(largest.size + download);
+            let store = self.clone();
+            let diff_ids: Vec<_> = missing.iter().map(|(diff_id, _)| diff_id.clone()).collect();
+            blocking(move || store.make_room(least, &diff_ids)).await?;
         }
-        let mending = layer::inherit::mending_layer(&layers).at(&self.options().root)?;
-        let Some(tar) = mending.or_else(|| layers.is_empty().then(|| EMPTY_LAYER.to_vec())) else {
+        let mut jobs = Vec::new();
+        for (diff_id, blob) in missing {
+            let job = LayerJob { store: self, source, blob, diff_id, claim, progress };
+            jobs.push(
+                async move { job.run().await.map_err(|error| error.about(format!("layer {}", blob.digest))) }.boxed(),
+            );
+        }
+        futures::stream::iter(jobs).buffer_unordered(PARALLEL_LAYERS).boxed().try_collect().await
+    }
+
+    /// What a failed transfer has fetched stays for the next attempt, unless it failed for lack of room.
+    async fn give_up_if_full(&self, error: Error, claim: Arc<Claim>, progress: &ProgressCounter) -> Error {
+        let shortfall = match error.root() {
+            Error::NoSpace { shortfall, .. } => *shortfall,
+            Error::File { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
+                progress.bytes_left().max(1)
+            }
+            _ => return error,
+        };
+        // A thread that still unpacks has a share of the claim, and ends at its next read or write.
+        while Arc::strong_count(&claim) > 1 {
+            tokio::time::sleep(BUSY_LAYER_PAUSE).await;
+        }
+        let store = self.clone();
+        let discard = move || {
+            drop(claim);
+            store.discard_unfinished()
+        };
+        if let Err(error) = blocking(discard).await {
+            tracing::warn!(%error, "cannot remove the layers of an image that does not fit");
+        }
+        Error::NoSpace { cause: error.to_string(), shortfall }
+    }
+
+    /// The layers to mount, given the image's own, top first.
+    fn stack(&self, mut diff_ids: Vec<Digest>, claim: &Arc<Claim>) -> Result<Vec<Digest>> {
+        let layers = diff_ids.iter().map(|diff_id| self.whole_layer(diff_id)).collect::<Result<Vec<_>>>()?;
+        let parents = layer::inherit::parents_layer(&layers).at(&self.options().root)?;
+        let Some(tar) = parents.or_else(|| layers.is_empty().then(|| EMPTY_LAYER.to_vec())) else {
             return Ok(diff_ids);
         };
         let blob = Descriptor::of(OCI_LAYER, &tar);
         self.extend_claim(claim, &blob.digest)?;
         while self.layer(&blob.digest).is_none() {
-            match self.workbench(&blob.digest, claim)? {
+            match self.lock_layer(&blob.digest, claim)? {
                 Some(_) if self.layer(&blob.digest).is_some() => {}
-                Some(bench) => bench.build(0, |folder| layer::unpack(&tar[..], &blob, &blob.digest, folder))?,
+                Some(work) => work.build(0, |folder| layer::unpack(&tar[..], &blob, &blob.digest, folder))?,
                 None => std::thread::sleep(BUSY_LAYER_PAUSE),
             }
         }
         diff_ids.retain(|diff_id| *diff_id != blob.digest);
         diff_ids.insert(0, blob.digest);
         Ok(diff_ids)
-    }
-}
-
-struct LayerJob<'a> {
-    store: &'a Store,
-    source: &'a dyn Source,
-    blob: &'a Descriptor,
-    diff_id: &'a Digest,
-    claim: &'a Arc<Claim>,
-    meter: &'a Arc<Meter>,
-}
-
-impl LayerJob<'_> {
-    async fn run(self) -> Result<()> {
-        let Some(bench) = self.take_turn().await? else {
-            self.meter.advance(self.blob.size);
-            return Ok(());
-        };
-        if let Some(packed) = self.source.local(self.blob) {
-            let packed = Metered(packed, self.meter.clone());
-            let blob = self.blob.clone();
-            let diff_id = self.diff_id.clone();
-            return blocking(move || bench.build(0, |folder| layer::unpack(packed, &blob, &diff_id, folder))).await;
-        }
-        let bench = Arc::new(bench);
-        let resumed = tokio::fs::try_exists(bench.download_path(&self.blob.digest)).await.unwrap_or(false);
-        match self.download_and_unpack(&bench).await {
-            // A power cut can leave holes in what was downloaded before it.
-            Err(Error::Mismatch(_) | Error::Invalid(_)) if resumed => self.download_and_unpack(&bench).await,
-            outcome => outcome,
-        }
-    }
-
-    /// `None` if someone else has unpacked the layer meanwhile.
-    async fn take_turn(&self) -> Result<Option<Workbench>> {
-        loop {
-            let store = self.store.clone();
-            let diff_id = self.diff_id.clone();
-            let claim = self.claim.clone();
-            match blocking(move || Ok((store.workbench(&diff_id, &claim)?, store.layer(&diff_id).is_some()))).await? {
-                (_, true) => return Ok(None),
-                (None, false) => tokio::time::sleep(BUSY_LAYER_PAUSE).await,
-                (bench, false) => return Ok(bench),
-            }
-        }
-    }
-
-    async fn download_and_unpack(&self, bench: &Arc<Workbench>) -> Result<()> {
-        let path = bench.download_path(&self.blob.digest);
-        let size = self.blob.size;
-        let (writer, reader) = blocking(move || spool::open(&path, size)).await?;
-        self.meter.advance(writer.length());
-        let download = async {
-            let mut download = Download::new(self.source, self.blob, writer.length());
-            while let Some(chunk) = download.next().await? {
-                self.meter.advance(chunk.len() as u64);
-                writer.append(chunk).await?;
-            }
-            Ok(())
-        };
-        let bench = bench.clone();
-        let blob = self.blob.clone();
-        let diff_id = self.diff_id.clone();
-        let unpack = blocking(move || {
-            let abandoned = reader.abandoned();
-            let built = bench.build(blob.size, |folder| layer::unpack(reader, &blob, &diff_id, folder));
-            if built.is_err() && !abandoned() {
-                std::fs::remove_file(bench.download_path(&blob.digest)).ok();
-            }
-            built
-        });
-        futures::future::try_join(download, unpack).await.map(drop)
     }
 }

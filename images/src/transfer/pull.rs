@@ -2,44 +2,90 @@
 
 use std::sync::Arc;
 
-use super::Report;
-use super::ingest::{Intake, Outline};
+use url::Url;
+
+use super::ingest::IngestOptions;
+use super::metadata::Metadata;
+use super::progress::Report;
 use crate::digest::Digest;
 use crate::error::{Error, Result, blocking};
 use crate::reference::Reference;
 use crate::registry::{Endpoint, Login, Repository, Settings};
 use crate::store::{Image, Store};
 
+/// An endpoint that did not give the image.
+struct Failure {
+    api: Url,
+    repository: String,
+    error: Error,
+}
+
+impl Failure {
+    fn place(&self) -> String {
+        format!("{}/{}", self.api, self.repository)
+    }
+
+    /// A loopback registry that has answered over HTTP does not speak TLS. A TLS port gives status 400, or nothing.
+    fn rules_out(&self, next: &Endpoint) -> bool {
+        let has_answered = !matches!(
+            self.error,
+            Error::Unavailable { retry_after: None, .. } | Error::UnexpectedStatus { status: 400, .. }
+        );
+        has_answered
+            && next.mirror_of.is_none()
+            && (self.api.scheme(), next.api.scheme()) == ("http", "https")
+            && (self.api.authority(), self.api.path()) == (next.api.authority(), next.api.path())
+            && self.repository == next.repository
+    }
+}
+
 impl Store {
     /// Asks what `name` stands for now, and fetches what the store lacks of it. If the call fails or is dropped,
     /// a later one goes on where it stopped.
     pub async fn pull(&self, name: &Reference, login: &Login, report: &Report) -> Result<Arc<Image>> {
-        let mut faults: Vec<(String, Error)> = Vec::new();
+        self.pull_as(false, name, login, report).await
+    }
+
+    /// Like [`Store::pull`], on behalf of the operator: the image is marked as preloaded.
+    pub async fn preload(&self, name: &Reference, login: &Login, report: &Report) -> Result<Arc<Image>> {
+        self.pull_as(true, name, login, report).await
+    }
+
+    async fn pull_as(&self, preloaded: bool, name: &Reference, login: &Login, report: &Report) -> Result<Arc<Image>> {
+        let mut failures: Vec<Failure> = Vec::new();
         for endpoint in self.endpoints(name, login).await? {
-            let host = endpoint.api.authority().to_owned();
-            let place = format!("{}/{}", endpoint.api, endpoint.repository);
-            // A loopback registry that has answered over HTTP does not speak TLS.
-            if endpoint.mirror_of.is_none()
-                && endpoint.api.scheme() == "https"
-                && faults
-                    .iter()
-                    .any(|(earlier, fault)| *earlier == place.replacen("https", "http", 1) && has_answered(fault))
-            {
+            if failures.iter().any(|failure| failure.rules_out(&endpoint)) {
                 continue;
             }
-            match self.pull_from(endpoint, name, report).await {
+            let api = endpoint.api.clone();
+            let repository = endpoint.repository.clone();
+            let pull = async {
+                let repository = Repository::new(endpoint);
+                let (digest, metadata) = self.look_up(&repository, name).await?;
+                let mut names = vec![name.key(), format!("{}@{digest}", name.name())];
+                names.dedup();
+                self.ingest(&repository, metadata, IngestOptions { names, pin: false, preloaded, report }).await
+            };
+            match pull.await {
                 Ok(image) => {
-                    for (place, error) in faults {
-                        tracing::info!(image = %name, %place, %error, instead = %host, "pulled from another endpoint");
+                    for failure in failures {
+                        let place = failure.place();
+                        let instead = api.authority();
+                        tracing::info!(image = %name, %place, error = %failure.error, %instead, "pulled from another endpoint");
                     }
                     return Ok(image);
                 }
-                Err(error) => faults.push((place, error)),
+                Err(error @ Error::NoSpace { .. }) => {
+                    return Err(error.about(format!("failed to pull image \"{name}\"")));
+                }
+                Err(error) => failures.push(Failure { api, repository, error }),
             }
         }
-        let (place, last) = faults.pop().ok_or_else(|| Error::NotFound(name.to_string()))?;
-        let earlier: String = faults.iter().map(|(place, error)| format!("{place}: {error}; ")).collect();
-        Err(last.about(format!("failed to pull image \"{name}\": {earlier}{place}")))
+        let last = failures.pop().ok_or_else(|| Error::NotFound(name.to_string()))?;
+        let earlier: String =
+            failures.iter().map(|failure| format!("{}: {}; ", failure.place(), failure.error)).collect();
+        let place = last.place();
+        Err(last.error.about(format!("failed to pull image \"{name}\": {earlier}{place}")))
     }
 
     pub(super) async fn endpoints(&self, name: &Reference, login: &Login) -> Result<Vec<Endpoint>> {
@@ -50,43 +96,35 @@ impl Store {
             .await
     }
 
-    async fn pull_from(&self, endpoint: Endpoint, name: &Reference, report: &Report) -> Result<Arc<Image>> {
-        let repository = Repository::open(endpoint).await?;
+    /// What `name` stands for. No manifest that the store has is downloaded, since registries count each against a quota.
+    async fn look_up(&self, repository: &Repository, name: &Reference) -> Result<(Digest, Metadata)> {
+        let store = self.clone();
+        let key = name.key();
+        if blocking(move || Ok(store.resolve(&key).is_some())).await?
+            && let Some(stated) = repository.stated_digest(name.version()).await?
+            && name.digest.as_ref().is_none_or(|asked| *asked == stated)
+            && let Some(metadata) = self.stored_metadata(name, &stated).await
+        {
+            return Ok((stated, metadata));
+        }
         let document = repository.manifest(name.version()).await?;
-        let digest = match name.digest.as_deref().and_then(Digest::parse) {
-            Some(asked) => asked.verify(&document).map(|()| asked).map_err(|error| error.about("manifest"))?,
+        let digest = match &name.digest {
+            Some(asked) => asked.verify(&document).map(|()| asked.clone()).map_err(|error| error.about("manifest"))?,
             None => Digest::of(&document),
         };
-        let mut names = vec![name.key(), format!("{}@{digest}", name.name())];
-        names.dedup();
-        let outline = match self.known_outline(&digest).await {
-            Some(outline) => outline,
-            None => Outline::read(&repository, digest, document).await?,
+        let metadata = match self.stored_metadata(name, &digest).await {
+            Some(metadata) => metadata,
+            None => Metadata::read(repository, digest.clone(), document).await?,
         };
-        self.ingest(&repository, outline, Intake { names, pin: false, report }).await
+        Ok((digest, metadata))
     }
 
-    /// Saves asking for documents that the store has, since registries count requests for manifests.
-    async fn known_outline(&self, digest: &Digest) -> Option<Outline> {
-        let named = |image: &Arc<Image>| image.content.manifests.first().is_some_and(|top| top.digest == *digest);
+    /// Only an image of the same repository counts. A digest is no secret, so any registry could state a private one.
+    async fn stored_metadata(&self, name: &Reference, digest: &Digest) -> Option<Metadata> {
         let store = self.clone();
-        let image = self.list().into_iter().find(named)?;
-        blocking(move || store.outline(&image)).await.ok()
+        let by_digest = format!("{}@{digest}", name.name());
+        let read = move || store.resolve(&by_digest).map(|image| Metadata::stored(&store, &image)).transpose();
+        let metadata = blocking(read).await.ok()??;
+        (!metadata.manifests.is_empty()).then_some(metadata)
     }
-
-    /// The documents that a stored image came with. It has no layers if it came without a manifest.
-    pub(super) fn outline(&self, image: &Image) -> Result<Outline> {
-        let manifests = image.content.manifests.clone();
-        let documents = manifests.iter().map(|entry| Ok((entry.digest.clone(), self.document(&entry.digest)?)));
-        let documents = documents.collect::<Result<Vec<_>>>()?;
-        let manifest = documents.last().map(|(_, data)| crate::manifest::Manifest::parse(data)).transpose()?;
-        let layers = manifest.map(|manifest| manifest.layers).unwrap_or_default();
-        Ok(Outline { manifests, documents, config: self.configuration(image)?, layers })
-    }
-}
-
-/// A TLS port answers plain HTTP with status 400, or not at all.
-fn has_answered(fault: &Error) -> bool {
-    !matches!(fault, Error::Unavailable { retry_after: None, .. })
-        && !matches!(fault, Error::Invalid(why) if why.contains("400 Bad Request"))
 }

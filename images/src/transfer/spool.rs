@@ -12,6 +12,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 
 use crate::error::{At, Result, blocking};
+use crate::space;
 
 struct Spool {
     file: File,
@@ -60,6 +61,7 @@ impl Writer {
         let path = self.path.clone();
         let offset = self.length();
         blocking(move || {
+            space::require(&spool.file, chunk.len() as u64).at(&path)?;
             spool.file.write_all_at(&chunk, offset).at(&path)?;
             spool.state().length += chunk.len() as u64;
             spool.changed.notify_one();
@@ -89,8 +91,9 @@ impl Read for Reader {
         if self.position == self.size {
             return Ok(0);
         }
-        let starved = |state: &mut State| state.length == self.position && !state.abandoned;
-        let state = self.spool.changed.wait_while(self.spool.state(), starved).unwrap_or_else(PoisonError::into_inner);
+        let is_waiting = |state: &mut State| state.length == self.position && !state.abandoned;
+        let state =
+            self.spool.changed.wait_while(self.spool.state(), is_waiting).unwrap_or_else(PoisonError::into_inner);
         if state.abandoned {
             return Err(io::Error::other("the download has stopped"));
         }

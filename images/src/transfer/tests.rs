@@ -1,10 +1,10 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::json;
@@ -12,9 +12,10 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::digest::Digest;
+use crate::error::Result;
 use crate::layer::tests::{Tar, gzip};
-use crate::manifest::{OCI_CONFIG, OCI_LAYER};
-use crate::{Error, Image, Login, Options, Reference, Store};
+use crate::manifest::{Descriptor, OCI_CONFIG, OCI_LAYER};
+use crate::{Error, Image, Login, Options, Reference, Removal, Store};
 
 #[derive(Default)]
 struct Served {
@@ -25,6 +26,7 @@ struct Served {
     stall: Option<usize>,
     ignores_ranges: bool,
     blob_bytes_sent: usize,
+    manifests_sent: usize,
 }
 
 struct Registry {
@@ -74,6 +76,14 @@ fn answer(mut socket: TcpStream, served: &Mutex<Served>) -> std::io::Result<()> 
     let Some(file) = served.files.get(path).cloned() else {
         return socket.write_all(b"HTTP/1.1 404 No\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
     };
+    if head[0].starts_with("HEAD") {
+        return write!(
+            socket,
+            "HTTP/1.1 200 OK\r\nconnection: close\r\ndocker-content-digest: {}\r\n\r\n",
+            Digest::of(&file)
+        );
+    }
+    served.manifests_sent += usize::from(path.contains("/manifests/"));
     let range =
         head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.trim_end_matches('-').parse::<usize>().ok());
     let (status, start) = range.filter(|_| !served.ignores_ranges).map_or((200, 0), |start| (206, start));
@@ -130,7 +140,7 @@ impl Node {
     }
 
     fn downloads(&self) -> Vec<PathBuf> {
-        let inside = self.files("work").into_iter().flat_map(|bench| fs::read_dir(bench).unwrap());
+        let inside = self.files("work").into_iter().flat_map(|work| fs::read_dir(work).unwrap());
         inside.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect()
     }
 }
@@ -176,8 +186,8 @@ async fn a_shared_layer_is_fetched_once_and_goes_with_its_last_user() {
     assert_eq!((store.list().len(), node.files("l").len(), node.downloads().len()), (2, 3, 0));
 
     let folders = store.lease(&two, "container").unwrap();
-    other_process.remove(&one.id).unwrap();
-    other_process.remove(&two.tags[0]).unwrap();
+    other_process.remove(&Removal::whole(one)).unwrap();
+    other_process.remove(&Removal::of(two.clone(), &two.tags[0])).unwrap();
     assert!(folders[0].join("two").exists() && folders[1].join("base").exists());
     assert_eq!((store.list().len(), node.files("l").len()), (0, 2));
     store.retain_holders(&HashSet::new());
@@ -192,7 +202,7 @@ async fn a_moved_tag_leaves_the_old_image_with_its_digest() {
     let new = pull(&store, &registry.push("stable", &[])).await.unwrap();
     assert_eq!(store.resolve(&old.tags[0]).unwrap().id, new.id);
     assert_eq!(store.resolve(&old.digests[0]).unwrap().tags, [""; 0]);
-    assert_eq!(store.resolve(&old.id[7..19]).unwrap().id, old.id);
+    assert_eq!(store.resolve(&old.id.as_str()[7..19]).unwrap().id, old.id);
     assert_eq!(store.lease(&new, "container").unwrap().len(), 1);
 }
 
@@ -245,7 +255,7 @@ async fn a_manifest_that_is_not_the_one_asked_for_or_too_large_is_refused() {
     let other = Digest::of(b"other");
     let manifest = registry.served().files["/v2/app/manifests/1"].clone();
     registry.served().files.insert(format!("/v2/app/manifests/{other}"), manifest);
-    let error = pull(&store, &Reference { digest: Some(other.to_string()), ..name.clone() }).await.unwrap_err();
+    let error = pull(&store, &Reference { digest: Some(other), ..name.clone() }).await.unwrap_err();
     assert!(matches!(error.root(), Error::Mismatch(_)), "{error}");
     registry.served().files.insert("/v2/app/manifests/1".into(), vec![b' '; 5 << 20]);
     assert!(pull(&store, &name).await.unwrap_err().to_string().ends_with("larger than the limit of 4 MiB"));
@@ -308,4 +318,104 @@ async fn an_archive_in_the_import_folder_is_pinned_while_it_is_there() {
         () = store.watch_import_folder(|| ()) => panic!("the watch has ended"),
         () = operator => {}
     }
+}
+
+#[tokio::test]
+async fn an_unchanged_tag_costs_no_manifest_and_another_registry_cannot_claim_its_image() {
+    let registry = Registry::start();
+    let (_node, store) = Node::new();
+    let name = registry.push("1", &[&noise("private", 10)]);
+    let private = pull(&store, &name).await.unwrap();
+    assert_eq!(pull(&store, &name).await.unwrap().id, private.id);
+    assert_eq!(registry.served().manifests_sent, 1);
+
+    let stranger = Registry::start();
+    let own = stranger.push("1", &[]);
+    pull(&store, &own).await.unwrap();
+    let manifest = registry.served().files["/v2/app/manifests/1"].clone();
+    stranger.served().files.insert("/v2/app/manifests/1".into(), manifest);
+    assert!(matches!(pull(&store, &own).await.unwrap_err().root(), Error::NotFound(_)));
+}
+
+#[tokio::test]
+async fn a_name_goes_alone_and_the_image_with_its_last_tag() {
+    let registry = Registry::start();
+    let (node, store) = Node::new();
+    let layer = noise("f", 10);
+    pull(&store, &registry.push("1", &[&layer])).await.unwrap();
+    let image = pull(&store, &registry.push("2", &[&layer])).await.unwrap();
+    assert!(Removal::of(image.clone(), image.id.as_str()).takes_image());
+    assert_eq!(Removal::of(image.clone(), &image.digests[0]).names, image.digests);
+    store.remove(&Removal::of(image.clone(), &image.tags[0])).unwrap();
+    let left = store.get(&image.id).unwrap();
+    assert_eq!((&left.tags[..], &left.digests), (&image.tags[1..], &image.digests));
+    store.remove(&Removal::of(left, &image.tags[1])).unwrap();
+    assert_eq!((store.list().len(), node.files("l").len()), (0, 0));
+}
+
+#[tokio::test]
+async fn a_store_of_a_later_release_is_refused_and_left_as_it_is() {
+    let newer = r#"{"version": 2, "images": {}}"#;
+    for file in ["index.json", "layers/new", "claims/new"] {
+        let registry = Registry::start();
+        let (node, store) = Node::new();
+        let image = pull(&store, &registry.push("1", &[&noise("f", 10)])).await.unwrap();
+        fs::write(node.path("store").join(file), newer).unwrap();
+        fs::write(node.path("store/trash/unknown"), "").unwrap();
+        let files = || ["", "l", "layers", "documents", "claims", "trash"].map(|folder| node.files(folder));
+        let before = files();
+        let error = Store::open(store.options().clone()).err().unwrap().to_string();
+        assert!(error.contains(&format!("{file}: it has format version 2")), "{error}");
+        assert_eq!(files(), before);
+        if file == "index.json" {
+            assert!(matches!(store.remove(&Removal::whole(image)), Err(Error::NewerFormat { .. })));
+        }
+        assert_eq!(fs::read_to_string(node.path("store").join(file)).unwrap(), newer);
+    }
+}
+
+#[tokio::test]
+async fn no_file_or_folder_of_the_wrong_kind_stops_the_store() {
+    let registry = Registry::start();
+    let layer = noise("f", 10);
+    let name = registry.push("1", &[&layer]);
+    let hex = |data: &[u8]| Digest::of(data).hex().to_owned();
+    let own = [
+        format!("layers/{}", hex(&layer)),
+        format!("work/{}", hex(&layer)),
+        format!("documents/{}", hex(&configuration(&[&layer]))),
+    ];
+    let shared = ["index.json", "index.damaged", "reserve", "l", "layers", "claims", "claims/x", "leases/x", "trash"];
+    for entry in own.iter().map(String::as_str).chain(shared) {
+        for as_folder in [true, false] {
+            let (node, store) = Node::new();
+            pull(&store, &name).await.unwrap();
+            let path = node.path("store").join(entry);
+            coracle_base::tree::remove_tree(&path).unwrap();
+            if as_folder { fs::create_dir_all(path.join("inner")) } else { fs::write(&path, "{") }.unwrap();
+            let store = node.open();
+            let image = pull(&store, &name).await.unwrap_or_else(|error| panic!("{entry}: {error}"));
+            assert!(store.lease(&image, "container").unwrap()[0].join("f").exists(), "{entry}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn unfinished_pulls_are_discarded_on_request() {
+    let registry = Registry::start();
+    let (node, store) = Node::new();
+    interrupt(&registry, &node, &registry.push("1", &[&noise("f", 500_000)]), 300_000).await;
+    until(|| store.discard_unfinished().is_ok() && node.files("work").is_empty()).await;
+    assert_eq!(["l", "claims", "trash"].map(|folder| node.files(folder).len()), [0; 3]);
+}
+
+#[tokio::test]
+async fn an_archive_that_names_one_large_document_many_times_is_refused() {
+    let (node, store) = Node::new();
+    let list = json!(vec![json!({"Config": "c.json"}); 100]).to_string();
+    let config = [configuration(&[]), vec![b' '; 3 << 20]].concat();
+    fs::write(node.path("a.tar"), Tar::default().file("c.json", &config).file("manifest.json", list.as_bytes()).0)
+        .unwrap();
+    let error = store.import(&node.path("a.tar"), false, &quiet()).await.unwrap_err();
+    assert!(error.to_string().ends_with("larger than the limit of 64 MiB"), "{error}");
 }

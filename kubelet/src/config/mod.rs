@@ -29,7 +29,9 @@ pub use flags::Flags;
 pub use reload::watch;
 pub use table::Config;
 pub use validate::check_host;
-pub use value::{AuthorizationMode, CgroupDriver, LogFormat, ShutdownPeriod, SwapBehavior, Threshold};
+pub use value::{
+    AuthorizationMode, CgroupDriver, LogFormat, ShutdownPeriod, SwapBehavior, Threshold, VerificationPolicy,
+};
 
 /// The Kubernetes release whose kubelet this node stands in for.
 pub const KUBELET_VERSION: &str = concat!("v1.34.3+coracle.", env!("CARGO_PKG_VERSION"));

@@ -94,6 +94,8 @@ settings! {
         registry_burst: u32 = "registryBurst", "registry-burst", 10;
         serialize_image_pulls: bool = "serializeImagePulls", "serialize-image-pulls", true;
         max_parallel_image_pulls: Option<u32> = "maxParallelImagePulls", "", null;
+        image_verification_policy: VerificationPolicy = "imagePullCredentialsVerificationPolicy", "", "NeverVerifyPreloadedImages";
+        image_verification_allowlist: Vec<String> = "preloadedImagesVerificationAllowlist", "", null;
         /// A CredentialProviderConfig, for programs that give registry logins.
         image_credential_provider_config: Option<PathBuf> = "", "image-credential-provider-config", null;
         /// The folder of those credential providers.
@@ -187,8 +189,6 @@ settings! {
         "its alpha or off-by-default feature is not implemented" {
             Map<String> = "qosReserved", "qos-reserved", null;
             f64 = "memoryThrottlingFactor", "", 0.9;
-            String = "imagePullCredentialsVerificationPolicy", "", null;
-            Vec<String> = "preloadedImagesVerificationAllowlist", "", null;
             bool = "enableSystemLogQuery", "", false;
         }
         "this work is driven by events" {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::table::Config;
+use super::value::VerificationPolicy;
 
 const SIGNALS: [&str; 9] = [
     "memory.available",
@@ -19,9 +20,30 @@ const SIGNALS: [&str; 9] = [
     "pid.available",
 ];
 
+fn image_allowlist(config: &Config) -> Result<()> {
+    let allowlist = &config.image_verification_allowlist;
+    ensure!(
+        allowlist.is_empty() || config.image_verification_policy == VerificationPolicy::NeverVerifyAllowlistedImages,
+        "preloadedImagesVerificationAllowlist: it needs imagePullCredentialsVerificationPolicy: NeverVerifyAllowlistedImages"
+    );
+    for entry in allowlist {
+        let is_valid = match entry.strip_suffix("/*") {
+            Some(start) => !start.is_empty() && !start.contains('*') && start.trim_start() == start,
+            None => coracle_images::Reference::parse(entry).is_ok_and(|image| image.name() == *entry),
+        };
+        ensure!(
+            is_valid,
+            "preloadedImagesVerificationAllowlist: {entry:?} is neither an image's full name without tag or digest, \
+             nor the start of one followed by /*"
+        );
+    }
+    Ok(())
+}
+
 pub fn validate(config: &Config) -> Result<()> {
     node(config)?;
     resources(config)?;
+    image_allowlist(config)?;
     let high = config.image_gc_high_threshold_percent;
     let low = config.image_gc_low_threshold_percent;
     ensure!(high <= 100, "imageGCHighThresholdPercent: {high} is over 100");

@@ -249,4 +249,10 @@ choices! {
     ChangeDetection { Watch = "Watch", Cache = "Cache", Get = "Get" }
     LogFormat { Text = "text", Json = "json" }
     SwapBehavior { NoSwap = "NoSwap", LimitedSwap = "LimitedSwap" }
+    VerificationPolicy {
+        NeverVerify = "NeverVerify",
+        NeverVerifyPreloadedImages = "NeverVerifyPreloadedImages",
+        NeverVerifyAllowlistedImages = "NeverVerifyAllowlistedImages",
+        AlwaysVerify = "AlwaysVerify"
+    }
 }

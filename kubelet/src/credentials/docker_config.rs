@@ -1,5 +1,6 @@
 //! Logins by registry, as Docker's config.json and .dockercfg hold them.
 
+use coracle_base::yaml::{self, Dialect};
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,16 +12,15 @@ use k8s_openapi::api::core::v1::Secret;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::login::{Login, Owner};
 use super::pattern::Pattern;
 
 #[derive(Clone, Default)]
-pub struct Logins(Vec<(Pattern, AuthConfig)>);
+pub struct Logins(Vec<(Pattern, Login)>);
 
 #[derive(Deserialize)]
 pub struct Entry {
-    #[serde(alias = "Username")]
     username: Option<String>,
-    #[serde(alias = "Password")]
     password: Option<String>,
     auth: Option<String>,
     identitytoken: Option<String>,
@@ -33,11 +33,11 @@ impl Logins {
         struct File {
             auths: Option<BTreeMap<String, Entry>>,
         }
-        Self::new(parse_secretly::<File>(text)?.auths.unwrap_or_default())
+        Self::new(parse_redacted::<File>(text)?.auths.unwrap_or_default())
     }
 
     pub fn parse_legacy(text: &[u8]) -> Result<Self> {
-        Self::new(parse_secretly(text)?)
+        Self::new(parse_redacted(text)?)
     }
 
     pub fn of_secret(secret: &Secret) -> Result<Self> {
@@ -64,10 +64,15 @@ impl Logins {
             let login = AuthConfig { username, password, identity_token, registry_token, ..AuthConfig::default() };
             // Docker writes empty entries for logins that a credential helper keeps.
             if login != AuthConfig::default() {
-                logins.0.push((Pattern::new(&place), login));
+                logins.0.push((Pattern::new(&place), Login { auth: login, owner: Owner::Node }));
             }
         }
         Ok(logins)
+    }
+
+    pub fn owned_by(mut self, owner: &Owner) -> Self {
+        self.0.iter_mut().for_each(|(_, login)| login.owner = owner.clone());
+        self
     }
 
     pub fn extend(&mut self, more: Self) {
@@ -75,7 +80,7 @@ impl Logins {
     }
 
     /// The most specific first: longer paths before shorter ones, and names before wildcards.
-    pub fn matching(mut self, image: &Reference) -> Vec<AuthConfig> {
+    pub fn matching(mut self, image: &Reference) -> Vec<Login> {
         self.0.retain(|(pattern, _)| pattern.matches(image));
         self.0.sort_by(|(one, _), (other, _)| other.cmp(one));
         self.0.into_iter().map(|(_, login)| login).collect()
@@ -83,9 +88,9 @@ impl Logins {
 }
 
 /// The parser's own message may quote a password, so a fault is told only by its place.
-pub fn parse_secretly<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
-    serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
-        .map_err(|error| anyhow!("malformed or unexpected JSON at line {}, column {}", error.line(), error.column()))
+pub fn parse_redacted<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    let decoded = yaml::parse_json(text)?.decode(Dialect::GoJson);
+    Ok(decoded.map_err(|error| anyhow!("a missing or unexpected value at {:?}", error.field))?.value)
 }
 
 fn split(auth: &str) -> Option<(String, String)> {

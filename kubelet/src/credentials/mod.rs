@@ -1,11 +1,15 @@
 //! Registry logins for a pull: the pod's pull secrets, the node's Docker configuration and credential providers.
+//! `verifier` keeps an image that a pod's own login has pulled from the pods that have no such login.
 
 mod docker_config;
+mod login;
 mod pattern;
 mod provider;
 mod provider_config;
+mod pull_records;
 #[cfg(test)]
 mod tests;
+mod verifier;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,9 +21,11 @@ use coracle_proto::cri::AuthConfig;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use tracing::warn;
 
+use self::docker_config::Logins;
+pub use self::login::{Login, Owner};
+pub use self::verifier::Verifier;
 use crate::config;
 use crate::spec::PodExt;
-use docker_config::Logins;
 
 #[derive(Clone)]
 pub struct Keyring {
@@ -35,34 +41,42 @@ impl Keyring {
     }
 
     /// The logins to try for `image`, in order. A source that fails is named in the log, and the others still count.
-    pub async fn logins(&self, image: &str, pod: &Pod, secrets: &[Arc<Secret>]) -> Vec<AuthConfig> {
-        let Ok(image) = Reference::parse(image) else { return Vec::new() };
-        let mut own = Logins::default();
-        for secret in secrets {
-            match Logins::of_secret(secret) {
-                Ok(logins) => own.extend(logins),
-                Err(error) => {
-                    let name = secret.metadata.name.as_deref().unwrap_or_default();
-                    warn!("pod {}: ignoring pull secret {name}: {error:#}", pod.title());
-                }
-            }
-        }
+    pub async fn logins(&self, image: &Reference, pod: &Pod, secrets: &[Arc<Secret>]) -> Vec<Login> {
         let root_dir = self.config.borrow().root_dir.clone();
-        let mut shared = tokio::task::spawn_blocking(move || of_node(&root_dir)).await.unwrap_or_default();
-        shared.extend(self.providers.ask(&image, pod).await);
-        let mut logins = own.matching(&image);
-        for login in shared.matching(&image) {
-            if !logins.contains(&login) {
-                logins.push(login);
+        let mut others = tokio::task::spawn_blocking(move || of_node(&root_dir)).await.unwrap_or_default();
+        others.extend(self.providers.ask(image, pod).await);
+        let mut logins = of_secrets(pod, secrets).matching(image);
+        for other in others.matching(image) {
+            match logins.iter_mut().find(|login| login.auth == other.auth) {
+                Some(same) if other.owner == Owner::Node => same.owner = Owner::Node,
+                Some(_) => {}
+                None => logins.push(other),
             }
         }
         logins
     }
 }
 
+fn of_secrets(pod: &Pod, secrets: &[Arc<Secret>]) -> Logins {
+    let mut all = Logins::default();
+    for secret in secrets {
+        match Logins::of_secret(secret) {
+            Ok(logins) => {
+                let uid = secret.metadata.uid.clone().filter(|uid| !uid.is_empty());
+                all.extend(logins.owned_by(&Owner::Secret { uid }));
+            }
+            Err(error) => {
+                let name = secret.metadata.name.as_deref().unwrap_or_default();
+                warn!("pod {}: ignoring pull secret {name}: {error:#}", pod.title());
+            }
+        }
+    }
+    all
+}
+
 /// The logins for `image` in the node's Docker configuration. It blocks.
 pub fn node_logins(root_dir: &Path, image: &Reference) -> Vec<AuthConfig> {
-    of_node(root_dir).matching(image)
+    of_node(root_dir).matching(image).into_iter().map(|login| login.auth).collect()
 }
 
 /// Reads the first file that is there and valid, of those that the upstream kubelet looks for.

@@ -15,13 +15,15 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::docker_config::{Entry, Logins, parse_secretly};
+use super::docker_config::{Entry, Logins, parse_redacted};
+use super::login::{Owner, ServiceAccount};
 use super::pattern::Pattern;
 use super::provider_config::{CacheType, Provider, TokenAttributes};
 use crate::config::duration;
 use crate::spec::PodExt;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const ACCOUNT_TIMEOUT: Duration = Duration::from_secs(5);
+const PROVIDER_TIMEOUT: Duration = Duration::from_secs(60);
 const OUTPUT_LIMIT: u64 = 1 << 20;
 
 /// By the part of the image's name that the provider chose, and by the identity that it was shown.
@@ -52,6 +54,7 @@ enum KeyType {
 
 /// A pod's service account, for providers that trade its token for a login.
 struct Account {
+    identity: ServiceAccount,
     path: String,
     annotations: BTreeMap<String, String>,
     cache_key: String,
@@ -66,14 +69,26 @@ impl Providers {
         let mut logins = Logins::default();
         for (provider, cache) in &self.all {
             if provider.match_images.iter().any(|pattern| Pattern::new(pattern).matches(image)) {
-                let answer = tokio::time::timeout(TIMEOUT, self.ask_one(provider, cache, image, pod)).await;
-                match answer.unwrap_or_else(|_| Err(anyhow!("no answer within {} seconds", TIMEOUT.as_secs()))) {
+                let answer = tokio::time::timeout(PROVIDER_TIMEOUT, self.ask_one(provider, cache, image, pod)).await;
+                match answer.unwrap_or_else(|_| Err(anyhow!("no answer within {} seconds", PROVIDER_TIMEOUT.as_secs())))
+                {
                     Ok(more) => logins.extend(more),
                     Err(error) => warn!("credential provider {} for {}: {error:#}", provider.name, image.name()),
                 }
             }
         }
         logins
+    }
+
+    /// False if the API server says that the account is gone or made anew. Without an answer, its name must do.
+    pub async fn still_exists(&self, account: &ServiceAccount) -> bool {
+        let Some(client) = &self.client else { return false };
+        let path = account_path(&account.namespace, &account.name);
+        match tokio::time::timeout(ACCOUNT_TIMEOUT, api::get(client, &path)).await {
+            Ok(Ok(object)) => object["metadata"]["uid"] == account.uid,
+            Ok(Err(error)) => api::status(&error) != Some(404),
+            Err(_) => true,
+        }
     }
 
     async fn ask_one(&self, provider: &Provider, cache: &Mutex<Cache>, image: &Reference, pod: &Pod) -> Result<Logins> {
@@ -100,16 +115,18 @@ impl Providers {
 
         let mut request =
             json!({"kind": "CredentialProviderRequest", "apiVersion": provider.api_version, "image": image.name()});
+        let mut owner = Owner::Node;
         if let Some((account, wanted)) = account {
             request["serviceAccountToken"] = self.token(&account, wanted, pod).await?;
             request["serviceAccountAnnotations"] = json!(account.annotations);
+            owner = Owner::ServiceAccount(account.identity);
         }
-        let answer: Answer = parse_secretly(&run(provider, &request).await?).context("its answer")?;
+        let answer: Answer = parse_redacted(&run(provider, &request).await?).context("its answer")?;
         let expected = answer.kind == "CredentialProviderResponse" && answer.api_version == provider.api_version;
         ensure!(expected, "its answer is not a CredentialProviderResponse of {}", provider.api_version);
         let lifetime = answer.cache_duration.as_ref().unwrap_or(&provider.default_cache_duration);
         let lifetime = duration::parse(lifetime).context("cacheDuration of its answer is not a duration")?;
-        let logins = Logins::new(answer.auth.unwrap_or_default())?;
+        let logins = Logins::new(answer.auth.unwrap_or_default())?.owned_by(&owner);
         cache.insert(key(answer.cache_key_type), (Instant::now(), lifetime, logins.clone()));
         Ok(logins)
     }
@@ -118,7 +135,7 @@ impl Providers {
     async fn account(&self, wanted: &TokenAttributes, pod: &Pod) -> Result<Option<Account>> {
         let name = pod.spec().service_account_name.as_deref().filter(|name| !name.is_empty() && !pod.is_static());
         let Some((name, client)) = name.zip(self.client.as_ref()) else { return Ok(None) };
-        let path = format!("/api/v1/namespaces/{}/serviceaccounts/{name}", pod.namespace());
+        let path = account_path(pod.namespace(), name);
         let object = api::get(client, &path)
             .await
             .map_err(|error| anyhow!("service account {name}: {}", api::describe(&error)))?;
@@ -132,7 +149,14 @@ impl Providers {
         }
         // A token is bound to its pod.
         let holder = if wanted.cache_type == CacheType::Token { pod.uid() } else { "" };
-        Ok(Some(Account { path, cache_key: json!([metadata["uid"], holder, annotations]).to_string(), annotations }))
+        let uid = metadata["uid"].as_str().unwrap_or_default().to_owned();
+        let identity = ServiceAccount { namespace: pod.namespace().to_owned(), name: name.to_owned(), uid };
+        Ok(Some(Account {
+            identity,
+            path,
+            cache_key: json!([metadata["uid"], holder, annotations]).to_string(),
+            annotations,
+        }))
     }
 
     async fn token(&self, account: &Account, wanted: &TokenAttributes, pod: &Pod) -> Result<Value> {
@@ -143,6 +167,10 @@ impl Providers {
         Ok(granted.map_err(|error| anyhow!("service account token: {}", api::describe(&error)))?["status"]["token"]
             .clone())
     }
+}
+
+fn account_path(namespace: &str, name: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/serviceaccounts/{name}")
 }
 
 async fn run(provider: &Provider, request: &Value) -> Result<Vec<u8>> {
@@ -165,13 +193,9 @@ async fn run(provider: &Provider, request: &Value) -> Result<Vec<u8>> {
         }
         Ok(())
     };
-    let ((), answer, complaint) = tokio::try_join!(send, collect(stdout), collect(stderr))?;
+    let ((), answer, errors) = tokio::try_join!(send, collect(stdout), collect(stderr))?;
     let status = child.wait().await?;
-    ensure!(
-        status.success(),
-        "{status}: {:.500}",
-        String::from_utf8_lossy(&complaint).trim().escape_debug().to_string()
-    );
+    ensure!(status.success(), "{status}: {:.500}", String::from_utf8_lossy(&errors).trim().escape_debug().to_string());
     Ok(answer)
 }
 

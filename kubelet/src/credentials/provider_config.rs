@@ -81,9 +81,10 @@ pub fn load(config: &Config) -> Result<Vec<Provider>> {
 }
 
 fn read(path: &Path, programs: &Path, providers: &mut Vec<Provider>) -> Result<()> {
-    for document in yaml::documents(&yaml::read(path)?)? {
-        let mut unknown = |field: serde_ignored::Path| warn!("{}: ignoring the unknown field {field}", path.display());
-        let file: File = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(document, &mut unknown))?;
+    for document in yaml::parse(&yaml::read(path)?)? {
+        let decoded = document.decode::<File>(yaml::Dialect::Kubernetes)?;
+        decoded.warnings().for_each(|warning| warn!("{}: {warning}", path.display()));
+        let file = decoded.value;
         let known = file.kind == "CredentialProviderConfig" && is_version(&file.api_version, "kubelet.config.k8s.io/");
         ensure!(known, "it is not a CredentialProviderConfig of kubelet.config.k8s.io/v1");
         for mut provider in file.providers {

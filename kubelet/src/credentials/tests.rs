@@ -37,14 +37,20 @@ async fn the_pods_logins_come_before_the_nodes_and_the_specific_before_the_gener
     let mut config = config::Config::default();
     config.root_dir = root.path().into();
     let secrets = [secret("broken".into()), secret(auths.to_string())];
-    let logins =
-        Keyring::new(config.fixed(), None).unwrap().logins("r.test/team/app:1", &Pod::default(), &secrets).await;
-    assert_eq!(logins.iter().map(|login| login.username.as_str()).collect::<Vec<_>>(), ["team", "host", "any", "node"]);
-    assert_eq!(logins[3].password, "p:w");
+    let logins = Keyring::new(config.fixed(), None)
+        .unwrap()
+        .logins(&Reference::parse("r.test/team/app:1").unwrap(), &Pod::default(), &secrets)
+        .await;
+    assert_eq!(
+        logins.iter().map(|login| login.auth.username.as_str()).collect::<Vec<_>>(),
+        ["team", "host", "any", "node"]
+    );
+    assert_eq!(logins[3].auth.password, "p:w");
+    assert_eq!([&logins[2].owner, &logins[3].owner], [&Owner::Secret { uid: None }, &Owner::Node]);
 }
 
 #[test]
 fn a_fault_never_quotes_a_password() {
     let error = Logins::parse(br#"{"auths": {"r.test": "hunter2"}}"#).err().unwrap();
-    assert_eq!(format!("{error:#}"), "malformed or unexpected JSON at line 1, column 30");
+    assert_eq!(format!("{error:#}"), r#"a missing or unexpected value at "auths.r.test""#);
 }

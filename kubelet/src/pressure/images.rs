@@ -136,10 +136,7 @@ impl ImageCollector {
         let mut in_use: BTreeSet<String> = containers.into_iter().flat_map(|it| [it.image_id, it.image_ref]).collect();
         let mut names = BTreeSet::new();
         for entry in self.pods.list().iter().filter(|entry| !entry.status.is_terminal()) {
-            names.extend(entry.pod.members().iter().filter_map(|member| member.container.image.clone()));
-            names.extend(
-                entry.pod.spec().volumes.iter().flatten().filter_map(|it| it.image.as_ref()?.reference.clone()),
-            );
+            names.extend(entry.pod.images());
         }
         for image in names {
             let request =
@@ -181,7 +178,31 @@ impl ImageCollector {
         }
     }
 
+    /// No pod can run from them, so they go before any image or pod does.
+    async fn discard_unfinished_pulls(&self) {
+        let Some(extras) = &self.cri.extras else { return };
+        match tokio::time::timeout(PERIOD, extras.discard_unfinished_pulls()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(status)) => tracing::warn!("cannot remove unfinished pulls: {}", status.message()),
+            Err(_) => tracing::warn!("cannot remove unfinished pulls: the runtime did not answer in time"),
+        }
+    }
+
+    /// A pull that is refused never fills the disk to the high threshold, so it has to ask for its room.
+    async fn make_room_for_pull(&self, shortfall: u64) {
+        let stored = self.cri.images.image_fs_info(cri::ImageFsInfoRequest {}).await.ok();
+        let stored = stored.and_then(|info| Some(info.image_filesystems.first()?.used_bytes.as_ref()?.value));
+        // An image that could not fit even in place of all others must not cost them.
+        if self.config.image_gc_high_threshold_percent == 100 || stored.is_none_or(|stored| stored < shortfall) {
+            return;
+        }
+        let available = |readings: &Readings| readings.get(&Signal::ImageFs).map(|disk| disk.available);
+        let goal = available(&self.signals.read().await).map(|before| before.saturating_add_unsigned(shortfall));
+        self.collect(|_, readings| available(readings) < goal).await;
+    }
+
     pub(super) async fn remove_images_while(&self, is_short: impl Fn(&Readings) -> bool) {
+        self.discard_unfinished_pulls().await;
         // With the API server away since the start, an image that no known pod names may still be needed.
         if self.pods.synced().now_or_never().is_some() {
             self.collect(|_, readings| is_short(readings)).await;
@@ -200,8 +221,12 @@ impl ImageCollector {
         let is_above_low = |readings: &Readings| percent_used(readings).is_some_and(|used| used > low);
         let mut has_warned = false;
         let mut pod_changes = self.pods.changes();
+        let mut shortfalls = self.cri.extras.as_ref().map(|extras| extras.pull_shortfalls());
         loop {
             pod_changes.mark_unchanged();
+            if self.is_image_disk_full(&self.signals.read().await) {
+                self.discard_unfinished_pulls().await;
+            }
             let was_full = self.is_image_disk_full(&self.signals.read().await);
             let is_old = |unused: &Unused| !max_age.is_zero() && unused.idle_for > max_age;
             self.collect(|unused, readings| is_old(unused) || was_full && is_above_low(readings)).await;
@@ -218,7 +243,13 @@ impl ImageCollector {
                 let _ = pod_changes.changed().await;
                 tokio::time::sleep(LONGEST_INTERVAL).await;
             };
+            let refused_pull = async {
+                let shortfalls = shortfalls.as_mut()?;
+                shortfalls.changed().await.ok()?;
+                Some(*shortfalls.borrow_and_update())
+            };
             tokio::select! {
+                Some(shortfall) = refused_pull => self.make_room_for_pull(shortfall).await,
                 () = pods_changed => {}
                 () = tokio::time::sleep(if is_full { period.min(PERIOD_WHEN_FULL) } else { period }) => {}
                 () = self.image_disk_filled.notified(), if !is_full => {}

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, anyhow};
+use coracle_base::tls;
 use http::header::{HeaderMap, HeaderName, USER_AGENT};
 use k8s_openapi::api::core::v1::HTTPGetAction;
 use reqwest::redirect::{Attempt, Policy};
@@ -15,9 +16,9 @@ const BODY_LIMIT: usize = 10 << 10;
 const HEADER_LIMIT: usize = 1000;
 
 /// A pod's certificate cannot be checked, and its address is never behind the node's proxy.
-static CLIENT: LazyLock<reqwest::Result<reqwest::Client>> = LazyLock::new(|| {
-    reqwest::Client::builder()
-        .danger_accept_invalid_certs(true)
+static CLIENT: LazyLock<anyhow::Result<reqwest::Client>> = LazyLock::new(|| {
+    let builder = reqwest::Client::builder()
+        .tls_backend_preconfigured(tls::client_config(tls::Trust::Anyone, None)?)
         .no_proxy()
         .pool_max_idle_per_host(0)
         .http1_title_case_headers()
@@ -25,8 +26,8 @@ static CLIENT: LazyLock<reqwest::Result<reqwest::Client>> = LazyLock::new(|| {
         .http1_allow_spaces_after_header_name_in_responses(true)
         .http1_ignore_invalid_headers_in_responses(true)
         .referer(false)
-        .redirect(Policy::custom(stay_on_host))
-        .build()
+        .redirect(Policy::custom(stay_on_host));
+    Ok(builder.build()?)
 });
 
 fn stay_on_host(attempt: Attempt) -> reqwest::redirect::Action {

@@ -3,17 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use coracle_cluster::identity::provider;
+use coracle_base::tls::{self, provider};
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, ResolvesServerCert};
-use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, version};
+use rustls::{DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, version};
 use tokio_rustls::TlsAcceptor;
-use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::client_certificate::is_signed_by;
 use crate::config::Config;
 
 pub fn acceptor(config: &Config, certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor> {
@@ -50,11 +48,6 @@ struct ProofOfKey {
 
 type Verdict<T> = Result<T, rustls::Error>;
 
-/// rustls' own parser refuses version 1 certificates.
-fn parse<'a>(leaf: &'a CertificateDer) -> Verdict<X509Certificate<'a>> {
-    X509Certificate::from_der(leaf).map(|(_, parsed)| parsed).map_err(|_| CertificateError::BadEncoding.into())
-}
-
 impl ClientCertVerifier for ProofOfKey {
     fn offer_client_auth(&self) -> bool {
         self.ask
@@ -78,12 +71,7 @@ impl ClientCertVerifier for ProofOfKey {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
-        let named = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        let algorithms = named.map_or(&[][..], |(_, algorithms)| algorithms);
-        if !is_signed_by(&parse(leaf)?, algorithms, message, signed.signature()) {
-            return Err(CertificateError::BadSignature.into());
-        }
-        Ok(HandshakeSignatureValid::assertion())
+        tls::verify_tls12_signature(message, leaf, signed)
     }
 
     fn verify_tls13_signature(
@@ -92,12 +80,7 @@ impl ClientCertVerifier for ProofOfKey {
         leaf: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Verdict<HandshakeSignatureValid> {
-        crypto::verify_tls13_signature_with_raw_key(
-            message,
-            &parse(leaf)?.public_key().raw.into(),
-            signed,
-            &self.algorithms,
-        )
+        tls::verify_tls13_signature(message, leaf, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use coracle_base::yaml;
+use coracle_base::{proxy, tls};
 
 use super::manifest::{self, Contents, Reader, Reading};
 use super::{ManifestSink, Source};
@@ -52,7 +53,10 @@ async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config)
     let client = match client {
         Some(client) => client,
         None => {
+            let trust = tls::Trust::Roots(tokio::task::spawn_blocking(tls::host_roots).await?);
             let builder = reqwest::Client::builder()
+                .tls_backend_preconfigured(tls::client_config(trust, None)?)
+                .proxy(reqwest::Proxy::custom(proxy::for_url))
                 .connect_timeout(NETWORK_TIMEOUT)
                 .read_timeout(NETWORK_TIMEOUT)
                 .pool_max_idle_per_host(0);

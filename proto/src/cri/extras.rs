@@ -6,6 +6,9 @@ use tonic::Status;
 
 use super::{ExecSyncRequest, ExecSyncResponse, PullImageRequest, PullImageResponse};
 
+/// An annotation in an image's `spec`. The operator has brought the image, so it belongs to no pod's login.
+pub const PRELOADED_ANNOTATION: &str = "coracle/preloaded";
+
 /// How far a pull has come, in bytes as the registry sends them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PullProgress {
@@ -32,6 +35,12 @@ pub trait Extras: Send + Sync {
     /// `ExecSync` for a container's postStart hook, with no time limit. The command runs once and outlives the daemon.
     /// Each later call waits for that run, and returns its result.
     async fn exec_post_start(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status>;
+
+    /// Removes what interrupted pulls keep for their next attempt.
+    async fn discard_unfinished_pulls(&self) -> Result<(), Status>;
+
+    /// Changes whenever a pull is refused for lack of room, to the bytes that it lacked at least.
+    fn pull_shortfalls(&self) -> watch::Receiver<u64>;
 
     /// Reports logs that have grown, at most once a second for each container.
     fn log_growth(&self) -> BoxStream<'static, LogGrowth>;

@@ -27,7 +27,7 @@ fn reference(image: &Image, asked: &cri::ImageSpec) -> String {
     let named = coracle_images::Reference::parse(&asked.user_specified_image).ok();
     let start = named.map(|name| format!("{}/{}@", name.registry, name.repository));
     let matching = image.digests.iter().find(|digest| start.as_ref().is_some_and(|start| digest.starts_with(start)));
-    matching.or(image.digests.first()).unwrap_or(&image.id).clone()
+    matching.or(image.digests.first()).map_or_else(|| image.id.to_string(), String::clone)
 }
 
 impl Engine {
@@ -104,7 +104,7 @@ impl Engine {
                 metadata: Some(config.metadata.clone().ok_or_else(|| refusal("the container has no metadata"))?),
                 created_at: sys::now(),
                 image_ref: reference(image, &asked),
-                image_id: image.id.clone(),
+                image_id: image.id.to_string(),
                 image: Some(cri::ImageSpec { image: shown.unwrap_or(&asked.image).clone(), ..asked }),
                 labels: config.labels.clone(),
                 annotations: config.annotations.clone(),
@@ -146,7 +146,7 @@ impl Engine {
         let launch = launch::plan(Inputs {
             id: &id,
             config,
-            image_id: &image.id,
+            image_id: image.id.as_str(),
             image: &image.config,
             lease: &lease,
             accounts: &self.accounts,

@@ -88,6 +88,14 @@ impl Extras for Service {
         self.engine.post_start(&*self.engine.containers.get(&request.container_id)?, request.cmd).await
     }
 
+    async fn discard_unfinished_pulls(&self) -> Result<(), Status> {
+        self.images.discard_unfinished_pulls().await
+    }
+
+    fn pull_shortfalls(&self) -> watch::Receiver<u64> {
+        self.images.pull_shortfalls()
+    }
+
     fn log_growth(&self) -> BoxStream<'static, LogGrowth> {
         BroadcastStream::new(self.engine.growth.subscribe()).filter_map(|report| async { report.ok() }).boxed()
     }

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+pub use client::pods;
 pub use table::{Format, Table, escaped};
 
 #[derive(clap::Subcommand)]

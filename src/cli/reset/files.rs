@@ -86,7 +86,9 @@ fn socket_folders(config: &Config) -> [PathBuf; 2] {
 
 pub fn remove_state(config: &Config, keep_images: bool) -> Result<()> {
     let state = Path::new(STATE);
-    for name in (!keep_images).then_some("images").into_iter().chain(STATE_ENTRIES) {
+    // Images that stay must stay private.
+    let images = if keep_images { &[][..] } else { &["images", "image-pulls.json"] };
+    for name in images.iter().copied().chain(STATE_ENTRIES) {
         remove_tree(&state.join(name).with_added_extension("damaged"))?;
         remove_tree(&state.join(name).with_added_extension("new"))?;
         remove_tree(&state.join(name))?;

@@ -3,22 +3,40 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use coracle_base::rate_limit::RateLimit;
 use coracle_cluster::events::Kind;
 use coracle_images::Reference;
+use coracle_proto::Code;
 use coracle_proto::cri::{self, PullProgress};
 use tokio::sync::{Semaphore, watch};
 
 use super::{Failure, Job, Outcome, Reason, runtime};
 use crate::config::Config;
-use crate::credentials::Keyring;
+use crate::credentials::{Keyring, Login, Verifier};
 use crate::series::{RUNTIME_DURATION, RUNTIME_ERRORS, RUNTIME_OPERATIONS};
 use crate::spec::PodExt;
 
 /// A pull's first report of progress comes after this long, and each later one after twice the last wait.
 const FIRST_REPORT: Duration = Duration::from_secs(5);
-const RAREST_REPORT: Duration = Duration::from_secs(600);
+const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, PartialEq)]
+enum PullPolicy {
+    Always,
+    IfNotPresent,
+    Never,
+}
+
+impl PullPolicy {
+    fn of(field: Option<&str>) -> Self {
+        match field {
+            Some("Always") => Self::Always,
+            Some("Never") => Self::Never,
+            _ => Self::IfNotPresent,
+        }
+    }
+}
 
 /// What all pulls of the node share.
 pub struct Puller {
@@ -26,22 +44,24 @@ pub struct Puller {
     extras: Option<Arc<dyn cri::Extras>>,
     timeout: Duration,
     keyring: Keyring,
-    turns: Semaphore,
-    pace: RateLimit,
+    verifier: Verifier,
+    permits: Semaphore,
+    rate_limit: RateLimit,
 }
 
 impl Puller {
-    pub fn new(config: &Config, cri: &cri::Cri, keyring: Keyring) -> Self {
+    pub fn new(config: &Config, cri: &cri::Cri, keyring: Keyring, verifier: Verifier) -> Self {
         let unlimited = if config.serialize_image_pulls { 1 } else { Semaphore::MAX_PERMITS };
         let at_once = config.max_parallel_image_pulls.filter(|most| *most > 0).map_or(unlimited, |most| most as usize);
-        let pace = RateLimit::per_second(config.registry_pull_qps, config.registry_burst);
+        let rate_limit = RateLimit::per_second(config.registry_pull_qps, config.registry_burst);
         Self {
             images: cri.images.clone(),
             extras: cri.extras.clone(),
             timeout: config.runtime_request_timeout,
             keyring,
-            turns: Semaphore::new(at_once),
-            pace,
+            verifier,
+            permits: Semaphore::new(at_once),
+            rate_limit,
         }
     }
 
@@ -67,56 +87,65 @@ impl Puller {
                 format!("Failed to apply default image tag {name:?}: {error}"),
             )
         })?;
+        let policy = PullPolicy::of(policy);
         let tagged = name.contains('@') || name.rsplit('/').next().is_some_and(|last| last.contains(':'));
         let spec = cri::ImageSpec {
             image: if tagged { name.to_owned() } else { format!("{name}:latest") },
             user_specified_image: name.to_owned(),
             ..Default::default()
         };
-        let inspect = async |image: &str| {
-            let request = cri::ImageStatusRequest {
-                image: Some(cri::ImageSpec { image: image.to_owned(), ..spec.clone() }),
-                verbose: false,
-            };
-            let status = runtime::call("image_status", self.timeout, self.images.image_status(request)).await;
-            status.map(|status| status.image).map_err(|error| {
+        let inspect = async || {
+            self.inspect(&spec).await.map_err(|error| {
                 fail("InspectFailed", Reason::ImageInspectError, format!("Failed to inspect image {name:?}: {error}"))
             })
         };
         let present = async || {
-            let image = if policy == Some("Always") { None } else { inspect(&spec.image).await? };
-            Ok(image.inspect(|_| {
-                tell(Kind::Normal, "Pulled", format!("Container image {name:?} already present on machine"))
-            }))
+            let image = if policy == PullPolicy::Always { None } else { inspect().await? };
+            let Some(image) = image else { return Ok(None) };
+            if !self.may_use(job, &reference, &image).await {
+                return Ok(None);
+            }
+            tell(Kind::Normal, "Pulled", format!("Container image {name:?} already present on machine"));
+            Ok(Some(image))
         };
         if let Some(image) = present().await? {
             return Ok(image);
         }
-        if policy == Some("Never") {
+        if policy == PullPolicy::Never {
             let message = format!("Container image {name:?} is not present with pull policy of Never");
             return Err(fail("ErrImageNeverPull", Reason::ErrImageNeverPull, message));
         }
         tell(Kind::Normal, "Pulling", format!("Pulling image {name:?}"));
         let queued = Instant::now();
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         // Another pod may have pulled it meanwhile.
         if let Some(image) = present().await? {
             return Ok(image);
         }
-        self.pace.wait().await;
+        self.rate_limit.wait().await;
         let began = Instant::now();
-        let pulled = self.pull(job, container, &reference, &spec, sandbox).await;
+        let logins = self.keyring.logins(&reference, &job.pod, &self.pull_secrets(job).await).await;
+        let logins = if logins.is_empty() { vec![Login::default()] } else { logins };
+        let pull = async {
+            self.verifier.begin_pull(&reference, &logins).await?;
+            let pull = async {
+                let (id, login) = self.pull(job, container, &logins, &spec, sandbox).await?;
+                let image = self.inspect(&cri::ImageSpec { image: id, ..spec.clone() }).await?;
+                anyhow::Ok((image.context("it was removed as soon as it had arrived")?, login))
+            };
+            let pulled = pull.await;
+            let granted = pulled.as_ref().ok().map(|(image, login)| (image, *login));
+            self.verifier.end_pull(&reference, &logins, granted).await;
+            pulled.map(|(image, _)| image)
+        };
+        let image = pull.await;
         RUNTIME_OPERATIONS.count(&["pull_image"]);
         RUNTIME_DURATION.observe(&["pull_image"], began.elapsed());
-        let image = match pulled {
-            Ok(id) => inspect(&id).await?.ok_or_else(|| anyhow!("it was removed as soon as it had arrived")),
-            Err(error) => Err(error),
-        };
         let image = image.map_err(|error| {
             RUNTIME_ERRORS.count(&["pull_image"]);
-            tell(Kind::Warning, "Failed", format!("Failed to pull image {name:?}: {error}"));
+            tell(Kind::Warning, "Failed", format!("Failed to pull image {name:?}: {error:#}"));
             tell(Kind::Warning, "Failed", "Error: ErrImagePull".to_owned());
-            Failure { reason: Reason::ErrImagePull, message: error.to_string() }
+            Failure { reason: Reason::ErrImagePull, message: format!("{error:#}") }
         })?;
         let took = began.elapsed();
         let waited = queued.elapsed();
@@ -128,19 +157,29 @@ impl Puller {
         Ok(image)
     }
 
+    async fn inspect(&self, spec: &cri::ImageSpec) -> anyhow::Result<Option<cri::Image>> {
+        let request = cri::ImageStatusRequest { image: Some(spec.clone()), verbose: false };
+        Ok(runtime::call("image_status", self.timeout, self.images.image_status(request)).await?.image)
+    }
+
+    /// An image that another pod's login has pulled counts as absent for a pod that has no login for it.
+    async fn may_use(&self, job: &Job, name: &Reference, image: &cri::Image) -> bool {
+        self.verifier.is_open(name, image).await
+            || self.verifier.has_known_login(&self.keyring, name, image, &job.pod, &self.pull_secrets(job).await).await
+    }
+
     /// Tries each login in turn. There is no time limit: the runtime notices a link that has stalled.
-    async fn pull(
+    async fn pull<'a>(
         &self,
         job: &Job,
         container: &str,
-        reference: &Reference,
+        logins: &'a [Login],
         spec: &cri::ImageSpec,
         sandbox: &cri::PodSandboxConfig,
-    ) -> anyhow::Result<String> {
-        let logins = self.keyring.logins(&reference.to_string(), &job.pod, &self.pull_secrets(job).await).await;
-        let anonymous = logins.is_empty().then_some(None);
+    ) -> anyhow::Result<(String, &'a Login)> {
         let mut faults = Vec::new();
-        for auth in logins.into_iter().map(Some).chain(anonymous) {
+        for login in logins {
+            let auth = Some(login.auth.clone()).filter(|auth| *auth != cri::AuthConfig::default());
             let request =
                 cri::PullImageRequest { image: Some(spec.clone()), auth, sandbox_config: Some(sandbox.clone()) };
             let (progress, reports) = watch::channel(PullProgress::default());
@@ -149,12 +188,16 @@ impl Puller {
                 None => self.images.pull_image(request),
             };
             tokio::select! {
-                pulled = pulling => match pulled {
-                    Ok(pulled) => return Ok(pulled.image_ref),
-                    Err(status) => faults.push(status.message().to_owned()),
-                },
-                () = self.report_progress(job, container, &spec.user_specified_image, reports) => {}
+                            pulled = pulling => match pulled {
+                                Ok(pulled) => return Ok((pulled.image_ref, login)),
+                                // No other login makes the image smaller.
+                                Err(status) if status.code() == Code::ResourceExhausted && self.extras.is_some() => {
+             return Err(anyhow!("{}", status.message()));
             }
+                                Err(status) => faults.push(status.message().to_owned()),
+                            },
+                            () = self.report_progress(job, container, &spec.user_specified_image, reports) => {}
+                        }
         }
         faults.dedup();
         Err(anyhow!("{}", faults.join("; ")))
@@ -164,7 +207,7 @@ impl Puller {
         let mut wait = FIRST_REPORT;
         loop {
             tokio::time::sleep(wait).await;
-            wait = RAREST_REPORT.min(wait * 2);
+            wait = LONGEST_REPORT_INTERVAL.min(wait * 2);
             let PullProgress { done, total } = *reports.borrow();
             if total > 0 {
                 let done = indicatif::HumanBytes(done);

@@ -1,5 +1,7 @@
 //! `coracle images`: the image store, with or without a running node.
 
+mod remove;
+
 use std::fs::File;
 use std::io::IsTerminal;
 use std::os::fd::AsFd;
@@ -63,9 +65,12 @@ pub enum Command {
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
-    /// Remove images with all of their names; running containers keep their files
+    /// Remove names of images; an image goes with its last name, or by its ID
     #[command(alias = "rm", after_help = "Example:\n  coracle images remove busybox:1.36")]
     Remove {
+        /// Remove even what a pod uses; its running containers keep their files
+        #[arg(short, long)]
+        force: bool,
         /// Names, such as busybox:1.36
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
@@ -76,7 +81,11 @@ pub async fn run(command: Command) -> Result<()> {
     let images = Settings::load()?.images;
     let defaults = Options::default();
     let options = Options { registries_file: images.registries_file.unwrap_or(defaults.registries_file), ..defaults };
-    let store = Store::open(options).context("cannot open the image store, which takes root")?;
+    let store = Store::open(options).context(if rustix::process::geteuid().is_root() {
+        "cannot open the image store"
+    } else {
+        "cannot open the image store, which takes root"
+    })?;
     match command {
         Command::List { output } => Ok(print(format_args!("{}", listing(store.list(), output)))?),
         Command::Pull { names } => {
@@ -97,13 +106,7 @@ pub async fn run(command: Command) -> Result<()> {
             }
         }
         Command::Export { output, offline, names } => export(&store, &names, &output, offline).await,
-        Command::Remove { names } => {
-            // Two of the names may be those of one image.
-            let images = names.iter().map(|name| find(&store, name)).collect::<Result<Vec<_>>>()?;
-            images
-                .iter()
-                .try_for_each(|image| store.remove(&image.id)?.iter().try_for_each(|gone| announce("removed", gone)))
-        }
+        Command::Remove { force, names } => remove::run(&store, &names, force).await,
     }
 }
 
@@ -125,7 +128,7 @@ async fn pull(store: &Store, name: &Reference) -> Result<Arc<Image>> {
     let mut logins = logins(name)?.into_iter();
     let mut login = logins.next().unwrap_or_default();
     loop {
-        match (store.pull(name, &login, &progress_bar()).await, logins.next()) {
+        match (store.preload(name, &login, &progress_bar()).await, logins.next()) {
             (Err(_), Some(next)) => login = next,
             (outcome, _) => return Ok(outcome?),
         }
@@ -203,7 +206,7 @@ fn listing(mut images: Vec<Arc<Image>>, format: Format) -> String {
     }
     let mut table = Table::with_heading(&["NAME", "ID", "SIZE", "PINNED"]);
     for image in &images {
-        let id: String = image.id.trim_start_matches("sha256:").chars().take(12).collect();
+        let id = format!("{:.12}", image.id.digest().hex());
         let size = HumanBytes(image.size).to_string();
         let pinned = if image.pinned { "yes" } else { "no" };
         title(image).split(", ").for_each(|name| table.row(&[name, &id, &size, pinned]));

@@ -1,11 +1,12 @@
-//! A blob as one stream, over as many connections as it takes.
+//! Where blobs come from, and a blob as one stream over as many connections as it takes.
 
+use std::io::Read;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
+use futures::stream::BoxStream;
 
-use super::{Body, Source};
 use crate::error::{Error, Result};
 use crate::manifest::{Descriptor, check_document_size};
 
@@ -14,6 +15,29 @@ const RETRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A registry that asks for a longer pause fails the pull, which the caller repeats later.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// A registry, an archive or containerd.
+#[async_trait::async_trait]
+pub trait Source: Send + Sync {
+    /// A manifest or an index. The caller verifies it.
+    async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
+        document(self, descriptor).await
+    }
+
+    /// A blob from `offset` on, or from before it. The caller verifies it.
+    async fn blob(&self, blob: &Descriptor, offset: u64) -> Result<Body>;
+
+    /// The blob, if it is on this machine and so needs no copy to resume from.
+    fn local(&self, _blob: &Descriptor) -> Option<Box<dyn Read + Send>> {
+        None
+    }
+}
+
+pub struct Body {
+    /// Where in the blob the first chunk belongs.
+    pub start: u64,
+    pub chunks: BoxStream<'static, Result<Bytes>>,
+}
 
 #[derive(Default)]
 pub struct Backoff {
@@ -54,11 +78,11 @@ impl<'a, S: Source + ?Sized> Download<'a, S> {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         // A connection that has brought data is replaced without a pause.
         let mut backoff = Backoff::default();
-        let mut fruitful = self.body.is_some();
+        let mut has_brought_data = self.body.is_some();
         while self.position < self.blob.size {
             match self.read().await {
                 Ok(chunk) => return Ok(Some(chunk)),
-                Err(Error::Unavailable { .. }) if std::mem::take(&mut fruitful) => {}
+                Err(Error::Unavailable { .. }) if std::mem::take(&mut has_brought_data) => {}
                 Err(error) => backoff.wait(error).await?,
             }
         }
@@ -90,7 +114,8 @@ impl<'a, S: Source + ?Sized> Download<'a, S> {
                 )));
             }
             if repeated < chunk.len() {
-                (self.position, self.body) = (body.start, Some(body));
+                self.position = body.start;
+                self.body = Some(body);
                 return Ok(chunk.slice(repeated..));
             }
         }
