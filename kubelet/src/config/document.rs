@@ -40,11 +40,7 @@ pub fn read(flags: &Flags, warnings: &mut Vec<String>) -> Result<Value> {
     let mut read = |path: &Path| read_one(path, warnings).with_context(|| path.display().to_string());
     let mut document = match flags.path("config") {
         Some(path) => read(&path)?,
-        None => json!({
-            "readOnlyPort": 10255,
-            "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
-            "authorization": {"mode": "AlwaysAllow"},
-        }),
+        None => json!({}),
     };
     if let Some(folder) = flags.path("config-dir") {
         // As upstream, a drop-in adds to the default thresholds of a main file that names none.
@@ -58,6 +54,25 @@ pub fn read(flags: &Flags, warnings: &mut Vec<String>) -> Result<Value> {
         }
     }
     Ok(document)
+}
+
+/// `document` over the defaults of a node that has no cluster.
+pub fn with_standalone_defaults(document: &Value, flags: &Flags) -> Value {
+    // There is no admission policy to ask for a filter.
+    let mut merged = json!({"seccompDefault": true});
+    if flags.path("config").is_none() {
+        // As in the packaged configuration. With no way to sign in, everyone is refused.
+        set(&mut merged, "address", json!("127.0.0.1"));
+        set(&mut merged, "authentication.webhook.enabled", json!(false));
+        set(&mut merged, "authorization.mode", json!("AlwaysAllow"));
+    }
+    for field in FIELDS.iter().filter(|field| !field.path.is_empty()) {
+        let given = get(document, field.path);
+        if !given.is_null() && (given != "" || get(&merged, field.path).is_null()) {
+            *field.path.split('.').fold(&mut merged, |section, key| &mut section[key]) = given.clone();
+        }
+    }
+    merged
 }
 
 fn default_eviction() -> Value {

@@ -19,6 +19,21 @@ struct LastGood {
     file: Option<PathBuf>,
     folder: Option<PathBuf>,
     document: Value,
+    /// False in older files, where a `document` with no `file` also holds upstream's defaults, which open the ports.
+    #[serde(default)]
+    as_written: bool,
+}
+
+impl LastGood {
+    fn into_document(mut self) -> Value {
+        if self.file.is_none()
+            && !self.as_written
+            && let Some(fields) = self.document.as_object_mut()
+        {
+            fields.retain(|name, _| !["readOnlyPort", "authentication", "authorization"].contains(&name.as_str()));
+        }
+        self.document
+    }
 }
 
 /// Loads the configuration, waiting while its file is missing, and follows it from then on.
@@ -55,7 +70,7 @@ async fn blocking(flags: &Flags, work: fn(&Flags) -> Result<Config>) -> Result<C
 
 fn last_good(flags: &Flags) -> Option<Value> {
     let saved: LastGood = state_file::load(Path::new(LAST_GOOD), LAST_GOOD_VERSION)?;
-    (saved.file == flags.path("config") && saved.folder == flags.path("config-dir")).then_some(saved.document)
+    (saved.file == flags.path("config") && saved.folder == flags.path("config-dir")).then(|| saved.into_document())
 }
 
 fn first(flags: &Flags) -> Result<Config> {
@@ -87,8 +102,11 @@ fn load(flags: &Flags) -> Result<Config> {
     warnings.iter().for_each(|warning| warn!("{warning}"));
     if (file.is_some() || folder.is_some())
         && saved.as_ref() != Some(&document)
-        && let Err(cause) =
-            state_file::save(Path::new(LAST_GOOD), LAST_GOOD_VERSION, &LastGood { file, folder, document })
+        && let Err(cause) = state_file::save(
+            Path::new(LAST_GOOD),
+            LAST_GOOD_VERSION,
+            &LastGood { file, folder, document, as_written: true },
+        )
     {
         warn!("cannot remember this configuration in {LAST_GOOD}: {cause:#}");
     }
@@ -97,4 +115,19 @@ fn load(flags: &Flags) -> Result<Config> {
 
 fn configure_logging(config: &Config) {
     coracle_base::logging::configure(config.log_format == LogFormat::Json, config.verbosity);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_older_last_good_configuration_does_not_open_the_ports_again() {
+        let document = json!({"maxPods": 7, "readOnlyPort": 10255, "authentication": {"anonymous": {"enabled": true}}});
+        let read = |saved: Value| serde_json::from_value::<LastGood>(saved).unwrap().into_document();
+        assert_eq!(read(json!({"folder": "/etc/drop-ins", "document": document})), json!({"maxPods": 7}));
+        assert_eq!(read(json!({"file": "/etc/kubelet.yaml", "document": document})), document);
+    }
 }

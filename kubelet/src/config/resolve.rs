@@ -9,6 +9,8 @@ use super::table::{Config, FIELDS, KEEPS_ZERO};
 use super::{document, duration, gates, validate};
 
 pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> Result<Config> {
+    let standalone = flags.path("kubeconfig").is_none().then(|| document::with_standalone_defaults(document, flags));
+    let document = standalone.as_ref().unwrap_or(document);
     let mut values = Vec::with_capacity(FIELDS.len());
     for field in FIELDS {
         let value = value_of(field, document, flags).map_err(|cause| anyhow!("{}: {cause}", field.name()))?;

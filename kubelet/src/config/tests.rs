@@ -53,10 +53,25 @@ fn flags_beat_drop_ins_which_beat_the_file() {
 }
 
 #[test]
-fn only_a_configuration_file_closes_the_ports() {
-    let open = |config: Config| (config.anonymous_auth, config.token_webhook, config.read_only_port);
-    assert_eq!(open(load(&[("a.conf", "")], "").unwrap().0), (true, false, 10255));
-    assert_eq!(open(load(&[("main", "")], "").unwrap().0), (false, true, 0));
+fn the_ports_are_closed_however_the_node_is_started() {
+    for (files, flags, address, authorization) in [
+        (&[][..], "", "127.0.0.1", AuthorizationMode::AlwaysAllow),
+        (&[("a.conf", "")], "", "127.0.0.1", AuthorizationMode::AlwaysAllow),
+        (&[], "--kubeconfig=k", "0.0.0.0", AuthorizationMode::Webhook),
+        (&[("a.conf", "")], "--kubeconfig=k", "0.0.0.0", AuthorizationMode::Webhook),
+        (&[("main", "")], "", "0.0.0.0", AuthorizationMode::Webhook),
+    ] {
+        let config = load(files, flags).unwrap().0;
+        assert_eq!((config.anonymous_auth, config.read_only_port), (false, 0), "{files:?} {flags}");
+        assert_eq!((&*config.address.to_string(), config.authorization_mode), (address, authorization));
+    }
+}
+
+#[test]
+fn the_seccomp_filter_is_the_default_only_with_no_cluster() {
+    let filtered = |text, flags| load(&[("main", text)], flags).unwrap().0.seccomp_default;
+    assert!(filtered("", "") && filtered("seccompDefault:", ""));
+    assert!(!filtered("", "--kubeconfig=k") && !filtered("seccompDefault: false", ""));
 }
 
 #[test]

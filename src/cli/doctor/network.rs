@@ -49,7 +49,6 @@ fn ports(config: &Config, node_is_running: bool) -> Vec<Finding> {
     wanted.into_iter().filter(|(_, _, port)| *port != 0).map(examine).collect()
 }
 
-/// Without a configuration file, these are the kubelet's defaults.
 fn anonymous_access(config: &Config) -> Option<Finding> {
     let unguarded = config.anonymous_auth && config.authorization_mode == AuthorizationMode::AlwaysAllow;
     (config.enable_server && unguarded).then(|| {
