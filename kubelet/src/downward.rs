@@ -77,24 +77,50 @@ pub fn resource(
     Ok(units(amount).div_ceil(units(divisor.unwrap_or(Amount::from_whole(1)))).to_string())
 }
 
-/// Fills in `$(NAME)`. An unknown name stays as it is, and `$$` is one `$`.
-pub fn expand<'a>(text: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> String {
-    let mut done = String::with_capacity(text.len());
-    let mut rest = text;
-    let mut closes = true;
-    while let Some((before, after)) = rest.split_once('$') {
-        done += before;
-        let opened = after.strip_prefix('(').filter(|_| closes).map(|inside| inside.split_once(')'));
-        closes &= opened != Some(None);
-        if let Some((name, tail)) = opened.flatten() {
-            done += value_of(name).unwrap_or(&rest[before.len()..rest.len() - tail.len()]);
-            rest = tail;
-        } else {
-            done.push('$');
-            rest = after.strip_prefix('$').unwrap_or(after);
-        }
+/// Fills in variables, within a limit on all the text that results. A value may name an earlier one twice, so a spec
+/// of thirty lines could otherwise ask for gigabytes.
+pub struct Expander {
+    what: &'static str,
+    left: usize,
+}
+
+impl Expander {
+    /// With the usual stack of 8 MiB, the kernel passes no more to a program.
+    const LIMIT: usize = 2 << 20;
+
+    /// `what` is named when the limit is passed.
+    pub fn new(what: &'static str) -> Self {
+        Self { what, left: Self::LIMIT }
     }
-    done + rest
+
+    /// Counts text that needs no expanding.
+    pub fn count(&mut self, text: &str) -> anyhow::Result<()> {
+        let past = || format!("{} would be larger than the limit of {} MiB", self.what, Self::LIMIT >> 20);
+        self.left = self.left.checked_sub(text.len()).with_context(past)?;
+        Ok(())
+    }
+
+    /// Fills in `$(NAME)`. An unknown name stays as it is, and `$$` is one `$`.
+    pub fn expand<'a>(&mut self, text: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> anyhow::Result<String> {
+        let mut done = String::new();
+        let mut push = |part: &str| self.count(part).map(|()| done += part);
+        let mut rest = text;
+        let mut closes = true;
+        while let Some((before, after)) = rest.split_once('$') {
+            push(before)?;
+            let opened = after.strip_prefix('(').filter(|_| closes).map(|inside| inside.split_once(')'));
+            closes &= opened != Some(None);
+            if let Some((name, tail)) = opened.flatten() {
+                push(value_of(name).unwrap_or(&rest[before.len()..rest.len() - tail.len()]))?;
+                rest = tail;
+            } else {
+                push("$")?;
+                rest = after.strip_prefix('$').unwrap_or(after);
+            }
+        }
+        push(rest)?;
+        Ok(done)
+    }
 }
 
 #[cfg(test)]
@@ -115,7 +141,7 @@ mod tests {
         ] {
             let value_of =
                 |name: &str| [("A", "$(B)"), ("B", "b")].iter().find(|pair| pair.0 == name).map(|pair| pair.1);
-            assert_eq!(expand(text, value_of), want);
+            assert_eq!(Expander::new("it").expand(text, value_of).unwrap(), want);
         }
     }
 

@@ -16,6 +16,8 @@ use self::outbox::Outbox;
 
 /// Events that `coracle describe` can still show.
 const RECENT: usize = 256;
+/// A message may quote a pod's spec, and many are kept. This leaves room for all that a probe may print.
+const MESSAGE_LIMIT: usize = 12 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Kind {
@@ -105,7 +107,10 @@ impl Recorder {
         self.outbox.iter().for_each(|outbox| outbox.forget(uid));
     }
 
-    fn record(&self, subject: Subject, kind: Kind, reason: &str, message: String) {
+    fn record(&self, subject: Subject, kind: Kind, reason: &str, mut message: String) {
+        if message.len() > MESSAGE_LIMIT {
+            message = format!("{}…", &message[..message.floor_char_boundary(MESSAGE_LIMIT)]);
+        }
         let object = format!("{}/{}", subject.namespace, subject.name);
         let object = object.trim_start_matches('/');
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);

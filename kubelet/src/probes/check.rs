@@ -38,16 +38,17 @@ pub async fn check(target: &Target, probe: &Probe) -> Result<Answer> {
 }
 
 /// `$(NAME)` stands for the value in the spec, which is empty for a variable with `valueFrom`.
-fn command(container: &Container, action: &ExecAction) -> Vec<String> {
+fn command(container: &Container, action: &ExecAction) -> Result<Vec<String>> {
     let literal = |name: &str| {
         let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
         Some(variable.value.as_deref().unwrap_or_default())
     };
-    action.command.iter().flatten().map(|word| downward::expand(word, literal)).collect()
+    let mut expander = downward::Expander::new("the command");
+    action.command.iter().flatten().map(|word| expander.expand(word, literal)).collect()
 }
 
 async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<Answer> {
-    let cmd = command(&target.container, action);
+    let cmd = command(&target.container, action)?;
     let request = cri::ExecSyncRequest {
         container_id: target.id.clone(),
         cmd: cmd.clone(),

@@ -110,11 +110,11 @@ fn sub_path_of(mount: &VolumeMount, env: &BTreeMap<String, String>) -> Result<St
         return sub_path::validate(&path).map(|()| path);
     };
     let missing = std::cell::RefCell::new(BTreeSet::new());
-    let path = downward::expand(expression, |name| {
+    let path = downward::Expander::new("subPathExpr").expand(expression, |name| {
         let value = env.get(name).map(String::as_str).filter(|value| !value.is_empty());
         missing.borrow_mut().extend(value.is_none().then(|| name.to_owned()));
         value
-    });
+    })?;
     let missing = Vec::from_iter(missing.into_inner());
     ensure!(missing.is_empty(), "missing value for {}", missing.join(", "));
     sub_path::validate(&path).map(|()| path)

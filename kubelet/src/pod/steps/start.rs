@@ -158,7 +158,7 @@ impl Starter {
             mount.gid_mappings = translate::id_mapping(placement.ids);
         }
 
-        let mut config = translate::container(pod, container, attempt, &image.id, &env);
+        let mut config = translate::container(pod, container, attempt, &image.id, &env)?;
         config.mounts = mounts;
         config.devices = devices.into_iter().chain(device_options.devices).collect();
         config.cdi_devices = device_options.cdi_devices;

@@ -16,9 +16,10 @@ pub fn container(
     attempt: u32,
     image_id: &str,
     env: &BTreeMap<String, String>,
-) -> cri::ContainerConfig {
-    let expanded = |words: &Option<Vec<String>>| {
-        words.iter().flatten().map(|word| downward::expand(word, |name| env.get(name).map(String::as_str))).collect()
+) -> anyhow::Result<cri::ContainerConfig> {
+    let mut expander = downward::Expander::new("the command and its arguments");
+    let mut expanded = |words: &Option<Vec<String>>| -> anyhow::Result<Vec<String>> {
+        words.iter().flatten().map(|word| expander.expand(word, |name| env.get(name).map(String::as_str))).collect()
     };
     let mut labels = pod_labels(pod);
     labels.insert(label::CONTAINER_NAME.to_owned(), container.name.clone());
@@ -32,15 +33,15 @@ pub fn container(
         (PRE_STOP, hooks.and_then(|hooks| serde_json::to_string(hooks.pre_stop.as_ref()?).ok())),
         (PORTS, container.ports.as_ref().and_then(|ports| serde_json::to_string(ports).ok())),
     ];
-    cri::ContainerConfig {
+    Ok(cri::ContainerConfig {
         metadata: Some(cri::ContainerMetadata { name: container.name.clone(), attempt }),
         image: Some(cri::ImageSpec {
             image: image_id.to_owned(),
             user_specified_image: container.image.clone().unwrap_or_default(),
             ..Default::default()
         }),
-        command: expanded(&container.command),
-        args: expanded(&container.args),
+        command: expanded(&container.command)?,
+        args: expanded(&container.args)?,
         working_dir: container.working_dir.clone().unwrap_or_default(),
         envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() }).collect(),
         labels,
@@ -51,7 +52,7 @@ pub fn container(
         tty: container.tty == Some(true),
         stop_signal: hooks.and_then(|hooks| signal(hooks.stop_signal.as_deref()?)).unwrap_or_default(),
         ..Default::default()
-    }
+    })
 }
 
 /// CRI's number for a name such as `SIGUSR1` or `SIGRTMIN+2`.

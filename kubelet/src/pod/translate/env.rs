@@ -24,21 +24,27 @@ pub struct Surroundings<'a> {
 /// Later definitions win, and `$(NAME)` sees the earlier ones and the service links.
 pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<'_>) -> Result<Variables> {
     let mut variables = around.links.clone();
+    let mut expander = downward::Expander::new("the environment");
     for source in container.env_from.iter().flatten() {
         let map = source.config_map_ref.as_ref().map(|of| (Kind::ConfigMap, &of.name, of.optional));
         let secret = source.secret_ref.as_ref().map(|of| (Kind::Secret, &of.name, of.optional));
         let Some((kind, name, optional)) = map.or(secret) else { continue };
         let prefix = source.prefix.as_deref().unwrap_or_default();
         for (key, value) in entries(around.objects, kind, name, optional).await? {
-            variables.insert(format!("{prefix}{key}"), text(value, name, &key)?);
+            let value = text(value, name, &key)?;
+            [prefix, &key, &value].into_iter().try_for_each(|part| expander.count(part)).context("envFrom")?;
+            variables.insert(format!("{prefix}{key}"), value);
         }
     }
     for variable in container.env.iter().flatten() {
         let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
-            ("", Some(source)) => fetch(pod, container, source, &around).await?,
-            (text, _) => Some(downward::expand(text, |name| variables.get(name).map(String::as_str))),
+            ("", Some(source)) => {
+                let Some(value) = fetch(pod, container, source, &around).await? else { continue };
+                expander.count(&value).map(|()| value)
+            }
+            (text, _) => expander.expand(text, |name| variables.get(name).map(String::as_str)),
         };
-        variables.extend(value.map(|value| (variable.name.clone(), value)));
+        variables.insert(variable.name.clone(), value.with_context(|| format!("env {}", variable.name))?);
     }
     Ok(variables)
 }
@@ -100,4 +106,46 @@ async fn fetch(
         "status.podIPs" => pod_ips.join(","),
         path => downward::field(pod, path)?,
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+
+    use super::*;
+    use crate::objects::Objects;
+    use crate::spec::pod;
+
+    #[tokio::test]
+    async fn a_small_spec_cannot_ask_for_a_huge_environment() {
+        let objects = Objects::new(None);
+        let mut big = ConfigMap { data: Some([("key".into(), "x".repeat(100_000))].into()), ..<_>::default() };
+        (big.metadata.namespace, big.metadata.name) = (Some("shop".into()), Some("big".into()));
+        objects.set_local(vec![big], Vec::new());
+        let thirty = |item: &dyn Fn(u32) -> String| (1..=30).map(item).collect::<Vec<_>>().join(", ");
+        for fields in [
+            format!(
+                "env: [{{name: V0, value: x}}, {}]",
+                thirty(&|n| format!("{{name: V{n}, value: '$(V{0})$(V{0})'}}", n - 1))
+            ),
+            format!(
+                "env: [{}]",
+                thirty(&|n| format!("{{name: V{n}, valueFrom: {{configMapKeyRef: {{name: big, key: key}}}}}}"))
+            ),
+            format!("envFrom: [{}]", thirty(&|n| format!("{{prefix: P{n}, configMapRef: {{name: big}}}}"))),
+        ] {
+            let pod = pod(&format!("containers: [{{name: a, {fields}}}]"));
+            let around = Surroundings {
+                objects: &objects.for_pod(&pod),
+                node: &Facts::default(),
+                pod_ips: &[],
+                links: Variables::new(),
+            };
+            let fault = environment(&pod, &pod.spec().containers[0], around).await.unwrap_err();
+            assert!(
+                format!("{fault:#}").contains("the environment would be larger than the limit of 2 MiB"),
+                "{fault:#}"
+            );
+        }
+    }
 }
