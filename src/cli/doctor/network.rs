@@ -84,8 +84,8 @@ fn name_servers(config: &Config) -> Option<Finding> {
     const CHECK: &str = "DNS";
     let file = config.resolv_conf.as_ref()?;
     let mend = "Set resolvConf to a file that names real servers, such as /run/systemd/resolve/resolv.conf.";
-    let text = match std::fs::read_to_string(file) {
-        Ok(text) => text,
+    let text = match std::fs::read(file) {
+        Ok(text) => String::from_utf8_lossy(&text).into_owned(),
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => String::new(),
         Err(cause) => return Some(Finding::fault(CHECK, format!("cannot read {}: {cause}", file.display()), mend)),
     };

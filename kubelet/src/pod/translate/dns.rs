@@ -1,5 +1,6 @@
 //! A pod's resolver settings.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use coracle_proto::cri::DnsConfig;
@@ -42,16 +43,26 @@ pub fn resolver(pod: &Pod, config: &Config, host: Option<&str>, warnings: &mut V
         dns.searches.extend(own.searches.iter().flatten().cloned());
         for option in own.options.iter().flatten() {
             let name = option.name.as_deref().unwrap_or_default();
-            match option.value.as_deref().filter(|value| !value.is_empty()) {
-                Some(value) => set_option(&mut dns.options, format!("{name}:{value}")),
-                None => set_option(&mut dns.options, name.to_owned()),
-            }
+            dns.options.push(match option.value.as_deref().filter(|value| !value.is_empty()) {
+                Some(value) => format!("{name}:{value}"),
+                None => name.to_owned(),
+            });
         }
     }
+    // The API server does not look into an option, and resolv.conf has no way to quote.
+    for list in [&mut dns.servers, &mut dns.searches, &mut dns.options] {
+        if let Some(entry) = list.extract_if(.., |entry| entry.contains(char::is_control)).last() {
+            warnings.push((
+                "DNSConfigForming",
+                format!("{entry:?} has a control character, and is left out of resolv.conf"),
+            ));
+        }
+    }
+    keep_last_of_each(&mut dns.options);
     for (list, most, what) in
         [(&mut dns.servers, MOST_SERVERS, "Nameserver"), (&mut dns.searches, MOST_SEARCHES, "Search Line")]
     {
-        let mut known = std::collections::HashSet::new();
+        let mut known = HashSet::new();
         list.retain(|entry| known.insert(entry.clone()));
         list.truncate(most);
         while list.join(" ").len() > MOST_SEARCH_TEXT {
@@ -76,16 +87,18 @@ fn parse(text: &str) -> DnsConfig {
                 let domains = words.map(|domain| domain.trim_end_matches('.')).filter(|domain| !domain.is_empty());
                 dns.searches = domains.map(str::to_owned).collect();
             }
-            Some("options") => words.for_each(|option| set_option(&mut dns.options, option.to_owned())),
+            Some("options") => dns.options.extend(words.map(str::to_owned)),
             _ => {}
         }
     }
     dns
 }
 
-fn set_option(options: &mut Vec<String>, option: String) {
-    options.retain(|known| known.split(':').next() != option.split(':').next());
-    options.push(option);
+fn keep_last_of_each(options: &mut Vec<String>) {
+    let mut names = HashSet::new();
+    options.reverse();
+    options.retain(|option| names.insert(option.split(':').next().map(str::to_owned)));
+    options.reverse();
 }
 
 #[cfg(test)]
@@ -101,6 +114,16 @@ mod tests {
             [dns.servers, dns.searches, dns.options].map(|list| list.join(" ")),
             ["10.0.0.1", "a.test b.test", "rotate ndots:3"]
         );
+    }
+
+    #[test]
+    fn an_option_cannot_add_a_line() {
+        let pod = pod(
+            r#"dnsConfig: {options: [{name: ndots, value: "1\nnameserver 192.0.2.66"}, {name: "a\rb"}, {name: edns0}]}"#,
+        );
+        let mut warnings = Vec::new();
+        let dns = resolver(&pod, &Config::default(), Some("options ndots:2"), &mut warnings);
+        assert_eq!((dns.options.join(" "), warnings.len()), ("ndots:2 edns0".into(), 1));
     }
 
     #[test]

@@ -29,9 +29,9 @@ pub fn sandbox(
     placement: &Placement,
     config: &Config,
 ) -> anyhow::Result<(cri::PodSandboxConfig, Vec<Warning>)> {
-    let host_resolver = match config.resolv_conf.as_ref().map(|path| (path, std::fs::read_to_string(path))) {
+    let host_resolver = match config.resolv_conf.as_ref().map(|path| (path, std::fs::read(path))) {
         // A box that has never had a link may have no such file yet, and its pods must start all the same.
-        Some((_, Err(error))) if error.kind() == ErrorKind::NotFound => Some(String::new()),
+        Some((_, Err(error))) if error.kind() == ErrorKind::NotFound => Some(Vec::new()),
         Some((path, text)) => Some(text.with_context(|| format!("cannot read resolvConf {}", path.display()))?),
         None => None,
     };
@@ -46,7 +46,12 @@ pub fn sandbox(
         }),
         hostname: if pod.on_host_network() { String::new() } else { hosts::kernel_name(pod, &config.cluster_domain)? },
         log_directory: folders::logs(config, pod).to_string_lossy().into_owned(),
-        dns_config: Some(dns::resolver(pod, config, host_resolver.as_deref(), &mut warnings)),
+        dns_config: Some(dns::resolver(
+            pod,
+            config,
+            host_resolver.as_deref().map(String::from_utf8_lossy).as_deref(),
+            &mut warnings,
+        )),
         port_mappings: ports(pod),
         labels: pod.metadata.labels.clone().into_iter().flatten().chain(pod_labels(pod)).collect(),
         annotations: pod.metadata.annotations.clone().unwrap_or_default(),
