@@ -8,8 +8,9 @@ use crate::config::Config;
 use crate::spec::PodExt;
 
 pub const LOG_LINKS: &str = "/var/log/containers";
-/// What a file's name has room for beside `.log`.
-const LINK_NAME_LIMIT: usize = 251;
+/// The longest name of a file.
+const NAME_LIMIT: usize = 255;
+const LINK_NAME_LIMIT: usize = NAME_LIMIT - ".log".len();
 
 pub fn all_pods(config: &Config) -> PathBuf {
     config.root_dir.join("pods")
@@ -19,8 +20,11 @@ pub fn pod(config: &Config, uid: &str) -> PathBuf {
     all_pods(config).join(uid)
 }
 
+/// The pod's name is cut where the folder's would be too long. The UID tells such folders apart.
 pub fn logs(config: &Config, pod: &Pod) -> PathBuf {
-    config.pod_logs_dir.join(format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid()))
+    let room = NAME_LIMIT.saturating_sub(pod.namespace().len() + pod.uid().len() + 2);
+    let name = &pod.name()[..pod.name().floor_char_boundary(room)];
+    config.pod_logs_dir.join(format!("{}_{name}_{}", pod.namespace(), pod.uid()))
 }
 
 pub fn log_link(pod: &Pod, container: &str, id: &str) -> PathBuf {
