@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coracle_kubelet::server::LOCAL_SOCKET;
+use coracle_kubelet::spec::SOURCE;
 use http::header::HOST;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -16,7 +17,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct PodName {
-    /// A pod's name, or a start of it that no other pod shares
+    /// A pod's name. Commands that only read also take a start of it that no other pod shares
     pod: String,
     /// Look only in this namespace
     #[arg(short, long)]
@@ -78,13 +79,25 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Matching {
+    /// For a command that acts: it must not reach `webhook` because `web` is gone.
+    WholeName,
+    Start,
+}
+
 impl PodName {
-    pub async fn find(&self) -> Result<Value> {
-        let mut pods = pods(self.namespace.as_deref()).await?;
+    pub async fn find(&self, matching: Matching) -> Result<Value> {
+        self.choose(pods(self.namespace.as_deref()).await?, matching)
+    }
+
+    fn choose(&self, mut pods: Vec<Value>, matching: Matching) -> Result<Value> {
         // A pod from a manifest has the node's name after its own.
         let closeness = |pod: &Value| {
             let rest = text(&pod["metadata"]["name"]).strip_prefix(&self.pod)?;
-            Some((rest.is_empty(), rest.strip_prefix('-') == Some(text(&pod["spec"]["nodeName"]))))
+            let from_manifest = pod["metadata"]["annotations"][SOURCE].as_str().is_some_and(|source| source != "api");
+            let as_written = from_manifest && rest.strip_prefix('-') == Some(text(&pod["spec"]["nodeName"]));
+            (rest.is_empty() || as_written || matching == Matching::Start).then_some((rest.is_empty(), as_written))
         };
         let closest =
             pods.iter().filter_map(closeness).max().with_context(|| format!("this node has no pod {:?}", self.pod))?;
@@ -108,13 +121,13 @@ pub fn statuses(status: &Value) -> impl Iterator<Item = &Value> {
 
 impl ContainerName {
     /// `namespace/pod/container`.
-    pub async fn path(&self) -> Result<String> {
-        self.find().await.map(|(path, _)| path)
+    pub async fn path(&self, matching: Matching) -> Result<String> {
+        self.find(matching).await.map(|(path, _)| path)
     }
 
     /// That path, and the container's status.
-    pub async fn find(&self) -> Result<(String, Value)> {
-        let pod = self.pod.find().await?;
+    pub async fn find(&self, matching: Matching) -> Result<(String, Value)> {
+        let pod = self.pod.find(matching).await?;
         let lists = ["containers", "initContainers", "ephemeralContainers"];
         let names: Vec<_> =
             lists.iter().flat_map(|list| items(&pod["spec"][list])).map(|one| text(&one["name"])).collect();
@@ -128,5 +141,28 @@ impl ContainerName {
         ensure!(names.contains(&name), "pod {} has no container {name:?}, only {}", title(&pod), names.join(", "));
         let status = statuses(&pod["status"]).find(|status| status["name"] == name);
         Ok((format!("{}/{name}", title(&pod)), status.cloned().unwrap_or_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_command_that_acts_takes_a_whole_name() {
+        let pod = |name, source| json!({"metadata": {"name": name, "annotations": {SOURCE: source}}, "spec": {"nodeName": "box"}});
+        let found = |name: &str, matching| {
+            let pods = vec![pod("webhook-box", "file"), pod("db-box", "api")];
+            let chosen = PodName { pod: name.into(), namespace: None }.choose(pods, matching);
+            chosen.ok().map(|pod| text(&pod["metadata"]["name"]).to_owned())
+        };
+        assert_eq!((found("web", Matching::WholeName), found("db", Matching::WholeName)), (None, None));
+        for (name, matching) in
+            [("webhook", Matching::WholeName), ("webhook-box", Matching::WholeName), ("web", Matching::Start)]
+        {
+            assert_eq!(found(name, matching).as_deref(), Some("webhook-box"));
+        }
     }
 }

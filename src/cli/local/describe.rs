@@ -4,7 +4,7 @@ use anyhow::Result;
 use coracle_kubelet::spec::SOURCE;
 use serde_json::Value;
 
-use super::client::{self, PodName, items, text, title};
+use super::client::{self, Matching, PodName, items, text, title};
 use super::pods::summary;
 use super::table::{Format, Table, age};
 use crate::cli::print;
@@ -19,7 +19,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let pod = arguments.pod.find().await?;
+    let pod = arguments.pod.find(Matching::Start).await?;
     let mut history = client::get(&format!("/history/{}", title(&pod))).await?;
     if arguments.output == Format::Json {
         history["pod"] = pod;

@@ -18,7 +18,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::io::ReaderStream;
 
-use super::client::{self, ContainerName, text};
+use super::client::{self, ContainerName, Matching, text};
 use super::describe;
 
 const STDIN: u8 = 0;
@@ -48,7 +48,7 @@ pub async fn run(Arguments { container, stdin, tty, command }: Arguments) -> Res
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(command.iter().map(|word| ("command", word)))
         .finish();
-    let (target, status) = container.find().await?;
+    let (target, status) = container.find(Matching::WholeName).await?;
     let path = format!("/exec/{target}?{query}&input={}&output=1&error=1&tty={}", u8::from(stdin), u8::from(tty));
     let request = http::Request::get(path)
         .header(header::CONNECTION, "Upgrade")

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use coracle_kubelet::config::duration;
 use http_body_util::BodyExt;
 
-use super::client::{self, ContainerName};
+use super::client::{self, ContainerName, Matching};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,7 +33,7 @@ pub struct Arguments {
 pub async fn run(Arguments { container, follow, previous, tail, since, timestamps }: Arguments) -> Result<()> {
     let mut path = format!(
         "/containerLogs/{}?follow={follow}&previous={previous}&timestamps={timestamps}",
-        container.path().await?
+        container.path(Matching::Start).await?
     );
     path.extend(tail.map(|lines| format!("&tailLines={lines}")));
     path.extend(since.map(|since| format!("&sinceSeconds={}", since.as_secs().max(1))));
