@@ -6,27 +6,33 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use coracle_base::rate_limit::RateLimit;
 use http::{HeaderValue, Request, Response, StatusCode};
-use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Incoming;
 use kube::client::Body;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
+use super::Purpose;
 use super::dial::{Link, Login, Sender};
 use crate::series;
 
 /// The server allows 100 streams on a connection, and makes further requests wait for one to end.
 const STREAMS: usize = 90;
-const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-/// The server gives up on a request after a minute.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(70);
+/// Every request waits for a dial, so one that hangs must end well within the life of the lease.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
+/// As in client-go, a request that is told to wait is made again this many times.
+const RETRIES: usize = 10;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(30);
 /// Callers within this time of a failed dial share its error.
 const REDIAL_AFTER: Duration = Duration::from_millis(500);
 /// So many requests are at the server at once, since a small one drops its watchers when a full node's all come
-/// together. A request gives up its turn after `PERMIT_TIME`, so that a slow link is still filled.
+/// together. A request gives up its permit after `PERMIT_TIME`, so that a slow link is still filled.
 const AT_ONCE: usize = 3;
 const PERMIT_TIME: Duration = Duration::from_millis(100);
+
+type Answer = Response<UnsyncBoxBody<bytes::Bytes, BoxError>>;
 
 pub struct Connections {
     login: watch::Sender<Option<Login>>,
@@ -69,37 +75,52 @@ impl Connections {
         kube::Client::new(tower::service_fn(send), "default")
     }
 
-    async fn send(&self, mut request: Request<Body>) -> Result<Response<UnsyncBoxBody<bytes::Bytes, hyper::Error>>> {
+    /// Waits out a server that asks for that.
+    async fn send(&self, request: Request<Body>) -> Result<Answer> {
+        let (mut head, body) = request.into_parts();
         let agent = concat!("kubelet/v1.34 coracle/", env!("CARGO_PKG_VERSION"));
-        request.headers_mut().insert(http::header::USER_AGENT, HeaderValue::from_static(agent));
-        if counts_against_rate(request.uri()) {
-            self.rate_limit.wait().await;
-        }
-        let method = request.method().clone();
-        let started = Instant::now();
-        let answer = async {
-            let link = self.link().await?;
-            let permit = if counts_against_rate(request.uri()) { self.in_flight.acquire().await.ok() } else { None };
-            let answer = tokio::time::timeout(ANSWER_TIMEOUT, Sender::clone(&link.sender).oneshot(request));
-            let mut answer = std::pin::pin!(answer);
-            let prompt = tokio::time::timeout(PERMIT_TIME, &mut answer).await;
-            drop(permit);
-            let answer = if let Ok(answer) = prompt { answer } else { answer.await };
-            if !matches!(&answer, Ok(Ok(response)) if response.status() != StatusCode::UNAUTHORIZED) {
-                self.state.lock().await.links.retain(|other| !Arc::ptr_eq(other, &link));
+        head.headers.insert(http::header::USER_AGENT, HeaderValue::from_static(agent));
+        let purpose = head.extensions.get::<Purpose>().copied().unwrap_or_default();
+        let body = body.collect_bytes().await?;
+        let mut retries = 0..RETRIES;
+        loop {
+            if purpose.is_rate_limited() {
+                self.rate_limit.wait().await;
             }
-            let response = answer.context("the API server did not answer")?.map_err(anyhow::Error::from_boxed)?;
-            let holding_link = move |frame| {
-                let _ = &link;
-                frame
-            };
-            anyhow::Ok(response.map(|body| body.map_frame(holding_link).boxed_unsync()))
+            let started = Instant::now();
+            let answer = self.send_once(Request::from_parts(head.clone(), body.clone().into()), purpose).await;
+            let code = answer.as_ref().map(Response::status);
+            series::API_REQUESTS.count(&[code.as_ref().map_or("<error>", StatusCode::as_str), head.method.as_str()]);
+            series::API_DURATION.observe(&[head.method.as_str()], started.elapsed());
+            let answer = answer?;
+            let Some(wait) = retry_after(&answer).filter(|_| retries.next().is_some()) else { return Ok(answer) };
+            drop(answer);
+            tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
+        }
+    }
+
+    async fn send_once(&self, request: Request<Body>, purpose: Purpose) -> Result<Answer> {
+        let link = self.link().await?;
+        let permit = if purpose.is_rate_limited() { self.in_flight.acquire().await.ok() } else { None };
+        let answer = tokio::time::timeout(purpose.deadline(), Sender::clone(&link.sender).oneshot(request));
+        let mut answer = std::pin::pin!(answer);
+        let prompt = tokio::time::timeout(PERMIT_TIME, &mut answer).await;
+        drop(permit);
+        let answer = if let Ok(answer) = prompt { answer } else { answer.await };
+        if !matches!(&answer, Ok(Ok(response)) if response.status() != StatusCode::UNAUTHORIZED) {
+            self.state.lock().await.links.retain(|other| !Arc::ptr_eq(other, &link));
+        }
+        let late = || format!("the API server did not answer in {:?}", purpose.deadline());
+        let response = answer.ok().with_context(late)?.map_err(anyhow::Error::from_boxed)?;
+        // The stream holds the link, which counts it among its requests.
+        let frames = move |body: Incoming| {
+            futures::stream::try_unfold((body, link), move |(mut body, link)| async move {
+                let frame = tokio::time::timeout(purpose.longest_silence(), body.frame()).await;
+                let frame = frame.map_err(|_| "the API server fell silent amid its answer")?.transpose()?;
+                Ok::<_, BoxError>(frame.map(|frame| (frame, (body, link))))
+            })
         };
-        let answer = answer.await;
-        let code = answer.as_ref().map(Response::status);
-        series::API_REQUESTS.count(&[code.as_ref().map_or("<error>", StatusCode::as_str), method.as_str()]);
-        series::API_DURATION.observe(&[method.as_str()], started.elapsed());
-        answer
+        Ok(response.map(|body| StreamBody::new(frames(body)).boxed_unsync()))
     }
 
     async fn link(&self) -> Result<Arc<Link>> {
@@ -137,8 +158,15 @@ impl Connections {
     }
 }
 
-/// Heartbeats must not queue behind other work, and events have a limit of their own.
-fn counts_against_rate(url: &http::Uri) -> bool {
-    let exempt = ["/leases/", "/events", "/api/v1/nodes/"].iter().any(|part| url.path().contains(part));
-    !exempt && !url.query().is_some_and(|query| query.contains("watch=true"))
+/// A 429 is always waited out; a fault of the server's only if it says for how long.
+fn retry_after(answer: &Answer) -> Option<Duration> {
+    let asked = answer.headers().get(http::header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let seconds: u64 = match answer.status() {
+        StatusCode::TOO_MANY_REQUESTS => asked.unwrap_or(1),
+        // This is how a server that was restored from a backup refuses a watch, which only a new list mends.
+        StatusCode::GATEWAY_TIMEOUT => return None,
+        status if status.is_server_error() => asked?,
+        _ => return None,
+    };
+    Some(Duration::from_secs(seconds.max(1)).min(LONGEST_RETRY_AFTER))
 }

@@ -1,99 +1,61 @@
 //! The way to the API server.
 //!
-//! `Connections` is the transport behind a `Client`; `watch` follows objects; the calls here serve paths whose
-//! typed models are not worth their code.
+//! `Connections` is the transport behind a `Client`; it gives each request the deadline of its `Purpose`, and waits
+//! out a 429. `watch` follows objects.
 
 mod backoff;
 mod connections;
 mod dial;
+mod purpose;
+mod watch;
 
-use std::fmt::Debug;
-
-use futures::StreamExt;
-use futures::stream::BoxStream;
 use http::Method;
 pub use kube::Client;
-use kube::runtime::watcher;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use tracing::{debug, info, warn};
 
-pub use backoff::Backoff;
-pub use connections::Connections;
-pub use dial::Login;
+pub use self::backoff::Backoff;
+pub use self::connections::Connections;
+pub use self::dial::Login;
+pub use self::purpose::Purpose;
+pub use self::watch::{Event, watch};
 
 pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
-/// Follows the objects that match `field_selector`, for ever. After a gap it lists again, from `Init` to `InitDone`.
-pub fn watch<K>(api: kube::Api<K>, field_selector: &str) -> BoxStream<'static, watcher::Event<K>>
-where
-    K: kube::Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-{
-    let what = format!("{} {field_selector}", api.resource_url());
-    let events = watcher(api, watcher::Config::default().fields(field_selector)).boxed();
-    futures::stream::unfold((events, Failures::new(what)), async |(mut events, mut failures)| {
-        loop {
-            match events.next().await? {
-                Ok(event) => {
-                    if !matches!(event, watcher::Event::Init) {
-                        failures.end();
-                    }
-                    return Some((event, (events, failures)));
-                }
-                Err(cause) => failures.wait(&cause).await,
-            }
-        }
-    })
-    .boxed()
+pub async fn get<T: DeserializeOwned>(client: &Client, purpose: Purpose, path: &str) -> kube::Result<T> {
+    let request = http::Request::get(path).extension(purpose).body(Vec::new());
+    client.request(request.map_err(kube::Error::HttpError)?).await
 }
 
-/// A run of failures of one watch: the first is logged, and each is followed by a longer wait.
-struct Failures {
-    what: String,
-    backoff: Backoff,
-    logged: bool,
+pub async fn post<T: DeserializeOwned>(
+    client: &Client,
+    purpose: Purpose,
+    path: &str,
+    object: &impl Serialize,
+) -> kube::Result<T> {
+    client.request(with_body(Method::POST, purpose, path, "application/json", object)?).await
 }
 
-impl Failures {
-    fn new(what: String) -> Self {
-        Self { what, backoff: Backoff::default(), logged: false }
-    }
-
-    async fn wait(&mut self, cause: &watcher::Error) {
-        use watcher::Error::{InitialListFailed, WatchStartFailed};
-        // The transport reports a server that is away, once for all its callers.
-        let refused = matches!(cause, InitialListFailed(error) | WatchStartFailed(error) if !matches!(error, kube::Error::Service(_)));
-        if refused && !std::mem::replace(&mut self.logged, true) {
-            warn!("cannot watch {}: {cause}", self.what);
-        } else {
-            debug!("watch of {}: {cause}", self.what);
-        }
-        self.backoff.wait().await;
-    }
-
-    fn end(&mut self) {
-        self.backoff.reset();
-        if std::mem::take(&mut self.logged) {
-            info!("watching {} again", self.what);
-        }
-    }
+pub async fn patch<T: DeserializeOwned>(
+    client: &Client,
+    purpose: Purpose,
+    path: &str,
+    content_type: &str,
+    patch: &impl Serialize,
+) -> kube::Result<T> {
+    client.request(with_body(Method::PATCH, purpose, path, content_type, patch)?).await
 }
 
-pub async fn get(client: &Client, path: &str) -> kube::Result<Value> {
-    client.request(http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?).await
-}
-
-pub async fn post(client: &Client, path: &str, object: &Value) -> kube::Result<Value> {
-    send(client, Method::POST, path, "application/json", object).await
-}
-
-pub async fn patch(client: &Client, path: &str, content_type: &str, patch: &Value) -> kube::Result<Value> {
-    send(client, Method::PATCH, path, content_type, patch).await
-}
-
-async fn send(client: &Client, method: Method, path: &str, content_type: &str, body: &Value) -> kube::Result<Value> {
-    let request = http::Request::builder().method(method).uri(path).header(http::header::CONTENT_TYPE, content_type);
-    client.request(request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?).await
+fn with_body(
+    method: Method,
+    purpose: Purpose,
+    path: &str,
+    content_type: &str,
+    body: &impl Serialize,
+) -> kube::Result<http::Request<Vec<u8>>> {
+    let request = http::Request::builder().method(method).uri(path).extension(purpose);
+    let body = serde_json::to_vec(body).map_err(kube::Error::SerdeError)?;
+    request.header(http::header::CONTENT_TYPE, content_type).body(body).map_err(kube::Error::HttpError)
 }
 
 /// The HTTP status with which the server refused a request.

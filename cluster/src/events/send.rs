@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use coracle_base::rate_limit::RateLimit;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Event;
 use super::correlate::Series;
 use super::outbox::{Outbox, QueuedEvent};
-use crate::api;
+use crate::api::{self, Purpose};
 
 /// An event waits this long, so that the status that people wait for reaches the API server first.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -66,10 +67,18 @@ async fn write(client: &kube::Client, node: &str, event: &Event, series: &Series
     });
     let events = format!("/api/v1/namespaces/{namespace}/events");
     if series.count > 1 {
-        match api::patch(client, &format!("{events}/{name}"), "application/merge-patch+json", &body).await {
+        match api::patch::<IgnoredAny>(
+            client,
+            Purpose::Event,
+            &format!("{events}/{name}"),
+            "application/merge-patch+json",
+            &body,
+        )
+        .await
+        {
             Err(error) if api::status(&error) == Some(404) => {}
             outcome => return outcome.map(drop),
         }
     }
-    api::post(client, &events, &body).await.map(drop)
+    api::post::<IgnoredAny>(client, Purpose::Event, &events, &body).await.map(drop)
 }

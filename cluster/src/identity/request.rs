@@ -8,13 +8,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures::StreamExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
-use kube::runtime::watcher::Event;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::json;
 use tracing::info;
 
 use super::pair::Pair;
-use crate::api::{self, Backoff, Client};
+use crate::api::{self, Backoff, Client, Event};
 
 /// A failed or denied request is not made again sooner than this.
 pub const RETRY_AFTER: Duration = Duration::from_secs(30);
@@ -46,7 +45,7 @@ pub async fn request(client: &Client, node: &str, purpose: Purpose<'_>) -> Resul
     });
     let mut backoff = Backoff::default();
     let created = loop {
-        match api::post(client, PATH, &object).await {
+        match api::post::<serde_json::Value>(client, api::Purpose::Ordinary, PATH, &object).await {
             Ok(created) => break created,
             Err(error) if matches!(api::status(&error), None | Some(429 | 500..)) => backoff.wait().await,
             Err(error) => bail!("the API server refuses the request: {}", api::describe(&error)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coracle_cluster::api::{self, Backoff, Client};
+use coracle_cluster::api::{self, Backoff, Client, Purpose};
 use serde_json::json;
 use tokio::sync::watch;
 use tracing::{debug, warn};
@@ -34,11 +34,14 @@ pub async fn keep(client: Client, config: config::Live, mut facts: watch::Receiv
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}?fieldManager=kubelet&force=true",
             node.name
         );
-        match api::patch(&client, &path, "application/apply-patch+yaml", &lease).await {
+        let period = Duration::from_secs(seconds.into()) / 4;
+        let purpose = Purpose::Heartbeat(period.clamp(Duration::from_secs(1), Duration::from_secs(10)));
+        match api::patch::<serde::de::IgnoredAny>(&client, purpose, &path, "application/apply-patch+yaml", &lease).await
+        {
             Ok(_) => {
                 backoff.reset();
                 refused = false;
-                let pause = Duration::from_secs(seconds.into()).mul_f64(0.25 + fastrand::f64() * 0.01);
+                let pause = period.mul_f64(1.0 + fastrand::f64() * 0.04);
                 let _ = tokio::time::timeout(pause, facts.wait_for(|facts| facts.uid != node.uid)).await;
             }
             Err(error) => {

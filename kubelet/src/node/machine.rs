@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::NodeSystemInfo;
 
 use crate::config::{self, Config};
 
@@ -73,7 +73,7 @@ pub fn architecture() -> &'static str {
 }
 
 /// The part of `status.nodeInfo` that lasts as long as the boot.
-pub fn info(config: &Config) -> Value {
+pub fn info(config: &Config) -> NodeSystemInfo {
     let first = |paths: &[PathBuf]| paths.iter().map(text).find(|text| !text.is_empty()).unwrap_or_default();
     let uuids = [
         "/sys/class/dmi/id/product_uuid",
@@ -83,15 +83,15 @@ pub fn info(config: &Config) -> Value {
     ];
     let release = first(&["/etc/os-release", "/usr/lib/os-release"].map(PathBuf::from));
     let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
-    json!({
-        "architecture": architecture(),
-        "operatingSystem": "linux",
-        "osImage": system.map_or("Unknown", |name| name.trim_matches(['"', '\''])),
-        "kernelVersion": rustix::system::uname().release().to_string_lossy(),
-        "kubeletVersion": config::KUBELET_VERSION,
-        "kubeProxyVersion": "",
-        "bootID": first(&config.boot_id_file),
-        "machineID": first(&config.machine_id_file),
-        "systemUUID": first(&uuids.map(PathBuf::from)).trim_end_matches('\0'),
-    })
+    NodeSystemInfo {
+        architecture: architecture().into(),
+        operating_system: "linux".into(),
+        os_image: system.map_or("Unknown", |name| name.trim_matches(['"', '\''])).into(),
+        kernel_version: rustix::system::uname().release().to_string_lossy().into_owned(),
+        kubelet_version: config::KUBELET_VERSION.into(),
+        boot_id: first(&config.boot_id_file),
+        machine_id: first(&config.machine_id_file),
+        system_uuid: first(&uuids.map(PathBuf::from)).trim_end_matches('\0').into(),
+        ..NodeSystemInfo::default()
+    }
 }

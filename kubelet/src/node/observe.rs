@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use coracle_base::quantity::Amount;
 use coracle_proto::cri::{self, Cri};
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{ContainerImage, Node, NodeStatus, NodeSystemInfo};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
@@ -23,24 +23,24 @@ struct Observer {
     in_cluster: bool,
     addresses: addresses::Chooser,
     machine: Machine,
-    info: Value,
+    info: NodeSystemInfo,
     /// The facts that do not come from the Node object or from reports.
     local: Facts,
-    images: Vec<Value>,
+    images: Vec<ContainerImage>,
     /// What the runtime was last told.
     pod_cidr: String,
 }
 
-/// Returns the facts, and the status that the Node object should have. `object` is null while there is none.
+/// Returns the facts, and the status that the Node object should have. `object` is None while there is none.
 pub async fn start(
     mut config: config::Live,
     cri: Cri,
     mut reported: watch::Receiver<Reported>,
-    mut object: watch::Receiver<Value>,
+    mut object: watch::Receiver<Option<Arc<Node>>>,
     in_cluster: bool,
-) -> (watch::Receiver<Arc<Facts>>, watch::Receiver<Value>) {
+) -> (watch::Receiver<Arc<Facts>>, watch::Receiver<NodeStatus>) {
     let facts = watch::Sender::<Arc<Facts>>::default();
-    let wanted = watch::Sender::<Value>::default();
+    let wanted = watch::Sender::<NodeStatus>::default();
     let mut receivers = (facts.subscribe(), wanted.subscribe());
     let mut observer = Observer {
         cri,
@@ -56,9 +56,9 @@ pub async fn start(
         let mut due = Instant::now();
         loop {
             let current = config.borrow_and_update().clone();
-            let pod_cidr = pod_cidr(&current, &object.borrow());
+            let pod_cidr = pod_cidr(&current, object.borrow().as_deref());
             if observer.tell_runtime(pod_cidr).await || due <= Instant::now() {
-                observer.look(&current).await;
+                observer.refresh(&current).await;
                 let ready = observer.local.network_error.is_none() && observer.local.runtime_error.is_none();
                 let period = current.node_status_update_frequency;
                 due = Instant::now() + if ready { period } else { period.min(WHILE_UNREADY) };
@@ -66,7 +66,7 @@ pub async fn start(
             {
                 let reported = reported.borrow_and_update();
                 let object = object.borrow_and_update();
-                let now = observer.facts(&current, &reported, &object);
+                let now = observer.facts(&current, &reported, object.as_deref());
                 if in_cluster {
                     let info = status::node_info(&observer.info, &now, observer.machine.swap);
                     update(&wanted, status::wanted(&current, &now, &reported, info, &observer.images));
@@ -91,17 +91,10 @@ fn update<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
     }
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn strings(map: &Value) -> impl Iterator<Item = (String, &str)> {
-    map.as_object().into_iter().flatten().filter_map(|(key, value)| Some((key.clone(), value.as_str()?)))
-}
-
-fn pod_cidr(config: &Config, object: &Value) -> String {
-    let assigned: Vec<_> = list(&object["spec"]["podCIDRs"]).filter_map(Value::as_str).collect();
-    if assigned.is_empty() { config.pod_cidr.clone().unwrap_or_default() } else { assigned.join(",") }
+fn pod_cidr(config: &Config, object: Option<&Node>) -> String {
+    let assigned =
+        object.and_then(|object| object.spec.as_ref()?.pod_cidrs.as_ref()).filter(|ranges| !ranges.is_empty());
+    assigned.map_or_else(|| config.pod_cidr.clone().unwrap_or_default(), |ranges| ranges.join(","))
 }
 
 impl Observer {
@@ -120,8 +113,9 @@ impl Observer {
         self.pod_cidr == pod_cidr
     }
 
-    async fn look(&mut self, config: &Config) {
-        self.machine = Machine::read(&config.root_dir);
+    async fn refresh(&mut self, config: &Config) {
+        let root_dir = config.root_dir.clone();
+        self.machine = tokio::task::spawn_blocking(move || Machine::read(&root_dir)).await.unwrap_or_default();
         self.local.ips = self.addresses.choose(config).await;
         let before = (self.local.runtime_error.take(), self.local.network_error.clone());
         let cause = match timeout(RUNTIME_TIMEOUT, self.ask_runtime(config)).await {
@@ -161,33 +155,32 @@ impl Observer {
         fault("RuntimeReady").map_or(Ok(()), |fault| Err(tonic::Status::unavailable(fault)))
     }
 
-    fn facts(&self, config: &Config, reported: &Reported, object: &Value) -> Facts {
-        let spec = &object["spec"];
-        let status = &object["status"];
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    fn facts(&self, config: &Config, reported: &Reported, object: Option<&Node>) -> Facts {
+        let no_status = NodeStatus::default();
+        let status = object.and_then(|object| object.status.as_ref()).unwrap_or(&no_status);
         let mut facts = self.local.clone();
         facts.name = config.node_name.clone();
         facts.host_names = facts.ips.iter().map(ToString::to_string).chain([facts.name.clone()]).collect();
-        facts.uid = object["metadata"]["uid"].as_str().map(str::to_owned);
-        (facts.pressure, facts.shutting_down) = (reported.pressure, reported.shutting_down);
-        let listed = strings(&status["capacity"]).filter_map(|(name, text)| Some((name, Amount::parse(text).ok()?)));
+        facts.pressure = reported.pressure;
+        facts.shutting_down = reported.shutting_down;
+        let listed = status.capacity.iter().flatten().map(|(name, quantity)| (name.clone(), Amount::of(quantity)));
         (facts.capacity, facts.allocatable) = capacity::compute(config, &self.machine, reported, &listed.collect());
-        if object.is_null() {
-            (facts.labels, facts.taints) = (status::labels(config), config.register_with_taints.clone());
-            return facts;
-        }
-        facts.labels = strings(&object["metadata"]["labels"]).map(|(key, value)| (key, value.to_owned())).collect();
-        facts.taints = serde_json::from_value(spec["taints"].clone()).unwrap_or_default();
-        facts.volumes_attached =
-            list(&status["volumesAttached"]).map(|v| (text(&v["name"]), text(&v["devicePath"]))).collect();
-        facts.volumes_in_use = list(&status["volumesInUse"]).map(text).collect();
+        let Some(object) = object else {
+            return Facts { labels: status::labels(config), taints: config.register_with_taints.clone(), ..facts };
+        };
+        facts.uid = object.metadata.uid.clone();
+        facts.labels = object.metadata.labels.clone().unwrap_or_default();
+        facts.taints = object.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
+        let attached = status.volumes_attached.iter().flatten();
+        facts.volumes_attached = attached.map(|volume| (volume.name.clone(), volume.device_path.clone())).collect();
+        facts.volumes_in_use = status.volumes_in_use.iter().flatten().cloned().collect();
         if config.cloud_provider.is_some() {
-            let of_type = |kind| list(&status["addresses"]).filter(move |address| address["type"] == kind);
-            let mut ips = of_type("InternalIP")
-                .chain(of_type("ExternalIP"))
-                .flat_map(|address| text(&address["address"]).parse());
+            let addresses = status.addresses.as_deref().unwrap_or_default();
+            let of_type = |kind| addresses.iter().filter(move |address| address.type_ == kind);
+            let mut ips =
+                of_type("InternalIP").chain(of_type("ExternalIP")).flat_map(|address| address.address.parse());
             if let Some(first) = ips.next() {
-                facts.host_names = list(&status["addresses"]).map(|address| text(&address["address"])).collect();
+                facts.host_names = addresses.iter().map(|address| address.address.clone()).collect();
                 let other = ips.find(|ip: &std::net::IpAddr| ip.is_ipv4() != first.is_ipv4());
                 facts.ips = [first].into_iter().chain(other).collect();
             }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coracle_cluster::api;
+use coracle_cluster::api::Event;
 use futures::StreamExt;
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::ObjectMeta;
-use kube::runtime::watcher::Event;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;

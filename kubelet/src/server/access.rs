@@ -109,7 +109,11 @@ impl Access {
         let mut fault = None;
         if let Some(((leaf, rest), ca_file)) = peer.certificates.split_first().zip(self.config.client_ca_file.as_ref())
         {
-            match Authorities::load(ca_file).and_then(|authorities| authorities.user_of(leaf, rest, UnixTime::now())) {
+            let ca_file = ca_file.clone();
+            let leaf = leaf.clone();
+            let rest = rest.to_vec();
+            let verify = move || Authorities::load(&ca_file)?.user_of(&leaf, &rest, UnixTime::now());
+            match tokio::task::spawn_blocking(verify).await? {
                 Ok((name, groups)) => {
                     return Ok(User::new(&name, groups.iter().map(String::as_str).chain(["system:authenticated"])));
                 }
@@ -164,7 +168,10 @@ impl Access {
     async fn review(&self, resource: &str, spec: Value) -> Result<Value> {
         let client = self.client.as_ref().context("there is no API server")?;
         let path = format!("/apis/{resource}");
-        let answer = tokio::time::timeout(REVIEW_TIMEOUT, api::post(client, &path, &json!({"spec": spec}))).await;
+        let review = json!({"spec": spec});
+        let answer =
+            tokio::time::timeout(REVIEW_TIMEOUT, api::post::<Value>(client, api::Purpose::Ordinary, &path, &review))
+                .await;
         let answer =
             answer.context("the API server does not answer")?.map_err(|error| anyhow!(api::describe(&error)))?;
         Ok(answer["status"].clone())

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use coracle_cluster::api;
+use coracle_cluster::api::Event;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::runtime::watcher::Event;
 use tokio::sync::mpsc;
 
 use super::offline::OfflinePods;

@@ -32,7 +32,13 @@ impl RuntimeClasses {
     pub async fn handler(&self, pod: &Pod) -> anyhow::Result<String> {
         let class = pod.spec().runtime_class_name.clone().unwrap_or_default();
         let Some(client) = self.client.as_ref().filter(|_| !class.is_empty()) else { return Ok(class) };
-        match api::get(client, &format!("/apis/node.k8s.io/v1/runtimeclasses/{class}")).await {
+        match api::get::<serde_json::Value>(
+            client,
+            api::Purpose::Ordinary,
+            &format!("/apis/node.k8s.io/v1/runtimeclasses/{class}"),
+        )
+        .await
+        {
             Ok(found) => {
                 let handler =
                     found["handler"].as_str().with_context(|| format!("RuntimeClass {class:?} has no handler"))?;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use coracle_cluster::api;
+use coracle_cluster::api::Event;
 use futures::StreamExt;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::runtime::watcher::Event;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 

@@ -40,7 +40,14 @@ async fn create(client: &api::Client, node: &Node, desired: &DesiredPod) -> kube
         },
         "spec": pod.spec,
     });
-    match api::post(client, &format!("/api/v1/namespaces/{}/pods", pod.namespace()), &mirror).await {
+    match api::post::<serde::de::IgnoredAny>(
+        client,
+        api::Purpose::Ordinary,
+        &format!("/api/v1/namespaces/{}/pods", pod.namespace()),
+        &mirror,
+    )
+    .await
+    {
         Err(error) if api::status(&error) != Some(409) => Err(error),
         _ => Ok(()),
     }
