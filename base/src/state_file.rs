@@ -14,8 +14,43 @@ struct Envelope<T> {
     data: T,
 }
 
+/// The newest version of any of these files. A format that changes takes the next number, and this rises with it.
+pub const NEWEST_VERSION: u32 = 1;
+
+/// Fails if a later release wrote the file, whose content this one would lose. Any other content passes.
+pub fn check_version(path: &Path) -> io::Result<()> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u64,
+    }
+    match std::fs::read_to_string(path).map(|text| serde_json::from_str(&text)) {
+        Ok(Ok(Head { version })) if version > NEWEST_VERSION.into() => Err(io::Error::other(format!(
+            "{} has format version {version}, and this coracle reads only up to version {NEWEST_VERSION}; \
+             install the newer release again",
+            path.display()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// [`check_version`] of each file in `folder`, and in its folders down to `depth`.
+pub fn check_versions(folder: &Path, depth: u8) -> io::Result<()> {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let path = entry.path();
+        let in_use = path.extension().is_none_or(|ending| ending != "damaged" && ending != "new");
+        match entry.file_type() {
+            Ok(kind) if kind.is_dir() && depth > 0 => check_versions(&path, depth - 1)?,
+            Ok(kind) if kind.is_file() && in_use => check_version(&path)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 /// Replaces `path` in one step, readable by root alone. A file that already says the same is not written.
 pub fn save<T: Serialize>(path: &Path, version: u32, data: &T) -> io::Result<()> {
+    debug_assert!(version <= NEWEST_VERSION);
+    check_version(path)?;
     replace(path, &serde_json::to_vec(&Envelope { version, data })?, 0o600)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display())))
 }
@@ -62,6 +97,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
 }
 
 /// What `path` holds, if it exists. A file that cannot be understood is renamed to `*.damaged` and counts as absent.
+/// One of a newer version stays as it is.
 pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Option<T> {
     // As text, like the API server's answers: a parser of pods from bytes would be a second large one.
     let fault = match std::fs::read_to_string(path).map(|text| serde_json::from_str::<Envelope<T>>(&text)) {
@@ -71,6 +107,10 @@ pub fn load<T: DeserializeOwned>(path: &Path, version: u32) -> Option<T> {
         Ok(Err(error)) => error.to_string(),
         Err(error) => error.to_string(),
     };
+    if let Err(newer) = check_version(path) {
+        tracing::warn!("{newer}");
+        return None;
+    }
     let aside = path.with_added_extension("damaged");
     match std::fs::rename(path, &aside) {
         Ok(()) => tracing::warn!("{} is damaged ({fault}); it is set aside as {}", path.display(), aside.display()),
@@ -111,10 +151,21 @@ mod tests {
     }
 
     #[test]
+    fn a_newer_file_is_named_and_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state.json");
+        let text = r#"{"version": 2, "shape": "new"}"#;
+        std::fs::write(&path, text).unwrap();
+        assert!(check_versions(folder.path(), 0).unwrap_err().to_string().contains("state.json has format version 2"));
+        assert!(load::<u8>(&path, 1).is_none() && save(&path, 1, &7).is_err());
+        assert_eq!(std::fs::read_to_string(path).unwrap(), text);
+    }
+
+    #[test]
     fn a_damaged_file_is_set_aside() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.json");
-        for text in ["", "{\"version\": 1, \"da", "{\"version\": 2, \"data\": 7}"] {
+        for text in ["", "{\"version\": 1, \"da", "{\"version\": 1, \"data\": -7}"] {
             std::fs::write(&path, text).unwrap();
             assert_eq!(load::<u8>(&path, 1), None);
             assert_eq!(std::fs::read_to_string(folder.path().join("state.json.damaged")).unwrap(), text);

@@ -106,6 +106,7 @@ async fn dispatch(line: Line) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
     match line.command {
         None => {
+            wiring::formats::check(&line.flags)?;
             // A second node is about to be refused.
             if !node_flags::node_is_running() && rustix::process::geteuid().is_root() {
                 line.flags.remember();

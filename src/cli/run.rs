@@ -37,6 +37,7 @@ pub struct Arguments {
 
 /// The code is 0 if every pod succeeded, and otherwise that of the first container that failed, or 1.
 pub async fn run(arguments: Arguments) -> Result<ExitCode> {
+    wiring::formats::check(&Flags::default())?;
     let config = Config::load(&Flags::default())?.0;
     let settings = Settings::load()?;
     let (contents, faulty) = read(&arguments.files, &Reader { node: config.node_name.clone(), standalone: true });

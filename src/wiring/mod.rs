@@ -1,6 +1,7 @@
 //! Where the parts of the node are built and joined.
 
 mod cluster;
+pub mod formats;
 pub mod kubelet;
 pub mod node;
 pub mod runtime;

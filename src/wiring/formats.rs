@@ -1,0 +1,22 @@
+//! Refuses to start on what a later release has stored, before anything is touched.
+
+use std::path::Path;
+
+use anyhow::Result;
+use coracle_base::state_file::check_versions;
+use coracle_kubelet::config::{Config, Flags};
+
+use super::STATE;
+
+pub fn check(flags: &Flags) -> Result<()> {
+    let state = Path::new(STATE);
+    check_versions(state, 0)?;
+    check_versions(&state.join("offline"), 1)?;
+    check_versions(&state.join("offline-objects"), 0)?;
+    let root_dir = flags.path("root-dir").unwrap_or_else(|| Config::default().root_dir);
+    for pod in std::fs::read_dir(root_dir.join("pods")).into_iter().flatten().flatten() {
+        check_versions(&pod.path(), 0)?;
+        check_versions(&pod.path().join("plugins/coracle"), 1)?;
+    }
+    Ok(())
+}
