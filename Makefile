@@ -22,7 +22,7 @@ package: build
 	@scripts/install-tools package
 	scripts/package $(BINARY) target/package
 
-test: test-code test-lab test-cri test-kubeadm test-guest
+test: test-code test-lab test-kubeadm test-guest
 	$(AS_ROOT) tests/soak $(BINARY) --pods 200 --kills 8
 
 # Unit and property tests, and the Rust tests on real containers.
@@ -31,11 +31,8 @@ test-code: tools-test
 
 # The lab's cases, or those of CASES.
 test-lab: build tools-test
+	$(AS_ROOT) tests/lab/self-test $(BINARY)
 	$(AS_ROOT) tests/lab/check $(BINARY) $(CASES)
-
-test-cri: build tools-test
-	@if command -v critest >/dev/null; then $(AS_ROOT) tests/lab/critest $(BINARY); \
-	else echo "The CRI validation suite was NOT run: critest, of kubernetes-sigs/cri-tools 1.34, is not on PATH."; fi
 
 # kubeadm init and join, with two nodes.
 test-kubeadm: build tools-test
@@ -46,6 +43,10 @@ test-guest: build tools-test
 	$(AS_ROOT) tests/guest/limits $(BINARY)
 	$(AS_ROOT) tests/guest/clocks $(BINARY)
 	$(AS_ROOT) tests/guest/power-cuts $(BINARY) --cuts 4
+
+# The CRI validation suite. It is not a part of `test`, since it needs critest, of kubernetes-sigs/cri-tools 1.34, on PATH.
+test-cri: build tools-test
+	$(AS_ROOT) tests/lab/critest $(BINARY)
 
 # The next four are slow, and not a part of `test`.
 
