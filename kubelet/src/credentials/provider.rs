@@ -84,7 +84,12 @@ impl Providers {
     pub async fn still_exists(&self, account: &ServiceAccount) -> bool {
         let Some(client) = &self.client else { return false };
         let path = account_path(&account.namespace, &account.name);
-        match tokio::time::timeout(ACCOUNT_TIMEOUT, api::get(client, &path)).await {
+        match tokio::time::timeout(
+            ACCOUNT_TIMEOUT,
+            api::get::<serde_json::Value>(client, api::Purpose::Ordinary, &path),
+        )
+        .await
+        {
             Ok(Ok(object)) => object["metadata"]["uid"] == account.uid,
             Ok(Err(error)) => api::status(&error) != Some(404),
             Err(_) => true,
@@ -136,7 +141,7 @@ impl Providers {
         let name = pod.spec().service_account_name.as_deref().filter(|name| !name.is_empty() && !pod.is_static());
         let Some((name, client)) = name.zip(self.client.as_ref()) else { return Ok(None) };
         let path = account_path(pod.namespace(), name);
-        let object = api::get(client, &path)
+        let object = api::get::<serde_json::Value>(client, api::Purpose::Ordinary, &path)
             .await
             .map_err(|error| anyhow!("service account {name}: {}", api::describe(&error)))?;
         let metadata = &object["metadata"];
@@ -163,7 +168,13 @@ impl Providers {
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name(), "uid": pod.uid()});
         let request = json!({"spec": {"audiences": [wanted.service_account_token_audience], "boundObjectRef": bound}});
         let client = self.client.as_ref().context("there is no API server")?;
-        let granted = api::post(client, &format!("{}/token", account.path), &request).await;
+        let granted = api::post::<serde_json::Value>(
+            client,
+            api::Purpose::Ordinary,
+            &format!("{}/token", account.path),
+            &request,
+        )
+        .await;
         Ok(granted.map_err(|error| anyhow!("service account token: {}", api::describe(&error)))?["status"]["token"]
             .clone())
     }

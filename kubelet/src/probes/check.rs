@@ -108,6 +108,6 @@ mod tests {
     fn a_declared_variable_with_no_value_expands_to_nothing() {
         let pod = pod("containers: [{name: a, env: [{name: SET, value: one}, {name: EMPTY}]}]");
         let action = ExecAction { command: Some(vec!["$(SET),$(EMPTY),$(UNKNOWN)".into()]) };
-        assert_eq!(command(&pod.spec().containers[0], &action), ["one,,$(UNKNOWN)"]);
+        assert_eq!(command(&pod.spec().containers[0], &action).unwrap(), ["one,,$(UNKNOWN)"]);
     }
 }
