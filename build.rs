@@ -5,16 +5,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
-const WANTED: [&str; 3] = [
+const WANTED: [&str; 2] = [
     // Relocations as bitmaps: glibc 2.36 and later.
     "-Wl,-z,pack-relative-relocs",
     // One copy of identical functions: lld and gold.
     "-Wl,--icf=all",
-    concat!("-T", env!("CARGO_MANIFEST_DIR"), "/seldom.ld"),
 ];
 
 fn main() {
-    println!("cargo::rerun-if-changed=seldom.ld");
+    println!("cargo::rerun-if-changed=build.rs");
     // A flag is tried by running a program that was linked with it, which a cross build cannot do.
     if var_os("PROFILE") == Some("release".into()) && var_os("HOST") == var_os("TARGET") {
         for flag in WANTED.into_iter().filter(|flag| works(flag) == Some(true)) {
