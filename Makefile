@@ -5,7 +5,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH=$(PATH)
 BINARY := target/release/coracle
 
 .PHONY: build build-tests run package lint bench bench-scale bench-floor tools-build tools-test
-.PHONY: test test-code test-lab test-cri test-e2e test-kubeadm test-guest test-lab-v2 test-power-cuts test-soak test-package
+.PHONY: test test-code test-lab test-cri test-e2e test-kubeadm test-guest test-lab-v2 test-power-cuts test-soak test-package test-upgrade
 
 build: tools-build
 	cargo build --release --locked
@@ -51,6 +51,10 @@ test-cri: build tools-test
 # Kubernetes' end-to-end suite, which needs e2e.test, ginkgo, agnhost and coredns on PATH. NODE=upstream tries that node.
 test-e2e: build tools-test
 	$(AS_ROOT) tests/lab/e2e $(or $(NODE),$(BINARY))
+
+# Pods that run on the binary FROM, of an earlier release, go on under this one.
+test-upgrade: build tools-test
+	$(AS_ROOT) env FROM=$(abspath $(FROM)) tests/lab/check $(BINARY) tests/upgrade
 
 # The next four are slow, and not a part of `test`.
 

@@ -13,6 +13,8 @@ pub fn check(flags: &Flags) -> Result<()> {
     check_versions(state, 0)?;
     check_versions(&state.join("offline"), 1)?;
     check_versions(&state.join("offline-objects"), 0)?;
+    // Settings move neither the images nor the records of containers and networks.
+    coracle_runtime::Options::default().check_format()?;
     let root_dir = flags.path("root-dir").unwrap_or_else(|| Config::default().root_dir);
     for pod in std::fs::read_dir(root_dir.join("pods")).into_iter().flatten().flatten() {
         check_versions(&pod.path(), 0)?;

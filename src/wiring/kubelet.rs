@@ -73,7 +73,7 @@ pub async fn start(
     let (pods, terminations) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let offline = match &client {
-        Some(_) => OfflinePods::open(&Path::new(STATE).join("offline"), settings.offline_start)?,
+        Some(_) => OfflinePods::open(&Path::new(STATE).join("offline"), settings.offline_start),
         None => None,
     };
     let runtime = RuntimeClient { service: cri.runtime.clone(), timeout: config.runtime_request_timeout };

@@ -1,10 +1,10 @@
 //! The copy of the cluster's pods from which the node starts them when it boots without the API server.
 
+use crate::spec::PodExt;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Context;
 use coracle_base::{state_file, tree};
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
@@ -17,11 +17,11 @@ pub struct OfflinePods(Arc<Path>);
 
 impl OfflinePods {
     /// A copy that is no longer wanted is removed.
-    pub fn open(folder: &Path, wanted: bool) -> anyhow::Result<Option<Self>> {
-        if !wanted {
-            tree::remove_tree(folder).context("cannot remove the offline copy")?;
-        }
-        Ok(wanted.then(|| Self(folder.into())))
+    pub fn open(folder: &Path, wanted: bool) -> Option<Self> {
+        if !wanted && let Err(error) = tree::remove_tree(folder) {
+tracing::error!("the offline copy is no longer wanted, and cannot be removed: {error:#}");
+}
+        wanted.then(|| Self(folder.into()))
     }
 
     pub fn file(&self, uid: &str) -> PathBuf {
@@ -47,7 +47,8 @@ impl OfflinePods {
 
     pub fn load(&self) -> Vec<Pod> {
         let whole = self.files().filter(|file| file.extension().is_some_and(|extension| extension == "json"));
-        whole.filter_map(|file| state_file::load(&file, FORMAT)).collect()
+        // The UID becomes a part of paths, so a record that has lost it must not be used.
+whole.filter_map(|file| state_file::load(&file, FORMAT).filter(|pod: &Pod| self.file(pod.uid()) == file)).collect()
     }
 
     /// Forgets the pods that were deleted while the node was down, with their drafts and damaged copies.

@@ -51,7 +51,7 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
         rules.one_of(port.protocol.as_deref(), &["TCP", "UDP", "SCTP"], at, "protocol");
         port.host_ip.iter().filter(|ip| !ip.is_empty()).for_each(|ip| rules.address(ip, at, "hostIP"));
     }
-    environment(rules, pod, container, at);
+    environment(rules, container, at);
     mounts(rules, container, volumes, at);
     handlers(rules, container, !init || sidecar, at);
     if let Some(security) = &container.security_context {
@@ -72,7 +72,7 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
     }
 }
 
-fn environment(rules: &mut Rules, pod: &Pod, container: &Container, at: &str) {
+fn environment(rules: &mut Rules, container: &Container, at: &str) {
     rules.require(rules.standalone || container.env_from.iter().flatten().count() == 0, at, "envFrom", NEEDS_SERVER);
     for (index, variable) in container.env.iter().flatten().enumerate() {
         let at = &format!("{at}.env[{index}]");
@@ -96,7 +96,7 @@ fn environment(rules: &mut Rules, pod: &Pod, container: &Container, at: &str) {
         rules.require(rules.standalone || !objects.contains(&true), at, "valueFrom", NEEDS_SERVER);
         if let Some(path) = source.field_ref.as_ref().map(|field| field.field_path.as_str()) {
             let known = ["status.hostIP", "status.hostIPs", "status.podIP", "status.podIPs"].contains(&path)
-                || downward::field(pod, path).is_ok();
+                || downward::field(&Pod::default(), path).is_ok();
             rules.require(
                 known,
                 at,
