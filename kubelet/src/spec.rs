@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::{
     AppArmorProfile, Container, ContainerStatus, EphemeralContainer, Pod, PodSecurityContext, PodSpec, PodStatus,
 };
@@ -24,6 +25,11 @@ pub trait PodExt {
     fn namespace(&self) -> &str;
     fn spec(&self) -> &PodSpec;
     fn annotation(&self, key: &str) -> Option<&str>;
+
+    /// The key under which the node's parts know the pod.
+    fn pod_uid(&self) -> PodUid {
+        self.uid().into()
+    }
 
     /// `namespace/name`, for people.
     fn title(&self) -> String {

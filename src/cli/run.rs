@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use coracle_base::id::PodUid;
 use coracle_base::yaml;
 use coracle_cluster::events::{Event, Kind};
 use coracle_kubelet::config::{Config, Flags};
@@ -176,7 +177,7 @@ impl Foreground<'_> {
 
     fn stop(&self, uid: &str, grace: Option<Duration>) {
         let pods = self.kubelet.pods.clone();
-        let uid = uid.to_owned();
+        let uid = PodUid::from(uid);
         let ending = Termination {
             reason: "Stopped".into(),
             message: "coracle run is ending".into(),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -14,7 +15,7 @@ use crate::spec::{PodExt, Role};
 /// What a pod takes of the node.
 #[derive(Clone, Debug)]
 pub struct Reservation {
-    pub uid: String,
+    pub uid: PodUid,
     pub requests: BTreeMap<String, Amount>,
     pub qos: Qos,
     pub priority: i32,
@@ -44,7 +45,7 @@ impl Reservation {
         let mut requests = resources::requests(pod);
         requests.insert("pods".to_owned(), Amount::from_whole(1));
         Self {
-            uid: pod.uid().to_owned(),
+            uid: pod.pod_uid(),
             requests,
             qos: Qos::of(pod),
             priority: resources::priority(pod),

@@ -6,6 +6,7 @@ mod preemption;
 mod refusal;
 mod safety;
 
+use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::config::Config;
@@ -16,7 +17,7 @@ pub use placement::matches as term_matches;
 pub use refusal::{Refusal, RefusalReason};
 
 /// Admits the pod beside `others`. Returns the UIDs of those that must make room for it.
-pub fn admit(pod: &Pod, others: &[&Reservation], node: &Facts, config: &Config) -> Result<Vec<String>, Refusal> {
+pub fn admit(pod: &Pod, others: &[&Reservation], node: &Facts, config: &Config) -> Result<Vec<PodUid>, Refusal> {
     if node.shutting_down {
         return Err(Refusal::new(RefusalReason::NodeShutdown, "Pod was rejected as the node is shutting down."));
     }
@@ -65,8 +66,10 @@ mod tests {
     fn outcome(spec: &str, others: &[Reservation], node: &Facts) -> String {
         let mut config = Config::default();
         config.allowed_unsafe_sysctls = vec!["net.core.*".into()];
-        admit(&pod(spec), &others.iter().collect::<Vec<_>>(), node, &config)
-            .map_or_else(|no| no.reason.to_string(), |uids| uids.join(" "))
+        admit(&pod(spec), &others.iter().collect::<Vec<_>>(), node, &config).map_or_else(
+            |no| no.reason.to_string(),
+            |uids| uids.iter().map(PodUid::as_str).collect::<Vec<_>>().join(" "),
+        )
     }
 
     fn running(uid: &str, spec: &str) -> Reservation {

@@ -1,12 +1,13 @@
 //! Which pods make room for a critical one.
 
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 
 use super::fit::{Reservation, Shortage};
 use crate::resources::Qos;
 
 /// A class is touched only for what the lower classes together cannot give. None if there is no way.
-pub fn victims(reservation: &Reservation, others: &[&Reservation], shortages: &[Shortage]) -> Option<Vec<String>> {
+pub fn victims(reservation: &Reservation, others: &[&Reservation], shortages: &[Shortage]) -> Option<Vec<PodUid>> {
     let is_preemptible =
         |other: &&Reservation| !other.critical || (reservation.priority > other.priority && other.priority != 0);
     let candidates: Vec<&Reservation> = others.iter().copied().filter(is_preemptible).collect();

@@ -79,7 +79,7 @@ impl Metrics {
                 .flatten()
                 .any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some())
             {
-                let volumes = self.volumes.usage(pod.uid(), deadline).await.into_iter();
+                let volumes = self.volumes.usage(&pod.pod_uid(), deadline).await.into_iter();
                 claims.extend(volumes.filter_map(|volume| Some(((pod.namespace(), volume.claim?), volume.figures))));
             }
         }

@@ -94,7 +94,7 @@ impl Metrics {
             ephemeral = Footprint { bytes: ephemeral.bytes + layer.bytes, inodes: ephemeral.inodes + layer.inodes };
         }
         let mut listed = Vec::new();
-        for volume in self.volumes.usage(pod.uid(), disks.deadline).await {
+        for volume in self.volumes.usage(&pod.pod_uid(), disks.deadline).await {
             if volume.is_ephemeral {
                 ephemeral.bytes += volume.figures.used;
                 ephemeral.inodes += volume.figures.inodes_used;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::id::PodUid;
 use coracle_proto::grpc;
 use coracle_proto::plugins::dra::{self, DraPlugin, DraPluginBeta};
 use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim};
@@ -32,7 +33,7 @@ pub(super) struct Claim {
     /// The devices that each driver has prepared.
     pub drivers: BTreeMap<String, Vec<Prepared>>,
     /// The pods that use it, each with its own names for it.
-    pods: BTreeMap<String, BTreeSet<String>>,
+    pods: BTreeMap<PodUid, BTreeSet<String>>,
     /// The boot in which all drivers prepared it; empty if they have not.
     boot_id: String,
     /// Whether they did so for this process.
@@ -64,7 +65,7 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 impl Claim {
-    fn is(&self, pod_uid: &str, name_in_pod: &str) -> bool {
+    fn is(&self, pod_uid: &PodUid, name_in_pod: &str) -> bool {
         self.pods.get(pod_uid).is_some_and(|names| names.contains(name_in_pod))
     }
 
@@ -85,7 +86,7 @@ impl Claims {
     /// even under the same boot ID.
     pub async fn prepare(self: &Arc<Self>, pod: &Pod, is_new_sandbox: bool) -> Result<()> {
         for wanted in pod.spec().resource_claims.iter().flatten() {
-            let known = self.state.lock().clone().into_iter().find(|(_, claim)| claim.is(pod.uid(), &wanted.name));
+            let known = self.state.lock().clone().into_iter().find(|(_, claim)| claim.is(&pod.pod_uid(), &wanted.name));
             let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
             let Some((uid, claim)) = found else { continue };
             let claim_lock = self.locks.of(&uid).write_owned().await;
@@ -94,7 +95,7 @@ impl Claims {
             if is_new_sandbox && !entry.is_fresh {
                 entry.boot_id.clear();
             }
-            entry.pods.entry(pod.uid().to_owned()).or_default().insert(wanted.name.clone());
+            entry.pods.entry(pod.pod_uid()).or_default().insert(wanted.name.clone());
             self.state.lock().insert(uid.clone(), entry.clone());
             let claims = self.clone();
             let entry = entry.clone();
@@ -181,7 +182,7 @@ impl Claims {
     }
 
     /// The claims that a container names, each with only the devices that are meant for it.
-    pub fn held_by(&self, pod_uid: &str, container: &Container) -> Vec<Claim> {
+    pub fn held_by(&self, pod_uid: &PodUid, container: &Container) -> Vec<Claim> {
         let state = self.state.lock();
         let narrowed = container.resources.iter().flat_map(|it| it.claims.iter().flatten()).filter_map(|wanted| {
             let mut claim = state.values().find(|claim| claim.is(pod_uid, &wanted.name))?.clone();
@@ -196,11 +197,11 @@ impl Claims {
         narrowed.collect()
     }
 
-    pub fn holders(&self) -> Vec<String> {
+    pub fn holders(&self) -> Vec<PodUid> {
         self.state.lock().values().flat_map(|claim| claim.pods.keys().cloned()).collect()
     }
 
-    pub async fn release(self: &Arc<Self>, pod_uid: &str) -> Result<()> {
+    pub async fn release(self: &Arc<Self>, pod_uid: &PodUid) -> Result<()> {
         let held: Vec<String> = self
             .state
             .lock()
@@ -216,7 +217,7 @@ impl Claims {
         Ok(())
     }
 
-    async fn release_claim(&self, uid: &str, pod_uid: &str) -> Result<()> {
+    async fn release_claim(&self, uid: &str, pod_uid: &PodUid) -> Result<()> {
         let _claim_lock = self.locks.of(uid).write_owned().await;
         let Some(mut claim) = self.state.lock().get(uid).cloned() else { return Ok(()) };
         if claim.pods.keys().any(|other| other != pod_uid) {

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::id::PodUid;
 use coracle_proto::cri;
 use coracle_proto::plugins::device::ContainerAllocateResponse;
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -134,12 +135,12 @@ impl Devices {
     }
 
     /// Takes back what [`Devices::assign`] gave to a pod.
-    pub(crate) fn unassign(&self, uid: &str) {
+    pub(crate) fn unassign(&self, uid: &PodUid) {
         self.plugins.release(uid);
     }
 
     /// The UIDs of the pods that have devices assigned.
-    pub(crate) fn holders(&self) -> Vec<String> {
+    pub(crate) fn holders(&self) -> Vec<PodUid> {
         self.plugins.holders()
     }
 
@@ -155,7 +156,7 @@ impl Devices {
 
     /// Has the pod's ResourceClaims prepared, before its sandbox. An error means `FailedPrepareDynamicResources`.
     pub async fn prepare(&self, pod: &Pod) -> Result<()> {
-        self.plugins.expire_old_answers(pod.uid()).await;
+        self.plugins.expire_old_answers(&pod.pod_uid()).await;
         Box::pin(self.claims.prepare(pod, true)).await
     }
 
@@ -172,20 +173,20 @@ impl Devices {
         // It costs nothing if the claims are prepared, and mends a state file that was lost under a running sandbox.
         Box::pin(self.claims.prepare(pod, false)).await?;
         let claimed =
-            self.claims.held_by(pod.uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
+            self.claims.held_by(&pod.pod_uid(), container).into_iter().flat_map(|claim| claim.drivers.into_values());
         claimed.flatten().flat_map(|device| device.cdi_devices).for_each(|name| device_options.add_cdi(name));
         Ok(device_options)
     }
 
     /// Frees what a pod held, once its containers have stopped. It fails while a DRA driver cannot let go.
-    pub async fn release(&self, uid: &str) -> Result<()> {
+    pub async fn release(&self, uid: &PodUid) -> Result<()> {
         self.plugins.release(uid);
         self.claims.release(uid).await
     }
 
     /// Frees, in the background, what is held by pods other than these.
-    pub fn retain(&self, uids: &BTreeSet<String>) {
-        let holders: BTreeSet<String> = self.plugins.holders().into_iter().chain(self.claims.holders()).collect();
+    pub fn retain(&self, uids: &BTreeSet<PodUid>) {
+        let holders: BTreeSet<PodUid> = self.plugins.holders().into_iter().chain(self.claims.holders()).collect();
         for uid in holders.into_iter().filter(|uid| !uids.contains(uid)) {
             self.plugins.release(&uid);
             let devices = self.clone();

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_base::id::PodUid;
 use coracle_proto::Status;
 use coracle_proto::plugins::device::Device;
 use coracle_proto::plugins::pod_resources::*;
@@ -20,7 +21,7 @@ use crate::spec::{PodExt, Role, StatusExt};
 /// The CPUs that the static policy gives to containers. Both lists are empty under the policy `none`.
 pub trait ExclusiveCpus: Send + Sync {
     fn allocatable(&self) -> Vec<i64>;
-    fn held_by(&self, pod_uid: &str, container: &str) -> Vec<i64>;
+    fn held_by(&self, pod_uid: &PodUid, container: &str) -> Vec<i64>;
 }
 
 struct Lister {
@@ -35,7 +36,7 @@ impl ExclusiveCpus for Cpus {
         self.assignable().into_iter().map(i64::from).collect()
     }
 
-    fn held_by(&self, pod_uid: &str, container: &str) -> Vec<i64> {
+    fn held_by(&self, pod_uid: &PodUid, container: &str) -> Vec<i64> {
         self.exclusive(pod_uid, container).into_iter().flatten().map(i64::from).collect()
     }
 }
@@ -72,10 +73,16 @@ impl Lister {
     fn container(&self, pod: &Pod, container: &Container) -> ContainerResources {
         ContainerResources {
             name: container.name.clone(),
-            devices: entries(self.devices.plugins.held_by(pod.uid(), &container.name)),
-            cpu_ids: self.cpus.held_by(pod.uid(), &container.name),
+            devices: entries(self.devices.plugins.held_by(&pod.pod_uid(), &container.name)),
+            cpu_ids: self.cpus.held_by(&pod.pod_uid(), &container.name),
             memory: Vec::new(),
-            dynamic_resources: self.devices.claims.held_by(pod.uid(), container).into_iter().map(dynamic).collect(),
+            dynamic_resources: self
+                .devices
+                .claims
+                .held_by(&pod.pod_uid(), container)
+                .into_iter()
+                .map(dynamic)
+                .collect(),
         }
     }
 

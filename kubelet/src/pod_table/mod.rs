@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::{mpsc, watch};
 
@@ -61,7 +62,7 @@ pub enum Restart {
 
 #[derive(Default)]
 pub(crate) struct Table {
-    pub entries: BTreeMap<String, Entry>,
+    pub entries: BTreeMap<PodUid, Entry>,
     pub synced: bool,
 }
 
@@ -69,11 +70,11 @@ pub(crate) struct Table {
 pub struct Pods {
     pub(crate) table: watch::Sender<Table>,
     pub(crate) changes: watch::Sender<()>,
-    terminations: mpsc::UnboundedSender<(String, Termination)>,
+    terminations: mpsc::UnboundedSender<(PodUid, Termination)>,
 }
 
 /// The other end of [`Pods::end`].
-pub struct TerminationRequests(pub(crate) mpsc::UnboundedReceiver<(String, Termination)>);
+pub struct TerminationRequests(pub(crate) mpsc::UnboundedReceiver<(PodUid, Termination)>);
 
 impl Pods {
     pub fn new() -> (Self, TerminationRequests) {
@@ -88,7 +89,7 @@ impl Pods {
         self.table.borrow().entries.values().cloned().collect()
     }
 
-    pub fn get(&self, uid: &str) -> Option<Entry> {
+    pub fn get(&self, uid: &PodUid) -> Option<Entry> {
         self.table.borrow().entries.get(uid).cloned()
     }
 
@@ -111,19 +112,19 @@ impl Pods {
     }
 
     /// Stops a pod for good, and returns once nothing of it runs.
-    pub async fn end(&self, uid: &str, ending: Termination) {
+    pub async fn end(&self, uid: &PodUid, ending: Termination) {
         if self.terminations.send((uid.to_owned(), ending)).is_ok() {
             self.stopped(uid).await;
         }
     }
 
-    pub(crate) async fn stopped(&self, uid: &str) {
+    pub(crate) async fn stopped(&self, uid: &PodUid) {
         let stopped = |table: &Table| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
         let _ = self.table.subscribe().wait_for(stopped).await;
     }
 
     /// Returns once the pod has stopped, and its volumes are unmounted.
-    pub(crate) async fn released(&self, uid: &str) {
+    pub(crate) async fn released(&self, uid: &PodUid) {
         let released = |table: &Table| table.entries.get(uid).is_none_or(|entry| entry.history.released);
         let _ = self.table.subscribe().wait_for(released).await;
     }

@@ -58,7 +58,7 @@ impl DiskMeter {
     /// Measures now.
     pub(super) async fn disk_usage(&self, pod: &Pod) -> DiskUsage {
         let mut found = DiskUsage::default();
-        for volume in self.volumes.ephemeral_usage(pod.uid()).await {
+        for volume in self.volumes.ephemeral_usage(&pod.pod_uid()).await {
             found
                 .volumes
                 .insert(volume.name, Footprint { bytes: volume.figures.used, inodes: volume.figures.inodes_used });

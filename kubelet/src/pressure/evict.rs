@@ -49,15 +49,16 @@ impl Evictor {
         EVICTIONS.count(&[signal]);
         tracing::info!("pod {} is evicted for {signal}", pod.title());
         let deadline = Instant::now() + ending.grace.unwrap_or_default() + CLEAN_UP_TIMEOUT;
-        if tokio::time::timeout_at(deadline.into(), self.pods.end(pod.uid(), ending)).await.is_err() {
+        if tokio::time::timeout_at(deadline.into(), self.pods.end(&pod.pod_uid(), ending)).await.is_err() {
             tracing::warn!("evicted pod {} has not stopped yet", pod.title());
         }
-        let _ = tokio::time::timeout_at(deadline.into(), self.volumes.wait_until_empty_dirs_removed(pod.uid())).await;
+        let _ =
+            tokio::time::timeout_at(deadline.into(), self.volumes.wait_until_empty_dirs_removed(&pod.pod_uid())).await;
     }
 
     /// Removes the containers and logs of a pod that has ended for good.
     pub async fn remove_containers_and_logs(&self, pod: &Pod) {
-        if self.pods.get(pod.uid()).is_none_or(|entry| !entry.status.is_terminal()) {
+        if self.pods.get(&pod.pod_uid()).is_none_or(|entry| !entry.status.is_terminal()) {
             return;
         }
         let remove = async {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
@@ -82,12 +83,12 @@ struct Measured {
 
 /// `period` is `volumeStatsAggPeriod`.
 pub async fn enforce(period: Duration, signals: Arc<SignalReader>, disk_meter: DiskMeter, evictor: Arc<Evictor>) {
-    let mut measured: BTreeMap<String, Measured> = BTreeMap::new();
+    let mut measured: BTreeMap<PodUid, Measured> = BTreeMap::new();
     loop {
         tokio::time::sleep(period.clamp(IMMEDIATE_GRACE, LONGEST_INTERVAL)).await;
         let mut limited = evictor.evictable();
         limited.retain(|pod| has_limits(pod));
-        measured.retain(|uid, _| limited.iter().any(|pod| pod.uid() == uid));
+        measured.retain(|uid, _| limited.iter().any(|pod| pod.uid() == uid.as_str()));
         if limited.is_empty() {
             continue;
         }
@@ -95,7 +96,7 @@ pub async fn enforce(period: Duration, signals: Arc<SignalReader>, disk_meter: D
         let free = [Signal::NodeFs, Signal::ImageFs].map(|signal| readings.get(&signal).map_or(0, |it| it.available));
         let mut over = Vec::new();
         for pod in limited {
-            let last = measured.get(pod.uid());
+            let last = measured.get(&pod.pod_uid());
             let is_due = last.is_none_or(|last| {
                 let taken: i64 = last.free.iter().zip(free).map(|(then, now)| (then - now).max(0)).sum();
                 taken > last.left || last.at.elapsed() >= period && !(last.is_settled && last.free == free)
@@ -106,7 +107,7 @@ pub async fn enforce(period: Duration, signals: Arc<SignalReader>, disk_meter: D
             let is_settled = last.is_some_and(|last| last.free == free);
             let storage_limits = storage_limits(&pod, &disk_meter.disk_usage(&pod).await);
             let left = storage_limits.iter().map(|bound| bound.left).min().unwrap_or(i64::MAX);
-            measured.insert(pod.uid().to_owned(), Measured { at: Instant::now(), free, left, is_settled });
+            measured.insert(pod.pod_uid(), Measured { at: Instant::now(), free, left, is_settled });
             over.extend(
                 storage_limits.into_iter().find(|bound| bound.left < 0).map(|bound| evict_over(&evictor, pod, bound)),
             );

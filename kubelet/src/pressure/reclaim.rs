@@ -116,7 +116,7 @@ impl Reclaimer {
             let usage = if resource.is_on_disk() {
                 let found = on_disk_of(rule.signal, has_separate_images, self.disk_meter.disk_usage(&pod).await);
                 let each = pod.containers().map(|it| (it.name.clone(), found.of_container(&it.name))).collect();
-                by_container.insert(pod.uid().to_owned(), each);
+                by_container.insert(pod.pod_uid(), each);
                 if resource == Resource::Disk { found.total().bytes } else { found.total().inodes }
             } else {
                 self.in_cgroup(&pod, resource).await
@@ -131,7 +131,7 @@ impl Reclaimer {
             if self.evictor.static_pods == StaticPods::Ranked { Restart::AfterPressure } else { Restart::AfterBackoff };
         let usage = match resource {
             Resource::Memory => self.memory_by_container(&pod).await,
-            _ => by_container.remove(pod.uid()).unwrap_or_default(),
+            _ => by_container.remove(&pod.pod_uid()).unwrap_or_default(),
         };
         let grace = match (rule.grace, self.max_pod_grace_period) {
             // Any wait is a race against the OOM killer.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coracle_base::id::PodUid;
 use coracle_cluster::events::{Kind, Recorder};
 use k8s_openapi::api::core::v1::Probe;
 use tokio::sync::mpsc;
@@ -30,7 +31,7 @@ pub enum Finding {
 
 pub struct Prober {
     pub target: Target,
-    pub pod_uid: String,
+    pub pod_uid: PodUid,
     pub pods: Pods,
     pub events: Recorder,
     pub findings: mpsc::UnboundedSender<(String, Finding)>,

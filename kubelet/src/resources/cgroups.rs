@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use coracle_runtime::cgroups::{Driver, Limits, Name, Tree};
 use k8s_openapi::api::core::v1::Pod;
@@ -99,7 +100,7 @@ impl Cgroups {
     }
 
     /// Looks in every class, since nothing may be known of the pod but its UID.
-    pub async fn remove_pod(&self, uid: &str) -> io::Result<()> {
+    pub async fn remove_pod(&self, uid: &PodUid) -> io::Result<()> {
         for class in CLASSES.into_iter().filter(|_| self.per_pod) {
             self.tree.remove(&self.class(class).child(format!("pod{uid}"))).await?;
         }
@@ -107,9 +108,9 @@ impl Cgroups {
     }
 
     /// The pods that have a group.
-    pub fn pod_uids(&self) -> Vec<String> {
+    pub fn pod_uids(&self) -> Vec<PodUid> {
         let groups = CLASSES.into_iter().flat_map(|class| self.tree.children(&self.class(class)));
-        groups.filter_map(|group| Some(group.leaf().strip_prefix("pod")?.to_owned())).collect()
+        groups.filter_map(|group| Some(group.leaf().strip_prefix("pod")?.into())).collect()
     }
 
     /// Gives the Burstable class the weight of all that its pods request.

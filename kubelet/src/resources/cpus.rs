@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio::sync::watch;
@@ -19,7 +20,7 @@ const TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 type Set = BTreeSet<u16>;
 /// By pod UID and container name.
-type Assignments = BTreeMap<String, BTreeMap<String, Set>>;
+type Assignments = BTreeMap<PodUid, BTreeMap<String, Set>>;
 
 pub struct Cpus {
     /// None when the policy is `none`.
@@ -80,7 +81,7 @@ impl Cpus {
         self.changes.subscribe()
     }
 
-    pub fn has_exclusive(&self, uid: &str) -> bool {
+    pub fn has_exclusive(&self, uid: &PodUid) -> bool {
         self.assigned.as_ref().is_some_and(|assigned| assigned.lock().contains_key(uid))
     }
 
@@ -89,7 +90,7 @@ impl Cpus {
     }
 
     /// The CPUs that are a container's own.
-    pub fn exclusive(&self, uid: &str, container: &str) -> Option<Set> {
+    pub fn exclusive(&self, uid: &PodUid, container: &str) -> Option<Set> {
         self.assigned.as_ref()?.lock().get(uid)?.get(container).cloned()
     }
 
@@ -99,7 +100,7 @@ impl Cpus {
     }
 
     /// The CPUs that a container may run on, as the kernel lists them, and whether they are its own.
-    pub fn of(&self, uid: &str, container: &str) -> (String, bool) {
+    pub fn of(&self, uid: &PodUid, container: &str) -> (String, bool) {
         let (Some(policy), Some(assigned)) = (&self.policy, &self.assigned) else { return (String::new(), false) };
         let own = self.exclusive(uid, container);
         let exclusive = own.is_some();
@@ -113,14 +114,14 @@ impl Cpus {
         let (Some(policy), Some(state)) = (&self.policy, &self.assigned) else { return Ok(()) };
         {
             let mut assigned = state.lock();
-            if assigned.contains_key(pod.uid()) {
+            if assigned.contains_key(&pod.pod_uid()) {
                 return Ok(());
             }
             let chosen = policy.choose(pod, &self.assignable() - &taken(&assigned))?;
             if chosen.is_empty() {
                 return Ok(());
             }
-            assigned.insert(pod.uid().to_owned(), chosen);
+            assigned.insert(pod.pod_uid(), chosen);
         }
         self.changes.send_replace(());
         // The task only logs, so it has no result.
@@ -129,12 +130,12 @@ impl Cpus {
     }
 
     /// The UIDs of the pods that have CPUs of their own.
-    pub fn holders(&self) -> Vec<String> {
+    pub fn holders(&self) -> Vec<PodUid> {
         self.assigned.as_ref().map(|assigned| assigned.lock().keys().cloned().collect()).unwrap_or_default()
     }
 
     /// Frees the CPUs of the pods that are not to be kept.
-    pub fn retain(&self, keep: impl Fn(&str) -> bool) {
+    pub fn retain(&self, keep: impl Fn(&PodUid) -> bool) {
         let Some(state) = &self.assigned else { return };
         if state.lock().extract_if(.., |uid, _| !keep(uid)).count() > 0 {
             self.changes.send_replace(());

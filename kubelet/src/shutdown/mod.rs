@@ -107,8 +107,8 @@ impl Shutdown {
             let due = pods.iter().filter(|entry| period_index(&self.periods, priority(&entry.pod)) == index);
             // A volume's driver may be a pod of the next group.
             let stop = async |entry: &Entry| {
-                self.pods.end(entry.pod.uid(), ending.clone()).await;
-                self.pods.released(entry.pod.uid()).await;
+                self.pods.end(&entry.pod.pod_uid(), ending.clone()).await;
+                self.pods.released(&entry.pod.pod_uid()).await;
             };
             let mut stopping = Vec::new();
             for entry in due {

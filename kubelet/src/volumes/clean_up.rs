@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coracle_base::id::PodUid;
 use coracle_base::tree;
 use futures::future::join_all;
 
@@ -48,7 +49,7 @@ pub(super) async fn tear_down(volumes: Arc<Shared>, pod: PodFolder) -> Result<()
 }
 
 /// Takes a pod's volumes down when no driver is left to ask: theirs are only unmounted. It blocks.
-pub fn tear_down_without_drivers(root: &Path, uid: &str) -> Result<()> {
+pub fn tear_down_without_drivers(root: &Path, uid: &PodUid) -> Result<()> {
     let pod = PodFolder::new(root, uid)?;
     let Some(remaining) = remove_own(&pod)? else { return Ok(()) };
     for paths in remaining.csi {

@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::id::PodUid;
 
 pub(super) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 pub(super) const CONFIG_MAP: &str = "kubernetes.io~configmap";
@@ -20,7 +21,7 @@ pub(super) fn memory(root: &Path) -> PathBuf {
 #[derive(Clone)]
 pub(super) struct PodFolder {
     pub root: PathBuf,
-    pub uid: String,
+    pub uid: PodUid,
 }
 
 /// Refuses a name that would be more, or less, than one step of a path.
@@ -54,14 +55,14 @@ pub(super) fn remove_mount_point(path: &Path) -> Result<()> {
 }
 
 impl PodFolder {
-    pub fn new(root: &Path, uid: &str) -> Result<Self> {
+    pub fn new(root: &Path, uid: &PodUid) -> Result<Self> {
         check_name("pod UID", uid)?;
         Ok(Self { root: root.to_owned(), uid: uid.to_owned() })
     }
 
     /// The folders of all pods under `root`. It blocks.
     pub fn all(root: &Path) -> Result<Vec<Self>> {
-        names_in(&root.join("pods"))?.iter().map(|uid| Self::new(root, uid)).collect()
+        names_in(&root.join("pods"))?.into_iter().map(|uid| Self::new(root, &uid.into())).collect()
     }
 
     pub fn path(&self) -> PathBuf {

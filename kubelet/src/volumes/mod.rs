@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coracle_base::id::PodUid;
 pub use coracle_base::tree::{Footprint, measure, remove_tree};
 use coracle_cluster::events::Recorder;
 use futures::future::join_all;
@@ -64,7 +65,7 @@ struct Shared {
     node: Node,
     drivers: Drivers,
     events: Recorder,
-    pods: Mutex<BTreeMap<String, Weak<VolumeSet>>>,
+    pods: Mutex<BTreeMap<PodUid, Weak<VolumeSet>>>,
     /// Shared by work on a pod's volumes, and taken whole by their tear-down.
     pod_locks: Locks,
     /// Drivers expect one call at a time for each volume.
@@ -95,7 +96,7 @@ impl Shared {
         self.node.facts().borrow().clone()
     }
 
-    fn pods(&self) -> MutexGuard<'_, BTreeMap<String, Weak<VolumeSet>>> {
+    fn pods(&self) -> MutexGuard<'_, BTreeMap<PodUid, Weak<VolumeSet>>> {
         self.pods.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -124,7 +125,7 @@ impl Volumes {
 
     /// Sets up the volumes that the pod's containers use. It may be called again after a failure or a restart.
     pub async fn set_up(&self, pod: &Arc<Pod>, objects: &PodObjects) -> Result<PodVolumes> {
-        let folder = PodFolder::new(&self.0.root, pod.uid())?;
+        let folder = PodFolder::new(&self.0.root, &pod.pod_uid())?;
         let context = PodContext {
             volumes: self.0.clone(),
             folder,
@@ -134,12 +135,12 @@ impl Volumes {
         };
         let volumes = PodVolumes::new(context);
         volumes.set_up_for(pod.containers().collect()).await?;
-        self.0.pods().insert(pod.uid().to_owned(), Arc::downgrade(&volumes.0));
+        self.0.pods().insert(pod.pod_uid(), Arc::downgrade(&volumes.0));
         Ok(volumes)
     }
 
     /// Unmounts and removes the pod's volumes. After it succeeds, none is mounted under the pod's folder.
-    pub async fn tear_down(&self, uid: &str) -> Result<()> {
+    pub async fn tear_down(&self, uid: &PodUid) -> Result<()> {
         let set = self.0.pods().remove(uid);
         if let Some(set) = set.and_then(|set| set.upgrade()) {
             set.ready().clear();
@@ -149,7 +150,7 @@ impl Volumes {
     }
 
     /// Returns once the pod's emptyDir volumes have been torn down.
-    pub async fn wait_until_empty_dirs_removed(&self, uid: &str) {
+    pub async fn wait_until_empty_dirs_removed(&self, uid: &PodUid) {
         let Ok(pod) = PodFolder::new(&self.0.root, uid) else { return };
         while tokio::fs::try_exists(pod.volumes().join(layout::EMPTY_DIR)).await.unwrap_or(false) {
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -160,7 +161,7 @@ impl Volumes {
     pub fn count_by_plugin(&self, pods: &[Entry]) -> BTreeMap<(&'static str, &'static str), usize> {
         let mut counts = BTreeMap::new();
         for pod in pods.iter().filter(|entry| !entry.status.is_terminal()).map(|entry| &entry.pod) {
-            let set = self.0.pods().get(pod.uid()).and_then(Weak::upgrade);
+            let set = self.0.pods().get(&pod.pod_uid()).and_then(Weak::upgrade);
             let used: BTreeSet<&str> = pod.containers().flat_map(pod::names_used_by).collect();
             let is_used = |volume: &&Volume| used.contains(volume.name.as_str());
             for volume in pod.spec().volumes.iter().flatten().filter(is_used) {
@@ -174,19 +175,19 @@ impl Volumes {
 
     /// The latest figures of a pod's volumes. Those older than `volumeStatsAggPeriod` are measured again, and the
     /// answer waits for that until `deadline` at most.
-    pub async fn usage(&self, uid: &str, deadline: Instant) -> Vec<VolumeUsage> {
+    pub async fn usage(&self, uid: &PodUid, deadline: Instant) -> Vec<VolumeUsage> {
         let max_age = self.0.config().volume_stats_agg_period;
         let readings = self.ready(uid).into_iter().map(|(name, ready)| usage::latest(name, ready, max_age, deadline));
         join_all(readings).await.into_iter().flatten().collect()
     }
 
     /// Measures the volumes that the pod keeps on the node's disk, however long that takes.
-    pub async fn ephemeral_usage(&self, uid: &str) -> Vec<VolumeUsage> {
+    pub async fn ephemeral_usage(&self, uid: &PodUid) -> Vec<VolumeUsage> {
         let readings = self.ready(uid).into_iter().map(|(name, ready)| usage::on_disk_now(name, ready));
         join_all(readings).await.into_iter().flatten().collect()
     }
 
-    fn ready(&self, uid: &str) -> BTreeMap<String, Arc<pod::ReadyVolume>> {
+    fn ready(&self, uid: &PodUid) -> BTreeMap<String, Arc<pod::ReadyVolume>> {
         let set = self.0.pods().get(uid).and_then(Weak::upgrade);
         set.map(|set| set.ready().clone()).unwrap_or_default()
     }

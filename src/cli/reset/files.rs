@@ -50,7 +50,7 @@ pub fn remove_pod(config: &Config, uid: &str) -> Result<()> {
     if matches!(uid, "" | "." | "..") || uid.contains('/') {
         return Ok(());
     }
-    volumes::tear_down_without_drivers(&config.root_dir, uid)?;
+    volumes::tear_down_without_drivers(&config.root_dir, &uid.into())?;
     remove_tree(&folders::pod(config, uid))?;
     for (_, logs) in entries(&config.pod_logs_dir).filter(|(name, _)| uid_in(name) == Some(uid)) {
         let leads_here = |link: &PathBuf| fs::read_link(link).is_ok_and(|target| target.starts_with(&logs));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use coracle_proto::plugins::device::{
     AllocateRequest, ContainerAllocateRequest, ContainerAllocateResponse, ContainerPreferredAllocationRequest, Device,
@@ -68,14 +69,14 @@ fn reusable(pod: &Pod, held: &PodDevices, container: &str, resource: &str) -> Ve
 
 /// Of the `healthy` devices: those that the container has or can take from its pod, and those that nobody holds.
 fn candidates(
-    pods: &BTreeMap<String, PodDevices>,
+    pods: &BTreeMap<PodUid, PodDevices>,
     pod: &Pod,
     container: &str,
     resource: &str,
     mut healthy: Vec<String>,
 ) -> (Vec<String>, Vec<String>) {
     let mut own = Vec::new();
-    if let Some(held) = pods.get(pod.uid()) {
+    if let Some(held) = pods.get(&pod.pod_uid()) {
         own.extend(held.get(container).and_then(|held| held.get(resource)).iter().flat_map(|held| held.ids.clone()));
         own.extend(reusable(pod, held, container, resource));
     }
@@ -119,7 +120,7 @@ impl DevicePlugins {
             .collect()
     }
 
-    fn assignment(&self, uid: &str, container: &str, resource: &str) -> Option<Assignment> {
+    fn assignment(&self, uid: &PodUid, container: &str, resource: &str) -> Option<Assignment> {
         self.state.lock().pods.get(uid)?.get(container)?.get(resource).cloned()
     }
 
@@ -141,9 +142,9 @@ impl DevicePlugins {
     /// Assigns what the container does not hold yet. So a pod from before a restart is admitted with its plugin away.
     pub async fn assign(&self, pod: &Pod, container: &Container) -> Result<()> {
         for (resource, count) in self.wanted_by(container) {
-            if self.assignment(pod.uid(), &container.name, &resource).is_none() {
+            if self.assignment(&pod.pod_uid(), &container.name, &resource).is_none() {
                 let ids = self.reserve(pod, &container.name, &resource, count).await?;
-                self.allocate(pod.uid(), &container.name, &resource, ids).await?;
+                self.allocate(&pod.pod_uid(), &container.name, &resource, ids).await?;
             }
         }
         Ok(())
@@ -174,12 +175,12 @@ impl DevicePlugins {
         let (reusable, free) = candidates(&state.pods, healthy);
         let ids = choose(count, &reusable, &preferred, &free)
             .ok_or_else(|| TooFewDevices(too_few(resource, count, reusable.len() + free.len())))?;
-        let held = state.pods.entry(pod.uid().to_owned()).or_default().entry(container.to_owned()).or_default();
+        let held = state.pods.entry(pod.pod_uid()).or_default().entry(container.to_owned()).or_default();
         held.insert(resource.to_owned(), Assignment { ids: ids.clone(), ..Assignment::default() });
         Ok(ids)
     }
 
-    async fn allocate(&self, uid: &str, container: &str, resource: &str, ids: Vec<String>) -> Result<Assignment> {
+    async fn allocate(&self, uid: &PodUid, container: &str, resource: &str, ids: Vec<String>) -> Result<Assignment> {
         let mut answer = ContainerAllocateResponse::default();
         if let Provider::Plugin(client, _) = self.provider(resource) {
             let request =
@@ -223,7 +224,7 @@ impl DevicePlugins {
 
     /// The pod has no sandbox, so the machine may have lost what the plugins set up for it, even under the same boot ID.
     /// What an earlier process was told is asked for again.
-    pub async fn expire_old_answers(&self, uid: &str) {
+    pub async fn expire_old_answers(&self, uid: &PodUid) {
         let mut has_changed = false;
         for assignment in self
             .state
@@ -248,7 +249,7 @@ impl DevicePlugins {
     pub async fn for_start(&self, pod: &Pod, container: &Container) -> Result<Vec<ContainerAllocateResponse>> {
         let mut answers = Vec::new();
         for (resource, count) in self.wanted_by(container) {
-            let mut assignment = match self.assignment(pod.uid(), &container.name, &resource) {
+            let mut assignment = match self.assignment(&pod.pod_uid(), &container.name, &resource) {
                 Some(assignment) => assignment,
                 None => {
                     Assignment { ids: self.reserve(pod, &container.name, &resource, count).await?, ..<_>::default() }
@@ -258,7 +259,7 @@ impl DevicePlugins {
             if assignment.boot_id != self.boot_id || assignment.answer().is_err() {
                 ensure!(!matches!(provider, Provider::Absent), "waiting for the device plugin for {resource}");
                 let ids = self.replace_unhealthy(pod, &container.name, &resource, assignment.ids).await?;
-                assignment = self.allocate(pod.uid(), &container.name, &resource, ids).await?;
+                assignment = self.allocate(&pod.pod_uid(), &container.name, &resource, ids).await?;
             }
             answers.push(match provider {
                 Provider::Host => tokio::task::spawn_blocking(move || host::grant(&assignment.ids)).await??,
@@ -274,7 +275,7 @@ impl DevicePlugins {
     }
 
     /// The devices of one container, by resource.
-    pub fn held_by(&self, uid: &str, container: &str) -> Vec<(String, Device)> {
+    pub fn held_by(&self, uid: &PodUid, container: &str) -> Vec<(String, Device)> {
         let held = self.state.lock().pods.get(uid).and_then(|held| held.get(container)).cloned().unwrap_or_default();
         let resources = self.resources();
         let describe = |resource: &str, id: String| {
@@ -284,11 +285,11 @@ impl DevicePlugins {
         held.iter().flat_map(|(resource, held)| held.ids.iter().map(|id| describe(resource, id.clone()))).collect()
     }
 
-    pub fn holders(&self) -> Vec<String> {
+    pub fn holders(&self) -> Vec<PodUid> {
         self.state.lock().pods.keys().cloned().collect()
     }
 
-    pub fn release(&self, uid: &str) {
+    pub fn release(&self, uid: &PodUid) {
         if self.state.lock().pods.remove(uid).is_some() {
             // A stale entry on disk is dropped at the next start.
             self.state.save_or_warn("cannot record that a pod has given up its devices");
@@ -322,7 +323,7 @@ mod tests {
         let pod = crate::spec::pod("containers: [{name: one}, {name: two}]");
         let holding = |text| [("r".to_owned(), Assignment { ids: ids(text), ..Assignment::default() })].into();
         let held = [("one", "ab"), ("two", "c")].map(|(name, text)| (name.to_owned(), holding(text))).into();
-        let pods = [(pod.uid().to_owned(), held)].into();
+        let pods = [(pod.pod_uid(), held)].into();
         assert_eq!(candidates(&pods, &pod, "one", "r", ids("bcd")), (ids("b"), ids("d")));
     }
 

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use coracle_base::id::PodUid;
 use coracle_proto::plugins::device::{self, Device, DevicePlugin, DevicePluginOptions, RegisterRequest, Registration};
 use coracle_proto::plugins::{Empty, serve_any_authority};
 use coracle_proto::{Status, grpc};
@@ -36,8 +37,7 @@ const CAPACITY_GRACE: Duration = Duration::from_secs(300);
 struct DeviceState {
     /// Every resource that a plugin has offered, so that it is known before the plugin is back.
     resources: BTreeSet<String>,
-    /// By pod UID.
-    pods: BTreeMap<String, PodDevices>,
+    pods: BTreeMap<PodUid, PodDevices>,
 }
 
 #[derive(Clone, Default)]

@@ -78,7 +78,7 @@ impl Cleaner {
     }
 
     pub(super) async fn release(&self, job: &Job) -> Outcome {
-        let uid = job.pod.uid();
+        let uid = &job.pod.pod_uid();
         let cgroup = async {
             let began = Instant::now();
             self.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;

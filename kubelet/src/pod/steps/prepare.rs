@@ -47,7 +47,8 @@ impl Preparer {
             .await
             .map_err(job.warn(Reason::FailedToMakePodDataDirectories, "error making pod data directories: "))?;
 
-        let limits = resources::pod_limits(pod, &config, self.cgroups.machine(), self.cpus.has_exclusive(pod.uid()));
+        let limits =
+            resources::pod_limits(pod, &config, self.cgroups.machine(), self.cpus.has_exclusive(&pod.pod_uid()));
         // A pod that is found running may be in the middle of a resize, which sets its cgroup in a safe order.
         let resumed = job.runs.iter().any(|run| run.is_running());
         if !resumed {

@@ -38,7 +38,7 @@ pub struct Resizer {
 
 impl Sizer {
     pub(super) fn container_resources(&self, pod: &Pod, container: &Container) -> cri::LinuxContainerResources {
-        let cpus = self.cpus.of(pod.uid(), &container.name);
+        let cpus = self.cpus.of(&pod.pod_uid(), &container.name);
         resources::container_resources(pod, container, &self.config, self.cgroups.machine(), cpus)
     }
 
@@ -50,7 +50,7 @@ impl Sizer {
             let wanted = self.container_resources(pod, &member.container);
             (run.limits.as_ref() != Some(&Limits::of(&wanted))).then(|| (run.id.clone(), wanted))
         });
-        let exclusive = self.cpus.has_exclusive(pod.uid());
+        let exclusive = self.cpus.has_exclusive(&pod.pod_uid());
         Sizes {
             containers: differing.collect(),
             pod: resources::pod_limits(pod, &self.config, self.cgroups.machine(), exclusive),

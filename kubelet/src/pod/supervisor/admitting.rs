@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use coracle_base::id::PodUid;
 use coracle_cluster::events::Kind;
 use futures::FutureExt;
 use futures::future::{Abortable, BoxFuture, abortable};
@@ -21,7 +22,7 @@ use crate::spec::{PodExt, StatusExt};
 const NODE_LAG: Duration = Duration::from_secs(1);
 
 /// A pod's UID, and how the allocation of its CPUs and devices ended.
-pub(super) type Allocation = Abortable<BoxFuture<'static, (String, Result<(), Refusal>)>>;
+pub(super) type Allocation = Abortable<BoxFuture<'static, (PodUid, Result<(), Refusal>)>>;
 
 /// A pod whose admission is pending. Those that ran before come first, since they have their place already.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +30,7 @@ struct Waiting {
     is_new: bool,
     created: Option<Time>,
     arrived: Instant,
-    uid: String,
+    uid: PodUid,
     has_stopped: bool,
 }
 
@@ -55,7 +56,7 @@ impl Supervisor {
     /// Lets go of what stopped pods held, and of what was being allocated for pods that will not start.
     fn release_stopped(&mut self) {
         let table = self.pods.table.borrow();
-        let has_stopped = |uid: &String| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
+        let has_stopped = |uid: &PodUid| table.entries.get(uid).is_none_or(|entry| entry.status.is_terminal());
         for (uid, managed) in &mut self.managed_pods {
             let is_stopped = has_stopped(uid);
             let is_leaving = is_stopped || managed.removed();
@@ -77,7 +78,7 @@ impl Supervisor {
                 && !managed.removed()
                 && managed.allocation.is_none()
         };
-        let describe = |(uid, managed): (&String, &ManagedPod)| Waiting {
+        let describe = |(uid, managed): (&PodUid, &ManagedPod)| Waiting {
             is_new: !self.leftovers.has(uid)
                 && managed.wanted.status.as_ref().is_none_or(|status| status.start_time.is_none()),
             created: managed.wanted.metadata.creation_timestamp.clone(),
@@ -92,7 +93,7 @@ impl Supervisor {
     }
 
     /// Checks that a new pod may run here, and sets its requests and ports aside.
-    fn reserve(&mut self, uid: &str, is_new: bool) -> Result<(), NotAdmitted> {
+    fn reserve(&mut self, uid: &PodUid, is_new: bool) -> Result<(), NotAdmitted> {
         let Some(managed) = self.managed_pods.get(uid).filter(|managed| managed.reservation.is_none()) else {
             return Ok(());
         };
@@ -122,27 +123,29 @@ impl Supervisor {
     }
 
     /// Returns the UIDs of the pods that must make room.
-    fn check(&self, managed: &ManagedPod, pod: &Pod) -> Result<Vec<String>, NotAdmitted> {
+    fn check(&self, managed: &ManagedPod, pod: &Pod) -> Result<Vec<PodUid>, NotAdmitted> {
         let facts = self.handles.node.current();
         if (managed.source == Source::Api && facts.uid.is_none()) || pod.metadata.deletion_timestamp.is_some() {
             return Err(NotAdmitted::Until(None));
         }
-        admission::admit(pod, &self.reservations_beside(pod.uid()), &facts, &self.handles.config).map_err(|refusal| {
-            let settled = managed.arrived + NODE_LAG;
-            if refusal.may_be_stale() && Instant::now() < settled {
-                return NotAdmitted::Until(Some(settled));
-            }
-            // Upstream assigns devices before it checks the fit, and so gives their reason for a lack of them.
-            let device_shortage = match &refusal.reason {
-                RefusalReason::OutOf(resource) => self.handles.devices.shortage(pod, resource),
-                _ => None,
-            };
-            NotAdmitted::Refused(device_shortage.map_or(refusal, Refusal::allocation_failed))
-        })
+        admission::admit(pod, &self.reservations_beside(&pod.pod_uid()), &facts, &self.handles.config).map_err(
+            |refusal| {
+                let settled = managed.arrived + NODE_LAG;
+                if refusal.may_be_stale() && Instant::now() < settled {
+                    return NotAdmitted::Until(Some(settled));
+                }
+                // Upstream assigns devices before it checks the fit, and so gives their reason for a lack of them.
+                let device_shortage = match &refusal.reason {
+                    RefusalReason::OutOf(resource) => self.handles.devices.shortage(pod, resource),
+                    _ => None,
+                };
+                NotAdmitted::Refused(device_shortage.map_or(refusal, Refusal::allocation_failed))
+            },
+        )
     }
 
     /// Begins once the pods that are in the way have stopped. A slow plugin holds up only this pod.
-    fn allocate(&mut self, uid: &str, is_new: bool) {
+    fn allocate(&mut self, uid: &PodUid, is_new: bool) {
         let Some(managed) = self.managed_pods.get_mut(uid).filter(|managed| managed.after.is_empty()) else { return };
         let pod = managed.desired.borrow().pod.clone();
         if !self.allocator.is_needed_by(&pod) {
@@ -156,14 +159,14 @@ impl Supervisor {
                 allocator.allocate_resumed(&pod).await;
                 Ok(())
             };
-            (pod.uid().to_owned(), outcome)
+            (pod.pod_uid(), outcome)
         };
         let (allocating, handle) = abortable(allocating.boxed());
         managed.allocation = Some(handle);
         self.allocations.push(allocating);
     }
 
-    pub(super) fn finish_admission(&mut self, uid: &str, outcome: Result<(), Refusal>) {
+    pub(super) fn finish_admission(&mut self, uid: &PodUid, outcome: Result<(), Refusal>) {
         // The pod may have stopped a moment ago, with its worker's release already behind it.
         if self.managed_pods.get_mut(uid).and_then(|managed| managed.allocation.take()).is_some()
             && self.pods.get(uid).is_none_or(|entry| entry.status.is_terminal())
@@ -173,7 +176,7 @@ impl Supervisor {
         self.edit(uid, |desired| desired.admission = outcome.map_or_else(Admission::Refused, |()| Admission::Admitted));
     }
 
-    fn preempt(&self, uid: &str) {
+    fn preempt(&self, uid: &PodUid) {
         let reason = "Preempting";
         let message = "Preempted in order to admit critical pod";
         self.edit(uid, |desired| {
@@ -188,7 +191,7 @@ impl Supervisor {
         });
     }
 
-    pub(super) fn reservations_beside(&self, uid: &str) -> Vec<&Reservation> {
+    pub(super) fn reservations_beside(&self, uid: &PodUid) -> Vec<&Reservation> {
         let others = self.managed_pods.iter().filter(|(other, managed)| *other != uid && !managed.removed());
         others.filter_map(|(_, managed)| managed.reservation.as_ref()).collect()
     }

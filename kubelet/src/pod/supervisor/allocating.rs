@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::Pod;
 
 use crate::admission::Refusal;
@@ -35,12 +36,12 @@ impl Allocator {
         let mut devices_freed = self.devices.freed();
         let mut pods_changed = self.pods.changes();
         loop {
-            let may_be_freed = self.has_leaving_holder(pod.uid());
+            let may_be_freed = self.has_leaving_holder(&pod.pod_uid());
             match self.allocate(pod).await {
                 Ok(()) => return Ok(()),
-                Err(failure) if failure.is_shortage && (may_be_freed || self.has_leaving_holder(pod.uid())) => {}
+                Err(failure) if failure.is_shortage && (may_be_freed || self.has_leaving_holder(&pod.pod_uid())) => {}
                 Err(failure) => {
-                    self.free(pod.uid());
+                    self.free(&pod.pod_uid());
                     return Err(Refusal::allocation_failed(failure.cause));
                 }
             }
@@ -73,12 +74,12 @@ impl Allocator {
     }
 
     /// For a pod of which nothing runs.
-    pub fn free(&self, uid: &str) {
+    pub fn free(&self, uid: &PodUid) {
         self.cpus.retain(|holder| holder != uid);
         self.devices.unassign(uid);
     }
 
-    fn has_leaving_holder(&self, own_uid: &str) -> bool {
+    fn has_leaving_holder(&self, own_uid: &PodUid) -> bool {
         let holders = [self.cpus.holders(), self.devices.holders()].concat();
         let table = self.pods.table.borrow();
         // What an unknown pod holds is freed once every source has listed its pods, unless that pod is to stay.

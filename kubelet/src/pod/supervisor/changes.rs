@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::id::PodUid;
 use coracle_proto::cri::{self, RuntimeService, label};
 use coracle_proto::{Code, Status};
 use futures::StreamExt;
@@ -13,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 const RELIST: Duration = Duration::from_secs(1);
 
 /// A pod's UID, or None for every pod.
-type Change = Option<String>;
+type Change = Option<PodUid>;
 
 pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<Change>, AbortOnDropHandle<()>) {
     let (changes, receiver) = mpsc::unbounded_channel();
@@ -25,7 +26,7 @@ pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<Chan
         let mut before = HashSet::new();
         loop {
             if let Ok(now) = list(&*runtime).await {
-                now.symmetric_difference(&before).for_each(|(uid, ..)| drop(changes.send(Some(uid.clone()))));
+                now.symmetric_difference(&before).for_each(|(uid, ..)| drop(changes.send(Some(uid.as_str().into()))));
                 before = now;
             }
             tokio::time::sleep(RELIST).await;
@@ -39,8 +40,8 @@ async fn follow(runtime: &dyn RuntimeService, changes: &mpsc::UnboundedSender<Ch
     // Anything may have happened while nobody listened.
     let _ = changes.send(None);
     while let Some(event) = events.next().await.transpose()? {
-        let _ =
-            changes.send(event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).map(|metadata| metadata.uid));
+        let _ = changes
+            .send(event.pod_sandbox_status.and_then(|sandbox| sandbox.metadata).map(|metadata| metadata.uid.into()));
     }
     Ok(())
 }

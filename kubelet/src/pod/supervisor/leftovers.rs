@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coracle_base::id::PodUid;
 use coracle_proto::Status;
 use coracle_proto::cri::{self, RuntimeService, label};
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
@@ -22,11 +23,11 @@ pub const OWNER: &str = "coracle.io/owner";
 #[derive(Default)]
 pub struct Leftovers {
     /// By UID, with as much of each spec as it takes to stop the pod properly.
-    pods: HashMap<String, Pod>,
+    pods: HashMap<PodUid, Pod>,
     /// Those of them that their source lists, or whose manifest cannot be read just now.
-    wanted: HashSet<String>,
+    wanted: HashSet<PodUid>,
     /// The UIDs of sandboxes that belong to someone else.
-    foreign: HashSet<String>,
+    foreign: HashSet<PodUid>,
     /// This is `coracle run`, which leaves the node's pods alone.
     is_run_command: bool,
 }
@@ -78,15 +79,15 @@ impl Leftovers {
                 || uid.contains(['/', '.'])
                 || has_other_owner
             {
-                found.foreign.insert(uid);
+                found.foreign.insert(uid.into());
                 continue;
             }
             let mut pod = placeholder(&namespace, &name, &uid);
             pod.metadata.annotations = Some(sandbox.annotations);
-            found.pods.insert(uid, pod);
+            found.pods.insert(uid.into(), pod);
         }
         for container in runtime.list_containers(Default::default()).await?.containers {
-            let pod = container.labels.get(label::POD_UID).and_then(|uid| found.pods.get_mut(uid));
+            let pod = container.labels.get(label::POD_UID).and_then(|uid| found.pods.get_mut(&uid.as_str().into()));
             let Some(spec) =
                 pod.and_then(|pod| pod.spec.as_mut()).filter(|_| container.state() == cri::ContainerState::Running)
             else {
@@ -111,7 +112,7 @@ impl Leftovers {
         self.is_run_command
     }
 
-    pub fn has(&self, uid: &str) -> bool {
+    pub fn has(&self, uid: &PodUid) -> bool {
         self.pods.contains_key(uid)
     }
 
@@ -120,7 +121,7 @@ impl Leftovers {
         self.pods.values().any(|pod| pod.title() == title)
     }
 
-    pub fn forget(&mut self, uid: &str) {
+    pub fn forget(&mut self, uid: &PodUid) {
         self.pods.remove(uid);
         self.wanted.remove(uid);
     }
@@ -158,7 +159,7 @@ fn pods_with_traces(config: &Config, cgroups: &Cgroups) -> Vec<Pod> {
         let [namespace, name, uid] = folder.split('_').collect::<Vec<_>>().try_into().ok()?;
         Some(placeholder(namespace, name, uid))
     });
-    let nameless = names(&folders::all_pods(config)).into_iter().chain(cgroups.pod_uids());
+    let nameless = names(&folders::all_pods(config)).into_iter().map(PodUid::from).chain(cgroups.pod_uids());
     logged.chain(nameless.map(|uid| placeholder("", "", &uid))).collect()
 }
 
@@ -175,7 +176,7 @@ impl Supervisor {
             pods_with_traces(&config, &cgroups)
         });
         for pod in found.await.unwrap_or_default() {
-            let uid = pod.uid();
+            let uid = &pod.pod_uid();
             if !uid.is_empty()
                 && !uid.contains('.')
                 && !self.leftovers.has(uid)
@@ -184,7 +185,7 @@ impl Supervisor {
                 self.adopt(pod);
             }
         }
-        let kept: BTreeSet<String> = self
+        let kept: BTreeSet<PodUid> = self
             .managed_pods
             .keys()
             .chain(self.leftovers.pods.keys())

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
@@ -62,19 +63,19 @@ pub struct Supervisor {
     client: Option<api::Client>,
     offline: Option<OfflinePods>,
     /// By UID.
-    managed_pods: BTreeMap<String, ManagedPod>,
+    managed_pods: BTreeMap<PodUid, ManagedPod>,
     /// Those that have yet to list their pods.
     unsynced: HashSet<Source>,
     mirrors: Mirrors,
     delayed: DelayedStatuses,
     evictions: EvictionQueue,
     leftovers: Leftovers,
-    workers: JoinSet<String>,
+    workers: JoinSet<PodUid>,
     allocator: Allocator,
     /// They run within the supervisor's own task, so one that is aborted takes nothing more.
     allocations: FuturesUnordered<Allocation>,
     /// By UID. They outlast the worker of a pod that starts afresh.
-    restart_backoffs: HashMap<String, RestartBackoff>,
+    restart_backoffs: HashMap<PodUid, RestartBackoff>,
     /// What the Burstable class was last weighted for.
     burstable_cpu: Option<Amount>,
 }
@@ -88,7 +89,7 @@ struct ManagedPod {
     /// What it holds of the node, from its admission until it stops or is removed.
     reservation: Option<Reservation>,
     /// The pods that must stop before it starts.
-    after: Vec<String>,
+    after: Vec<PodUid>,
     /// While its CPUs and devices are being allocated.
     allocation: Option<AbortHandle>,
     arrived: Instant,
@@ -156,7 +157,7 @@ impl Supervisor {
             loop {
                 tokio::select! {
                     Some(uid) = changes.recv() => {
-                        self.runtime_changed(uid.as_deref());
+                        self.runtime_changed(uid.as_ref());
                         continue;
                     }
                     Some(update) = updates.recv() => self.apply(update),
@@ -198,7 +199,7 @@ impl Supervisor {
             }
             Update::Deleted(pod) => {
                 // Its last version has the grace period that the deletion asked for.
-                let uid = pod.uid().to_owned();
+                let uid = pod.pod_uid();
                 if self.managed_pods.contains_key(&uid) {
                     self.put(Source::Api, *pod);
                     self.remove(&uid);
@@ -233,7 +234,7 @@ impl Supervisor {
         if pod.annotation(MIRROR).is_some() && source == Source::Api {
             return self.mirrors.set(pod.title(), Some(Arc::new(pod)));
         }
-        let uid = pod.uid().to_owned();
+        let uid = pod.pod_uid();
         let seen = self.managed_pods.get(&uid).and_then(|managed| managed.wanted.annotation(SEEN)).map(str::to_owned);
         let annotations = pod.metadata.annotations.get_or_insert_default();
         match seen {
@@ -254,7 +255,7 @@ impl Supervisor {
     }
 
     fn add(&mut self, source: Source, wanted: Arc<Pod>, removed: bool) {
-        let uid = wanted.uid().to_owned();
+        let uid = wanted.pod_uid();
         let pod = resizing::as_last_granted(&wanted);
         let status = Arc::new(pod.status.clone().unwrap_or_default());
         let entry =
@@ -312,20 +313,20 @@ impl Supervisor {
 
     /// Clears away a pod that no source wants.
     fn adopt(&mut self, orphan: Pod) {
-        if !self.managed_pods.contains_key(orphan.uid()) {
+        if !self.managed_pods.contains_key(&orphan.pod_uid()) {
             tracing::info!(pod = orphan.title(), uid = orphan.uid(), "clearing away a pod that is no longer wanted");
             self.add(Source::of(&orphan), Arc::new(orphan), true);
         }
     }
 
-    fn remove(&mut self, uid: &str) {
+    fn remove(&mut self, uid: &PodUid) {
         if let Some(managed) = self.managed_pods.get_mut(uid) {
             managed.successor = None;
         }
         self.edit(uid, |desired| desired.removed = true);
     }
 
-    fn remove_worker(&mut self, uid: &str) {
+    fn remove_worker(&mut self, uid: &PodUid) {
         let Some(managed) = self.managed_pods.remove(uid) else { return };
         self.pods.edit(|table| drop(table.entries.remove(uid)));
         self.leftovers.forget(uid);
@@ -343,7 +344,7 @@ impl Supervisor {
     }
 
     /// Changes what is desired of a pod, and its entry in the table with it.
-    fn edit(&self, uid: &str, edit: impl FnOnce(&mut DesiredPod)) {
+    fn edit(&self, uid: &PodUid, edit: impl FnOnce(&mut DesiredPod)) {
         let Some(managed) = self.managed_pods.get(uid) else { return };
         managed.desired.send_modify(edit);
         let desired = managed.desired.borrow().clone();
@@ -357,7 +358,7 @@ impl Supervisor {
     }
 
     /// Has one worker look at the runtime again, or all of them.
-    fn runtime_changed(&self, uid: Option<&str>) {
+    fn runtime_changed(&self, uid: Option<&PodUid>) {
         match uid {
             Some(uid) => {
                 self.managed_pods.get(uid).into_iter().for_each(|managed| managed.runtime_changed.notify_one())

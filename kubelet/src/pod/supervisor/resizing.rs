@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use coracle_base::id::PodUid;
 use coracle_cluster::events::Kind;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
@@ -65,7 +66,7 @@ impl Supervisor {
         }
     }
 
-    fn decide_resize(&mut self, uid: &str) {
+    fn decide_resize(&mut self, uid: &PodUid) {
         let Some(managed) = self.managed_pods.get(uid) else { return };
         let wanted = managed.wanted.clone();
         let reservation = Reservation::of(&managed.wanted);

@@ -27,7 +27,7 @@ impl Worker {
             }
             let prober = Prober {
                 target: self.handles.runtime.target(&self.handles.node, pod, &seen.ips, container, &run.id),
-                pod_uid: pod.uid().to_owned(),
+                pod_uid: pod.pod_uid(),
                 pods: self.pods.clone(),
                 events: self.handles.events.clone(),
                 findings: self.findings.clone(),

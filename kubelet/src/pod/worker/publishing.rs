@@ -62,9 +62,9 @@ impl Worker {
                 || entry.history.released != self.seen.released
                 || !self.timings.is_empty()
         };
-        if self.pods.get(pod.uid()).is_some_and(outdated) {
+        if self.pods.get(&pod.pod_uid()).is_some_and(outdated) {
             self.pods.edit(|table| {
-                if let Some(entry) = table.entries.get_mut(pod.uid()) {
+                if let Some(entry) = table.entries.get_mut(&pod.pod_uid()) {
                     (entry.status, entry.history.blocked_by) = (status.clone(), blocked_by);
                     entry.history.released = self.seen.released;
                     entry.history.timings.extend(std::mem::take(&mut self.timings));
