@@ -1,11 +1,11 @@
 //! Logins by registry, as Docker's config.json and .dockercfg hold them.
 
-use coracle_base::yaml::{self, Dialect};
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
+use coracle_base::yaml::{self, Dialect};
 use coracle_images::Reference;
 use coracle_proto::cri::AuthConfig;
 use k8s_openapi::api::core::v1::Secret;

@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::spec::PodExt;
 
-pub const LOG_LINKS: &str = "/var/log/containers";
+/// Unit tests get a folder that nobody can make, so that they leave the machine's own alone.
+pub const LOG_LINKS: &str = if cfg!(test) { "/proc/none" } else { "/var/log/containers" };
 /// The longest name of a file.
 const NAME_LIMIT: usize = 255;
 const LINK_NAME_LIMIT: usize = NAME_LIMIT - ".log".len();

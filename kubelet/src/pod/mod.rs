@@ -18,6 +18,8 @@ mod status;
 pub mod steps;
 mod supervisor;
 mod termination_message;
+#[cfg(test)]
+mod tests;
 mod translate;
 mod worker;
 
