@@ -14,6 +14,8 @@ use k8s_openapi::api::core::v1::{
 pub const SOURCE: &str = "kubernetes.io/config.source";
 /// A static pod's UID, on itself and on its mirror.
 pub const HASH: &str = "kubernetes.io/config.hash";
+/// On a static pod whose manifest states a UID, which then does not tell its versions apart: a digest of the manifest.
+pub const MANIFEST_HASH: &str = "coracle.io/manifest-hash";
 /// Marks a mirror pod.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// When the node first saw a pod.
@@ -44,6 +46,12 @@ pub trait PodExt {
     /// Whether the pod comes from a manifest and not from the API server.
     fn is_static(&self) -> bool {
         self.annotation(SOURCE).is_some_and(|source| source != "api") && self.annotation(MIRROR).is_none()
+    }
+
+    /// Whether `newer`, which has the same UID, comes from an edited manifest. A pod that has no digest on record stays.
+    fn is_replaced_by(&self, newer: &Pod) -> bool {
+        self.is_static()
+            && self.annotation(MANIFEST_HASH).is_some_and(|hash| Some(hash) != newer.annotation(MANIFEST_HASH))
     }
 
     fn security(&self) -> &PodSecurityContext {

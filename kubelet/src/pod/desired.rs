@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::admission::{PendingResize, Refusal};
 use crate::pod_table::Termination;
-use crate::spec::{MIRROR, PodExt};
+use crate::spec::{MANIFEST_HASH, MIRROR, PodExt};
 
 #[derive(Clone)]
 pub struct DesiredPod {
@@ -41,7 +41,12 @@ impl DesiredPod {
     pub fn published(&self) -> Option<&Arc<Pod>> {
         match &self.mirror {
             _ if !self.pod.is_static() => Some(&self.pod),
-            Mirror::Present(mirror) if mirror.annotation(MIRROR) == Some(self.pod.uid()) => Some(mirror),
+            Mirror::Present(mirror)
+                if mirror.annotation(MIRROR) == Some(self.pod.uid())
+                    && mirror.annotation(MANIFEST_HASH) == self.pod.annotation(MANIFEST_HASH) =>
+            {
+                Some(mirror)
+            }
             _ => None,
         }
     }

@@ -38,7 +38,8 @@ impl Checkpoint {
         let file = self.file.clone().filter(|_| !pod.status.as_ref().is_some_and(PodStatus::is_terminal))?;
         let kept =
             tokio::task::spawn_blocking(move || state_file::load::<Pod>(&file, offline::FORMAT)).await.ok()??;
-        kept.status.filter(PodStatus::is_terminal)
+        let is_current = !kept.is_replaced_by(pod);
+        kept.status.filter(|status| is_current && status.is_terminal())
     }
 
     /// Runs until it is dropped.

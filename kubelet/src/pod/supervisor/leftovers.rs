@@ -121,6 +121,13 @@ impl Leftovers {
         self.pods.values().any(|pod| pod.title() == title)
     }
 
+    /// The pod of this UID that is on the node, if its manifest was edited while no daemon ran.
+    pub fn take_if_replaced_by(&mut self, newer: &Pod) -> Option<Pod> {
+        let uid = newer.pod_uid();
+        self.pods.get(&uid).filter(|pod| pod.is_replaced_by(newer))?;
+        self.pods.remove(&uid)
+    }
+
     pub fn forget(&mut self, uid: &PodUid) {
         self.pods.remove(uid);
         self.wanted.remove(uid);

@@ -235,6 +235,13 @@ impl Supervisor {
             return self.mirrors.set(pod.title(), Some(Arc::new(pod)));
         }
         let uid = pod.pod_uid();
+        let is_edited = |managed: &ManagedPod| managed.wanted.is_replaced_by(&pod);
+        if self.managed_pods.get(&uid).is_some_and(is_edited) {
+            self.remove(&uid);
+            self.restart_backoffs.remove(&uid);
+        } else if let Some(outdated) = self.leftovers.take_if_replaced_by(&pod) {
+            self.adopt(outdated);
+        }
         let seen = self.managed_pods.get(&uid).and_then(|managed| managed.wanted.annotation(SEEN)).map(str::to_owned);
         let annotations = pod.metadata.annotations.get_or_insert_default();
         match seen {

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use self::fake_runtime::MISSING_IMAGE;
 use self::test_node::{DEVICE, TestNode, until};
 use crate::pod_table::{Restart, Termination};
-use crate::spec::{PodExt, SOURCE};
+use crate::spec::{MANIFEST_HASH, PodExt, SOURCE};
 
 const MAIN: &str = "containers: [{name: main, image: 'app:1'}]";
 
@@ -153,4 +153,26 @@ async fn a_pod_that_the_node_ends_fails_with_the_reason_given() {
     let status = node.status("web");
     assert_eq!((status.phase.as_deref(), status.reason.as_deref()), (Some("Failed"), Some("Terminated")));
     assert_eq!(node.runtime.count("stop web/main"), 1);
+}
+
+#[tokio::test]
+async fn an_edit_replaces_a_pod_that_has_a_uid_of_its_own() {
+    let version = |hash: Option<&str>| {
+        let mut pod = pod("web", MAIN);
+        pod.metadata.annotations.get_or_insert_default().extend(hash.map(|hash| (MANIFEST_HASH.into(), hash.into())));
+        pod
+    };
+    let mut node = TestNode::start().await;
+    // The manifest's digest, whether a new daemon reads it, and the starts so far. Older daemons recorded no digest.
+    for (hash, is_restarted, starts) in
+        [(None, false, 1), (Some("a"), true, 1), (Some("b"), false, 2), (Some("b"), true, 2), (Some("c"), true, 3)]
+    {
+        if is_restarted {
+            node = node.restart().await;
+        }
+        node.list(&[&version(hash)]).await;
+        node.called("start web/main", starts).await;
+        node.reaches("web", "Running").await;
+        assert_eq!(["run web", "remove web"].map(|call| node.runtime.count(call)), [starts, starts - 1], "{hash:?}");
+    }
 }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Source;
-use crate::spec::{HASH, MIRROR, PodExt, SOURCE};
+use crate::spec::{HASH, MANIFEST_HASH, MIRROR, PodExt, SOURCE};
 
 #[derive(Clone)]
 pub struct Reader {
@@ -155,17 +155,17 @@ impl Reader {
             return None;
         }
         let ObjectMeta { name, namespace, uid, labels, annotations, .. } = std::mem::take(&mut pod.metadata);
-        let (name, uid) = match source {
-            Source::Run => (name, format!("{:032x}", fastrand::u128(..))),
-            _ => {
-                let digest = || hex::encode(&ring::digest::digest(&ring::digest::SHA256, &written).as_ref()[..16]);
-                (
-                    name.map(|name| format!("{name}-{}", self.node)),
-                    uid.filter(|uid| !uid.is_empty()).unwrap_or_else(digest),
-                )
-            }
-        };
+        let digest = hex::encode(&ring::digest::digest(&ring::digest::SHA256, &written).as_ref()[..16]);
         let mut annotations = annotations.unwrap_or_default();
+        let uid = match uid.filter(|uid| !uid.is_empty()) {
+            _ if source == Source::Run => format!("{:032x}", fastrand::u128(..)),
+            Some(uid) => {
+                annotations.insert(MANIFEST_HASH.to_owned(), digest);
+                uid
+            }
+            None => digest,
+        };
+        let name = name.map(|name| if source == Source::Run { name } else { format!("{name}-{}", self.node) });
         annotations.remove(MIRROR);
         annotations.extend([(SOURCE.to_owned(), source.name().to_owned()), (HASH.to_owned(), uid.clone())]);
         let namespace = namespace.filter(|namespace| !namespace.is_empty()).or(Some("default".to_owned()));
