@@ -40,8 +40,8 @@ pub fn tune(config: &Config) -> Result<()> {
     if let Err(cause) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
         warn!("cannot set oomScoreAdj to {}: {cause}", config.oom_score_adj);
     }
-    let wanted = Some(config.max_open_files);
     let hard = getrlimit(Resource::Nofile).maximum;
+    let wanted = Some(config.max_open_files).filter(|files| *files > 0).or(hard);
     if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum: wanted.max(hard) }) {
         warn!("cannot raise maxOpenFiles to {}, so it is {}: {cause}", config.max_open_files, hard.unwrap_or(0));
         let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });

@@ -7,6 +7,7 @@ use coracle_base::yaml;
 use serde_json::{Value, json};
 
 use super::flags::Flags;
+use super::table::drop_bad_addresses;
 use super::table::{FIELDS, RELATIVE_TO_FILE};
 
 pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
@@ -112,7 +113,9 @@ fn read_one(path: &Path, warnings: &mut Vec<String>) -> Result<Value> {
         warnings.push(format!("{}: unknown field {name:?}", path.display()));
     }
     for field in FIELDS.iter().filter(|field| !field.path.is_empty()) {
-        let value = get(&document, field.path);
+        let mut value = get(&document, field.path).clone();
+        drop_bad_addresses(field, &mut value);
+        let value = &value;
         // A drop-in removes a map's entry with null, so maps are checked after merging.
         if !value.is_null() && value != "" && !value.as_object().is_some_and(|map| map.values().any(Value::is_null)) {
             (field.check)(value).map_err(anyhow::Error::msg).context(field.path)?;

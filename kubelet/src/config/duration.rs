@@ -2,8 +2,16 @@
 
 use std::time::Duration;
 
+/// The length, and whether the duration is less than zero.
+pub fn parse_signed(text: &str) -> Option<(Duration, bool)> {
+    match text.strip_prefix('-').filter(|rest| !rest.starts_with('+')) {
+        Some(rest) => parse(rest).map(|length| (length, !length.is_zero())),
+        None => parse(text).map(|length| (length, false)),
+    }
+}
+
 pub fn parse(text: &str) -> Option<Duration> {
-    if text == "0" {
+    if matches!(text, "0" | "+0") {
         return Some(Duration::ZERO);
     }
     let numeric = |c: char| c.is_ascii_digit() || c == '.';

@@ -66,7 +66,7 @@ impl clap::Args for Flags {
             match field.flag {
                 "v" => arg.short('v'),
                 _ if field.switch => arg.num_args(0..=1).require_equals(true).default_missing_value("true"),
-                _ => arg.allow_negative_numbers(true),
+                _ => arg.allow_hyphen_values(true),
             }
         }))
     }

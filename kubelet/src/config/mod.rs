@@ -7,6 +7,7 @@ mod document;
 pub mod duration;
 mod flags;
 mod gates;
+mod ranges;
 mod reload;
 mod remembered;
 mod resolve;
@@ -30,7 +31,8 @@ pub use reload::watch;
 pub use table::Config;
 pub use validate::check_host;
 pub use value::{
-    AuthorizationMode, CgroupDriver, LogFormat, ShutdownPeriod, SwapBehavior, Threshold, VerificationPolicy,
+    AuthorizationMode, CgroupDriver, CpuManagerPolicy, LogFormat, ShutdownPeriod, SwapBehavior, Threshold,
+    VerificationPolicy,
 };
 
 /// The Kubernetes release whose kubelet this node stands in for.
@@ -60,6 +62,12 @@ impl Config {
         // Readers wait for changes, and a closed channel would wake them without end.
         std::mem::forget(sender);
         live
+    }
+
+    /// A field as it was given, for what its type does not show: a sign, or a setting that has no effect.
+    fn given(&self, path: &str) -> &Value {
+        let mut fields = table::FIELDS.iter().zip(&self.values);
+        fields.find(|(field, _)| field.path == path).map_or(&Value::Null, |(_, value)| value)
     }
 
     pub fn gate(&self, name: &str) -> bool {

@@ -1,19 +1,21 @@
 //! Lays defaults under the files' document and flags over it.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
 use super::flags::Flags;
 use super::schema::Field;
-use super::table::{Config, FIELDS, KEEPS_ZERO};
-use super::{document, duration, gates, validate};
+use super::table::{Config, FIELDS, KEEPS_ZERO, drop_bad_addresses};
+use super::{document, duration, gates, ranges, validate};
 
 pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> Result<Config> {
     let standalone = flags.path("kubeconfig").is_none().then(|| document::with_standalone_defaults(document, flags));
     let document = standalone.as_ref().unwrap_or(document);
     let mut values = Vec::with_capacity(FIELDS.len());
     for field in FIELDS {
-        let value = value_of(field, document, flags).map_err(|cause| anyhow!("{}: {cause}", field.name()))?;
+        let value = value_of(field, document, flags, warnings).map_err(|cause| anyhow!("{}: {cause}", field.name()))?;
         if !field.ignored.is_empty() && value != field.default() && !is_zero(&value, &field.default()) {
             warnings.push(format!("{} has no effect: {}", field.name(), field.ignored));
         }
@@ -40,12 +42,19 @@ pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> R
     if serial_unset && config.max_parallel_image_pulls.is_some_and(|pulls| pulls > 1) {
         config.serialize_image_pulls = false;
     }
+    // Upstream takes these as "without a pause".
+    for period in [&mut config.http_check_frequency, &mut config.node_status_update_frequency] {
+        if period.is_zero() {
+            *period = Duration::from_secs(1);
+        }
+    }
+    ranges::check(&config)?;
     validate::validate(&config)?;
     warnings.extend(gates::warnings(&config.feature_gates));
     Ok(config)
 }
 
-fn value_of(field: &Field, document: &Value, flags: &Flags) -> Result<Value, String> {
+fn value_of(field: &Field, document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> Result<Value, String> {
     let mut value = if field.path.is_empty() { Value::Null } else { document::get(document, field.path).clone() };
     let default = field.default();
     if value.is_null() || (is_zero(&value, &default) && !KEEPS_ZERO.contains(&field.path)) {
@@ -59,6 +68,9 @@ fn value_of(field: &Field, document: &Value, flags: &Flags) -> Result<Value, Str
             }
         }
         value = given;
+    }
+    for dropped in drop_bad_addresses(field, &mut value) {
+        warnings.push(format!("{}: {dropped} is not an IP address, and is ignored", field.name()));
     }
     (field.check)(&value)?;
     let as_duration = |value: &Value| value.as_str().filter(|text| *text != "0").and_then(duration::parse);

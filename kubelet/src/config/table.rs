@@ -120,7 +120,7 @@ settings! {
         enforce_node_allocatable: Vec<String> = "enforceNodeAllocatable", "enforce-node-allocatable", ["pods"];
         /// Do not take the hard eviction thresholds off what is allocatable.
         allocatable_ignores_eviction: bool = "", "experimental-allocatable-ignore-eviction", false;
-        cpu_manager_policy: String = "cpuManagerPolicy", "cpu-manager-policy", "none";
+        cpu_manager_policy: CpuManagerPolicy = "cpuManagerPolicy", "cpu-manager-policy", "none";
         cpu_manager_policy_options: Map<String> = "cpuManagerPolicyOptions", "cpu-manager-policy-options", null;
         cpu_cfs_quota: bool = "cpuCFSQuota", "cpu-cfs-quota", true;
         cpu_cfs_quota_period: Duration = "cpuCFSQuotaPeriod", "cpu-cfs-quota-period", "100ms";
@@ -180,10 +180,10 @@ settings! {
             String = "", "pod-infra-container-image", null;
         }
         "there is no memory or topology manager" {
-            String = "memoryManagerPolicy", "memory-manager-policy", "None";
+            MemoryManagerPolicy = "memoryManagerPolicy", "memory-manager-policy", "None";
             Value = "reservedMemory", "reserved-memory", null;
-            String = "topologyManagerPolicy", "topology-manager-policy", "none";
-            String = "topologyManagerScope", "topology-manager-scope", "container";
+            TopologyPolicy = "topologyManagerPolicy", "topology-manager-policy", "none";
+            TopologyScope = "topologyManagerScope", "topology-manager-scope", "container";
             Map<String> = "topologyManagerPolicyOptions", "topology-manager-policy-options", null;
         }
         "its alpha or off-by-default feature is not implemented" {
@@ -211,7 +211,7 @@ settings! {
             Duration = "streamingConnectionIdleTimeout", "streaming-connection-idle-timeout", "4h0m0s";
         }
         "the pod network sets this" {
-            String = "hairpinMode", "hairpin-mode", "promiscuous-bridge";
+            HairpinMode = "hairpinMode", "hairpin-mode", "promiscuous-bridge";
             u8 = "iptablesMasqueradeBit", "", 14;
             u8 = "iptablesDropBit", "", 15;
         }
@@ -271,6 +271,10 @@ pub const KEEPS_ZERO: &[&str] = &[
     "nodeStatusMaxImages",
     "containerLogMaxFiles",
     "maxParallelImagePulls",
+    "containerLogMaxWorkers",
+    "containerLogMonitorInterval",
+    "memoryThrottlingFactor",
+    "userNamespaces.idsPerPod",
 ];
 
 /// Fields whose relative paths start at the folder of the configuration file.
@@ -282,3 +286,15 @@ pub const RELATIVE_TO_FILE: &[&str] = &[
     "tlsPrivateKeyFile",
     "resolvConf",
 ];
+
+/// Lists of addresses in which an entry that is no address is dropped with a warning. By their flags.
+const DROPS_BAD_ADDRESSES: &[&str] = &["cluster-dns", "node-ip"];
+
+/// Takes out of a value what upstream passes over, and returns it.
+pub fn drop_bad_addresses(field: &Field, value: &mut Value) -> Vec<Value> {
+    let is_bad = |entry: &mut Value| entry.as_str().is_some_and(|text| parse_ip(text).is_none());
+    match value {
+        Value::Array(list) if DROPS_BAD_ADDRESSES.contains(&field.flag) => list.extract_if(.., is_bad).collect(),
+        _ => Vec::new(),
+    }
+}

@@ -124,6 +124,69 @@ fn a_bad_value_is_refused_by_name() {
 }
 
 #[test]
+fn what_upstream_refuses_is_refused_by_name() {
+    for text in [
+        "cgroupsPerQOS: false",
+        "containerLogMaxWorkers: 0",
+        "containerLogMonitorInterval: 2s",
+        "cpuManagerPolicy: dynamic",
+        "cpuManagerPolicyOptions: {full-pcpus-only: 'true'}",
+        "cpuManagerPolicyOptions: {full-cpus: 'true'}\ncpuManagerPolicy: static",
+        "enableSystemLogQuery: true\nenableSystemLogHandler: false",
+        "enforceNodeAllocatable: [pods, none]",
+        "enforceNodeAllocatable: [pods, pods]",
+        "evictionHard: {memory.available: '0'}",
+        "evictionHard: {memory.available: '-1'}",
+        "evictionMinimumReclaim: {memory.available: 0%}",
+        "evictionSoftGracePeriod: {memory.available: -1s}",
+        "evictionSoftGracePeriod: {memory: 1s}",
+        "hairpinMode: veth",
+        "imageMaximumGCAge: -1h",
+        "imageMaximumGCAge: 1m",
+        "iptablesDropBit: 32",
+        "kubeReserved: {cpu: '-1'}",
+        "maxPods: 3000000000",
+        "memoryManagerPolicy: static",
+        "memoryThrottlingFactor: 0",
+        "nodeStatusMaxImages: -2",
+        "registerWithTaints: [{key: 'a b', effect: NoSchedule}]",
+        "registerWithTaints: [{key: a, effect: NoSchedule, timeAdded: '2026-01-01T00:00:00Z'}]",
+        "reservedSystemCPUs: '0'\nkubeReservedCgroup: /kube",
+        "serverTLSBootstrap: true\nfeatureGates: {RotateKubeletServerCertificate: false}",
+        "showHiddenMetricsForVersion: '1.20'",
+        "shutdownGracePeriod: -1s",
+        "shutdownGracePeriod: 500ms",
+        "syncFrequency: -1s",
+        "systemCgroups: /system",
+        "tlsCipherSuites: [TLS_RC4_128_SHA]",
+        "topologyManagerPolicy: strict",
+        "topologyManagerScope: node",
+    ] {
+        let message = format!("{:#}", load(&[("main", text)], "").expect_err(text));
+        assert!(message.contains(text.split(':').next().unwrap()), "{message}");
+    }
+    for labels in ["a/b/c=d", "a=b_", "Example.com/a=b", "=b"] {
+        assert!(load(&[], &format!("--node-labels={labels}")).unwrap_err().to_string().contains("--node-labels"));
+    }
+}
+
+#[test]
+fn odd_values_that_upstream_takes_have_its_meaning() {
+    let text = "volumeStatsAggPeriod: -1s\ncontainerLogMaxSize: '-1'\nimageMinimumGCAge: -5m\nmaxPods: 20.0\n\
+                clusterDNS: [010.0.0.010, dns.example]\nhttpCheckFrequency: -1s\n\
+                tlsCipherSuites: [TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305, TLS_RSA_WITH_RC4_128_SHA, TLS_AES_128_GCM_SHA256]";
+    let arguments = "--node-labels=bare,a=b --port=0x2000 --healthz-port=010 --eviction-pressure-transition-period -1s";
+    let (config, warnings) = load(&[("main", text)], arguments).unwrap();
+    let off = [config.volume_stats_agg_period, config.image_minimum_gc_age, config.eviction_pressure_transition_period];
+    assert_eq!((off, config.container_log_max_size.whole()), ([Duration::ZERO; 3], -1));
+    assert_eq!(config.to_json()["volumeStatsAggPeriod"], "-1s");
+    assert_eq!((config.max_pods, config.port, config.healthz_port), (20, 8192, 8));
+    assert_eq!((config.node_labels["bare"].as_str(), config.http_check_frequency.as_secs()), ("", 1));
+    assert_eq!(config.cluster_dns, [std::net::IpAddr::from([10, 0, 0, 10])]);
+    assert_eq!(warnings, ["clusterDNS (--cluster-dns): \"dns.example\" is not an IP address, and is ignored"]);
+}
+
+#[test]
 fn relative_paths_start_at_the_file() {
     let path = load(&[("main", "staticPodPath: pods")], "").unwrap().0.static_pod_path.unwrap();
     assert!(path.starts_with(std::env::temp_dir()) && path.ends_with("pods"), "{path:?}");

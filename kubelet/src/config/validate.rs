@@ -1,11 +1,12 @@
-//! Rules that a setting's type does not hold.
+//! Rules that hold between settings, and between the configuration and its host.
 
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::table::Config;
+use super::value::CpuManagerPolicy;
 use super::value::VerificationPolicy;
 
 const SIGNALS: [&str; 9] = [
@@ -44,33 +45,10 @@ pub fn validate(config: &Config) -> Result<()> {
     node(config)?;
     resources(config)?;
     image_allowlist(config)?;
-    let high = config.image_gc_high_threshold_percent;
-    let low = config.image_gc_low_threshold_percent;
-    ensure!(high <= 100, "imageGCHighThresholdPercent: {high} is over 100");
-    ensure!(low < high, "imageGCLowThresholdPercent: {low} is not below imageGCHighThresholdPercent, {high}");
-    ensure!(config.container_log_max_files > 1, "containerLogMaxFiles: it must be at least 2");
-    ensure!(config.max_parallel_image_pulls != Some(0), "maxParallelImagePulls: it must be at least 1");
     ensure!(
         !config.serialize_image_pulls || config.max_parallel_image_pulls.is_none_or(|pulls| pulls == 1),
         "maxParallelImagePulls: more than 1 needs serializeImagePulls: false"
     );
-    ensure!(
-        config.max_container_restart_period.is_none_or(|period| (1..=300).contains(&period.as_secs())),
-        "crashLoopBackOff.maxContainerRestartPeriod: it must be from 1s to 5m"
-    );
-    ensure!(
-        config.ids_per_pod > 0 && config.ids_per_pod.is_multiple_of(65536),
-        "userNamespaces.idsPerPod: it must be a multiple of 65536"
-    );
-    ensure!((-1000..=1000).contains(&config.oom_score_adj), "oomScoreAdj: it must be from -1000 to 1000");
-    ensure!(
-        config
-            .tls_min_version
-            .as_deref()
-            .is_none_or(|name| matches!(name.strip_prefix("VersionTLS1"), Some("0" | "1" | "2" | "3"))),
-        "tlsMinVersion: expected VersionTLS12 or VersionTLS13"
-    );
-    ensure!(config.port != 0, "port: it must not be 0");
     ensure!(
         config.tls_cert_file.is_some() == config.tls_private_key_file.is_some(),
         "tlsCertFile and tlsPrivateKeyFile: give both or neither"
@@ -91,14 +69,6 @@ pub fn validate(config: &Config) -> Result<()> {
             "containerRuntimeEndpoint and imageServiceEndpoint: {endpoint:?} is not a unix:// address"
         );
     }
-    for (name, period) in [
-        ("syncFrequency", config.sync_frequency),
-        ("httpCheckFrequency", config.http_check_frequency),
-        ("fileCheckFrequency", config.file_check_frequency),
-        ("nodeStatusUpdateFrequency", config.node_status_update_frequency),
-    ] {
-        ensure!(!period.is_zero(), "{name}: it must be more than 0s");
-    }
     ensure!(
         config.shutdown_grace_period_critical_pods <= config.shutdown_grace_period,
         "shutdownGracePeriodCriticalPods: it is longer than shutdownGracePeriod, which includes it"
@@ -106,6 +76,16 @@ pub fn validate(config: &Config) -> Result<()> {
     ensure!(
         config.shutdown_grace_period.is_zero() || config.shutdown_grace_period_by_pod_priority.is_empty(),
         "shutdownGracePeriodByPodPriority: give it or shutdownGracePeriod, not both"
+    );
+    for (field, is_set, gate) in [
+        ("shutdownGracePeriod", !config.shutdown_grace_period.is_zero(), "GracefulNodeShutdown"),
+        ("serverTLSBootstrap", config.server_tls_bootstrap, "RotateKubeletServerCertificate"),
+    ] {
+        ensure!(!is_set || config.gate(gate), "{field}: it needs the feature gate {gate}, which is turned off");
+    }
+    ensure!(
+        config.enable_system_log_handler || config.given("enableSystemLogQuery") != true,
+        "enableSystemLogQuery: it needs enableSystemLogHandler"
     );
     Ok(())
 }
@@ -207,6 +187,13 @@ fn resources(config: &Config) -> Result<()> {
             ensure!(SIGNALS.contains(&signal.as_str()), "{field}: {signal:?} is none of {}", SIGNALS.join(", "));
         }
     }
+    for signal in config.eviction_soft_grace_period.keys() {
+        ensure!(
+            SIGNALS.contains(&signal.as_str()),
+            "evictionSoftGracePeriod: {signal:?} is none of {}",
+            SIGNALS.join(", ")
+        );
+    }
     for signal in config.eviction_soft.keys() {
         ensure!(config.eviction_soft_grace_period.contains_key(signal), "evictionSoftGracePeriod: {signal} needs one");
     }
@@ -216,11 +203,16 @@ fn resources(config: &Config) -> Result<()> {
             ensure!(known, "{field}: {resource:?} is none of cpu, memory, ephemeral-storage, pid");
         }
     }
+    let mut enforced = BTreeSet::new();
     for item in &config.enforce_node_allocatable {
-        let complete = match item.trim_end_matches("-compressible") {
-            "pods" | "none" | "" => true,
-            "kube-reserved" => config.kube_reserved_cgroup.is_some(),
-            "system-reserved" => config.system_reserved_cgroup.is_some(),
+        ensure!(
+            enforced.insert(item.trim_end_matches("-compressible")),
+            "enforceNodeAllocatable: {item} is there twice"
+        );
+        let complete = match item.as_str() {
+            "pods" | "none" => true,
+            "kube-reserved" | "kube-reserved-compressible" => config.kube_reserved_cgroup.is_some(),
+            "system-reserved" | "system-reserved-compressible" => config.system_reserved_cgroup.is_some(),
             _ => {
                 anyhow::bail!("enforceNodeAllocatable: {item:?} is none of pods, kube-reserved, system-reserved, none")
             }
@@ -230,9 +222,23 @@ fn resources(config: &Config) -> Result<()> {
             "enforceNodeAllocatable: {item} needs its cgroup, kubeReservedCgroup or systemReservedCgroup"
         );
     }
+    ensure!(!enforced.remove("none") || enforced.is_empty(), "enforceNodeAllocatable: none must stand alone");
     ensure!(
-        (Duration::from_millis(1)..=Duration::from_secs(1)).contains(&config.cpu_cfs_quota_period),
-        "cpuCFSQuotaPeriod: it must be from 1ms to 1s"
+        config.cgroups_per_qos || enforced.is_empty(),
+        "cgroupsPerQOS: false needs an empty enforceNodeAllocatable"
+    );
+    ensure!(
+        config.cgroup_root.is_some() || config.given("systemCgroups").as_str().is_none_or(str::is_empty),
+        "systemCgroups: it needs cgroupRoot"
+    );
+    ensure!(
+        config.reserved_system_cpus.is_none()
+            || (config.kube_reserved_cgroup.is_none() && config.system_reserved_cgroup.is_none()),
+        "reservedSystemCPUs: it cannot go with kubeReservedCgroup or systemReservedCgroup"
+    );
+    ensure!(
+        config.cpu_manager_policy == CpuManagerPolicy::Static || config.cpu_manager_policy_options.is_empty(),
+        "cpuManagerPolicyOptions: they need cpuManagerPolicy: static"
     );
     ensure!(
         config.reserved_system_cpus.as_deref().is_none_or(|list| super::cpu_list(list).is_some()),

@@ -14,6 +14,8 @@ use super::duration;
 pub trait Setting: Sized {
     /// Whether the flag may stand without a value.
     const SWITCH: bool = false;
+    /// Whether a key may stand without a value in the flag of a map of these.
+    const MAY_BE_EMPTY: bool = false;
 
     fn read(value: &Value) -> Result<Self, String>;
 
@@ -31,9 +33,25 @@ fn items(uses: &[String]) -> impl Iterator<Item = &str> {
     uses.iter().flat_map(|text| text.split(',')).map(str::trim).filter(|item| !item.is_empty())
 }
 
+/// As Go reads a flag: with a sign, underscores, and a prefix for the base.
 fn number(uses: &[String]) -> Result<Value, String> {
     let text = uses.last().map_or("", String::as_str);
-    text.parse().map(Value::Number).map_err(|_| format!("{text:?} is not a number"))
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text).replace('_', "").to_ascii_lowercase();
+    let prefixed = |(prefix, base)| Some((unsigned.strip_prefix(prefix).filter(|rest| !rest.is_empty())?, base));
+    let (digits, base) =
+        [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8)].into_iter().find_map(prefixed).unwrap_or((&unsigned, 10));
+    let size = i64::from_str_radix(digits, base).ok().filter(|_| !digits.starts_with(['+', '-']));
+    size.map(|size| json!(if text.starts_with('-') { -size } else { size }))
+        .ok_or_else(|| format!("{text:?} is not a whole number"))
+}
+
+/// As Go reads one.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
+        _ => None,
+    }
 }
 
 impl Setting for bool {
@@ -44,11 +62,8 @@ impl Setting for bool {
     }
 
     fn from_flag(uses: &[String]) -> Result<Value, String> {
-        match uses.last().map_or("", String::as_str) {
-            "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(json!(true)),
-            "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(json!(false)),
-            other => Err(format!("{other:?} is neither true nor false")),
-        }
+        let text = uses.last().map_or("", String::as_str);
+        parse_bool(text).map(Value::Bool).ok_or_else(|| format!("{text:?} is neither true nor false"))
     }
 }
 
@@ -57,7 +72,8 @@ macro_rules! integers {
         impl Setting for $type {
             fn read(value: &Value) -> Result<Self, String> {
                 let range = || format!("a whole number from {} to {}", Self::MIN, Self::MAX);
-                value.as_i64().and_then(|n| n.try_into().ok()).ok_or_else(|| expected(&range(), value))
+                let whole = value.as_f64().filter(|n| n.fract() == 0.0 && n.abs() < 1e15).map(|n| n as i64);
+                value.as_i64().or(whole).and_then(|n| n.try_into().ok()).ok_or_else(|| expected(&range(), value))
             }
 
             fn from_flag(uses: &[String]) -> Result<Value, String> {
@@ -75,6 +91,8 @@ impl Setting for f64 {
 }
 
 impl Setting for String {
+    const MAY_BE_EMPTY: bool = true;
+
     fn read(value: &Value) -> Result<Self, String> {
         match value {
             Value::Null => Ok(String::new()),
@@ -90,23 +108,33 @@ impl Setting for PathBuf {
     }
 }
 
+/// Kubernetes still takes the leading zeros in an IPv4 address that Go no longer does, and reads them as decimal.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    let octet = |part: &str| part.parse::<u8>().ok().filter(|_| !part.starts_with('+'));
+    let padded = || <[u8; 4]>::try_from(text.split('.').map(octet).collect::<Option<Vec<_>>>()?).ok();
+    text.parse().ok().or_else(|| padded().map(IpAddr::from))
+}
+
 impl Setting for IpAddr {
     fn read(value: &Value) -> Result<Self, String> {
-        String::read(value)?.parse().map_err(|_| expected("an IP address", value))
+        parse_ip(&String::read(value)?).ok_or_else(|| expected("an IP address", value))
     }
 }
 
+/// A negative duration has run out at once, like one of zero. `validate` refuses it where upstream does.
 impl Setting for Duration {
     fn read(value: &Value) -> Result<Self, String> {
-        value.as_str().and_then(duration::parse).ok_or_else(|| expected("a duration such as \"1m30s\"", value))
+        let parsed = value.as_str().and_then(duration::parse_signed);
+        parsed
+            .map(|(length, is_negative)| if is_negative { Self::ZERO } else { length })
+            .ok_or_else(|| expected("a duration such as \"1m30s\"", value))
     }
 }
 
 impl Setting for Amount {
     fn read(value: &Value) -> Result<Self, String> {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let amount = Amount::parse(&text).ok().filter(|amount| amount.milli() >= 0);
-        amount.ok_or_else(|| expected("a quantity such as \"100Mi\", not negative", value))
+        Amount::parse(&text).map_err(|_| expected("a quantity such as \"100Mi\"", value))
     }
 }
 
@@ -158,7 +186,10 @@ impl<T: Setting> Setting for BTreeMap<String, T> {
     fn from_flag(uses: &[String]) -> Result<Value, String> {
         let mut values: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for item in items(uses) {
-            let (key, value) = item.split_once(['=', '<', ':']).ok_or_else(|| format!("{item:?} has no value"))?;
+            let (key, value) = item
+                .split_once(['=', '<', ':'])
+                .or(T::MAY_BE_EMPTY.then_some((item, "")))
+                .ok_or_else(|| format!("{item:?} has no value"))?;
             values.entry(key.trim()).or_default().push(value.trim().to_owned());
         }
         let entry = |(key, uses): (&str, Vec<String>)| Ok((key.to_owned(), T::from_flag(&uses)?));
@@ -172,6 +203,9 @@ impl Setting for Taint {
         let effect = String::read(&value["effect"])?;
         if key.is_empty() || !["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect.as_str()) {
             return Err(expected("a key, and the effect NoSchedule, PreferNoSchedule or NoExecute", value));
+        }
+        if !value["timeAdded"].is_null() {
+            return Err(expected("no timeAdded", value));
         }
         Ok(Taint { key, effect, value: Setting::read(&value["value"])?, time_added: None })
     }
@@ -205,7 +239,8 @@ impl Threshold {
 impl Setting for Threshold {
     fn read(value: &Value) -> Result<Self, String> {
         let Some(percent) = value.as_str().and_then(|text| text.strip_suffix('%')) else {
-            return Amount::read(value).map(Self::Amount);
+            let amount = Some(Amount::read(value)?).filter(|amount| *amount >= Amount::ZERO);
+            return amount.map(Self::Amount).ok_or_else(|| expected("a quantity that is not negative", value));
         };
         let percent = percent.parse().ok().filter(|percent| (0.0..=100.0).contains(percent));
         percent.map(Self::Percent).ok_or_else(|| expected("a percentage from 0% to 100%", value))
@@ -221,9 +256,9 @@ pub struct ShutdownPeriod {
 
 impl Setting for ShutdownPeriod {
     fn read(value: &Value) -> Result<Self, String> {
-        let seconds = Option::<u32>::read(&value["shutdownGracePeriodSeconds"])?.unwrap_or(0);
+        let seconds = Option::<i64>::read(&value["shutdownGracePeriodSeconds"])?.unwrap_or(0).clamp(0, i32::MAX.into());
         let priority = Option::read(&value["priority"])?.unwrap_or(0);
-        Ok(Self { priority, grace: Duration::from_secs(seconds.into()) })
+        Ok(Self { priority, grace: Duration::from_secs(seconds.unsigned_abs()) })
     }
 }
 
@@ -247,6 +282,11 @@ choices! {
     AuthorizationMode { AlwaysAllow = "AlwaysAllow", Webhook = "Webhook" }
     CgroupDriver { Cgroupfs = "cgroupfs", Systemd = "systemd" }
     ChangeDetection { Watch = "Watch", Cache = "Cache", Get = "Get" }
+    CpuManagerPolicy { None = "none", Static = "static" }
+    HairpinMode { PromiscuousBridge = "promiscuous-bridge", HairpinVeth = "hairpin-veth", None = "none" }
+    MemoryManagerPolicy { None = "None", Static = "Static" }
+    TopologyPolicy { None = "none", BestEffort = "best-effort", Restricted = "restricted", SingleNode = "single-numa-node" }
+    TopologyScope { Container = "container", Pod = "pod" }
     LogFormat { Text = "text", Json = "json" }
     SwapBehavior { NoSwap = "NoSwap", LimitedSwap = "LimitedSwap" }
     VerificationPolicy {

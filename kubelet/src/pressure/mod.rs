@@ -18,6 +18,7 @@ mod signals;
 mod thresholds;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coracle_cluster::events::Recorder;
 use coracle_proto::cri::Cri;
@@ -61,7 +62,9 @@ pub fn start(handles: PressureHandles) {
     });
     let images = ImageCollector::start(config.clone(), cri, pods.clone(), events.clone(), signals.clone());
     if config.local_storage_capacity_isolation {
-        let period = config.volume_stats_agg_period;
+        // Limits hold even where volumes' figures are turned off.
+        let period = Some(config.volume_stats_agg_period).filter(|period| !period.is_zero());
+        let period = period.unwrap_or(Duration::from_secs(60));
         tokio::spawn(limits::enforce(period, signals.clone(), disk_meter.clone(), evictor.clone()));
     }
     tokio::spawn(oom::report(events.clone()));

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use tokio::sync::watch;
 
 use super::requests::{Qos, request};
-use crate::config::{Config, cpu_list};
+use crate::config::{Config, CpuManagerPolicy, cpu_list, parse_bool};
 use crate::saved_state::SavedState;
 use crate::spec::{PodExt, Role};
 
@@ -42,7 +42,7 @@ struct Policy {
 impl Cpus {
     /// It blocks.
     pub fn open(config: &Config, file: PathBuf) -> anyhow::Result<Self> {
-        if config.cpu_manager_policy != "static" {
+        if config.cpu_manager_policy != CpuManagerPolicy::Static {
             return Ok(Self { policy: None, changes: <_>::default(), assigned: None });
         }
         let read = |path: String| cpu_list(&std::fs::read_to_string(format!("{TOPOLOGY}/{path}")).ok()?);
@@ -60,7 +60,7 @@ impl Cpus {
             "cpuManagerPolicy static needs reservedSystemCPUs, or cpu in kubeReserved or systemReserved"
         );
         let mut options = config.cpu_manager_policy_options.clone();
-        let mut option = |name| options.remove(name).is_some_and(|value| value == "true");
+        let mut option = |name| options.remove(name).is_some_and(|value| parse_bool(&value) == Some(true));
         let strict = option("strict-cpu-reservation");
         let whole_cores = option("full-pcpus-only");
         for name in options.keys() {

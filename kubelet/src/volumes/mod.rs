@@ -174,9 +174,12 @@ impl Volumes {
     }
 
     /// The latest figures of a pod's volumes. Those older than `volumeStatsAggPeriod` are measured again, and the
-    /// answer waits for that until `deadline` at most.
+    /// answer waits for that until `deadline` at most. A period that is not positive turns the figures off.
     pub async fn usage(&self, uid: &PodUid, deadline: Instant) -> Vec<VolumeUsage> {
         let max_age = self.0.config().volume_stats_agg_period;
+        if max_age.is_zero() {
+            return Vec::new();
+        }
         let readings = self.ready(uid).into_iter().map(|(name, ready)| usage::latest(name, ready, max_age, deadline));
         join_all(readings).await.into_iter().flatten().collect()
     }
