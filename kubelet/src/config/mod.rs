@@ -32,7 +32,7 @@ pub use table::Config;
 pub use validate::check_host;
 pub use value::{
     AuthorizationMode, CgroupDriver, CpuManagerPolicy, LogFormat, ShutdownPeriod, SwapBehavior, Threshold,
-    VerificationPolicy,
+    VerificationPolicy, parse_bool,
 };
 
 /// The Kubernetes release whose kubelet this node stands in for.

@@ -55,7 +55,7 @@ impl FakeRuntime {
     }
 
     pub fn hold(&self, call: &str, is_held: bool) {
-        self.held.send_modify(|held| drop(if is_held { held.insert(call.into()) } else { held.remove(call) }));
+        self.held.send_if_modified(|held| if is_held { held.insert(call.into()) } else { held.remove(call) });
     }
 
     /// Ends the process of the container `pod/container`.

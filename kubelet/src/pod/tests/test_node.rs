@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::fake_runtime::FakeRuntime;
 use crate::config::Config;
-use crate::credentials::Keyring;
+use crate::credentials::{Keyring, Verifier};
 use crate::node::Node;
 use crate::objects::Objects;
 use crate::plugins::{Devices, HostDevices};
@@ -74,6 +74,7 @@ impl TestNode {
         let node = Node::start(live.clone(), None, cri.clone(), events.clone()).await;
         let cgroups = Cgroups::open(&config, Driver::Cgroupfs, &BTreeMap::new()).await.unwrap();
         let cpus = Arc::new(Cpus::open(&config, folder.path().join("cpus.json")).unwrap());
+        let verifier = Verifier::open(&config, cri.images.clone(), folder.path().join("image-pulls.json")).unwrap();
         let objects = Objects::new(None);
         let server = objects.server().clone();
         let host_devices = [(DEVICE.to_owned(), HostDevices { paths: vec!["/dev/null".into()], shares: None })];
