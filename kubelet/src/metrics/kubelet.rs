@@ -1,6 +1,7 @@
 //! `/metrics` and `/metrics/slis`: the kubelet's own figures.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use anyhow::Result;
 use coracle_base::metrics::Text;
@@ -12,7 +13,7 @@ use crate::config::KUBELET_VERSION;
 use crate::node::{Facts, machine};
 use crate::series;
 use crate::spec::PodExt;
-use crate::volumes::Figures;
+use crate::volumes::{Figures, USAGE_WAIT};
 
 type VolumeFigure = (&'static str, fn(&Figures) -> u64);
 
@@ -68,7 +69,7 @@ impl Metrics {
     }
 
     async fn write_claims(&self, text: &mut Text) {
-        let deadline = std::time::Instant::now() + crate::volumes::USAGE_WAIT;
+        let deadline = Instant::now() + USAGE_WAIT;
         let pods = self.pods.list();
         let mut claims = BTreeMap::new();
         for pod in pods.iter().map(|entry| &entry.pod) {

@@ -128,8 +128,8 @@ impl Metrics {
         let mut node = self.usage("/".into(), boot).context("cannot read the root cgroup")?;
         node.stats.memory_limit = Some(machine.memory as u64);
         let swap_free = machine::kibibytes(&machine::text("/proc/meminfo"), "SwapFree:").unwrap_or(0);
-        (node.stats.swap_limit, node.stats.swap_usage) =
-            (Some(machine.swap as u64), (machine.swap as u64).saturating_sub(swap_free));
+        node.stats.swap_limit = Some(machine.swap as u64);
+        node.stats.swap_usage = (machine.swap as u64).saturating_sub(swap_free);
         let system = [
             ("pods", Some(tree.cgroup_parent(self.cgroups.kubepods()))),
             ("kubelet", own_cgroup(tree).filter(|path| path != "/")),
@@ -149,7 +149,9 @@ impl Metrics {
             for Usage { stats, .. } in
                 of_pods.chain(snapshot.system.iter_mut().map(|(_, usage)| usage)).chain([&mut snapshot.node])
             {
-                (stats.cpu_pressure, stats.memory_pressure, stats.io_pressure) = (None, None, None);
+                stats.cpu_pressure = None;
+                stats.memory_pressure = None;
+                stats.io_pressure = None;
             }
         }
         self.rates.forget_old();

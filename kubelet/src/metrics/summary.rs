@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::Result;
 use coracle_proto::cri::{FilesystemUsage, PsiData, PsiStats};
@@ -17,7 +18,7 @@ use crate::spec::PodExt;
 use crate::volumes::{self, Figures, Footprint};
 
 /// How many pods' volumes are measured at once.
-const WIDTH: usize = 4;
+const CONCURRENT_PODS: usize = 4;
 
 /// What a full summary adds to a snapshot.
 struct Disks {
@@ -26,7 +27,7 @@ struct Disks {
     /// Each container's writable layer, by its ID.
     layers: HashMap<String, Footprint>,
     /// Until when volumes that are being measured are waited for.
-    deadline: std::time::Instant,
+    deadline: Instant,
 }
 
 impl Metrics {
@@ -37,7 +38,7 @@ impl Metrics {
         let name = self.config.borrow().node_name.clone();
         // Each pod becomes text at once: a hundred of them as values would cost megabytes.
         let pods: Vec<_> = snapshot.pods.iter().map(|pod| self.pod_summary(pod, snapshot.at, disks.as_ref())).collect();
-        let pods: Vec<_> = futures::stream::iter(pods).buffered(WIDTH).collect().await;
+        let pods: Vec<_> = futures::stream::iter(pods).buffered(CONCURRENT_PODS).collect().await;
         Ok(format!(r#"{{"node":{},"pods":[{}]}}"#, node(&name, &snapshot, disks.as_ref()), pods.join(",")))
     }
 
@@ -66,7 +67,7 @@ impl Metrics {
                 node,
                 images: share(images, used(&store)),
                 layers,
-                deadline: std::time::Instant::now() + volumes::USAGE_WAIT,
+                deadline: Instant::now() + volumes::USAGE_WAIT,
             })
         };
         tokio::task::spawn_blocking(read).await?
@@ -203,6 +204,7 @@ fn file_system(figures: Figures, at: Timestamp) -> Value {
 fn network(interfaces: &[Interface], at: Timestamp) -> Value {
     let one = |Interface { name, received, sent }: &Interface| json!({"name": name, "rxBytes": received.bytes, "rxErrors": received.errors, "txBytes": sent.bytes, "txErrors": sent.errors});
     let mut network = interfaces.iter().find(|interface| interface.name == "eth0").map_or(json!({"name": ""}), one);
-    (network["time"], network["interfaces"]) = (json!(time(at)), interfaces.iter().map(one).collect());
+    network["time"] = json!(time(at));
+    network["interfaces"] = interfaces.iter().map(one).collect();
     network
 }

@@ -134,8 +134,8 @@ mod tests {
     #[test]
     fn critical_pods_stop_last_within_the_total() {
         let mut config = Config::default();
-        (config.shutdown_grace_period, config.shutdown_grace_period_critical_pods) =
-            (Duration::from_secs(30), Duration::from_secs(10));
+        config.shutdown_grace_period = Duration::from_secs(30);
+        config.shutdown_grace_period_critical_pods = Duration::from_secs(10);
         let periods = periods(&config);
         assert_eq!(periods.iter().map(|period| period.grace.as_secs()).collect::<Vec<_>>(), [20, 10]);
         assert_eq!(

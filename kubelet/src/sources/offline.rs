@@ -1,6 +1,5 @@
 //! The copy of the cluster's pods from which the node starts them when it boots without the API server.
 
-use crate::spec::PodExt;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +8,8 @@ use coracle_base::{state_file, tree};
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::spec::PodExt;
 
 pub const FORMAT: u32 = 1;
 
@@ -19,8 +20,8 @@ impl OfflinePods {
     /// A copy that is no longer wanted is removed.
     pub fn open(folder: &Path, wanted: bool) -> Option<Self> {
         if !wanted && let Err(error) = tree::remove_tree(folder) {
-tracing::error!("the offline copy is no longer wanted, and cannot be removed: {error:#}");
-}
+            tracing::error!("the offline copy is no longer wanted, and cannot be removed: {error:#}");
+        }
         wanted.then(|| Self(folder.into()))
     }
 
@@ -48,7 +49,9 @@ tracing::error!("the offline copy is no longer wanted, and cannot be removed: {e
     pub fn load(&self) -> Vec<Pod> {
         let whole = self.files().filter(|file| file.extension().is_some_and(|extension| extension == "json"));
         // The UID becomes a part of paths, so a record that has lost it must not be used.
-whole.filter_map(|file| state_file::load(&file, FORMAT).filter(|pod: &Pod| self.file(pod.uid()) == file)).collect()
+        whole
+            .filter_map(|file| state_file::load(&file, FORMAT).filter(|pod: &Pod| self.file(pod.uid()) == file))
+            .collect()
     }
 
     /// Forgets the pods that were deleted while the node was down, with their drafts and damaged copies.

@@ -179,7 +179,8 @@ mod tests {
             assert_eq!(fs::read_dir(volume).unwrap().count(), files.0.len() + 2);
             let folder = fs::read_link(volume.join(CURRENT)).unwrap();
             assert_eq!(folder == last_folder, last.as_ref() == Some(&files));
-            (last, last_folder) = (Some(files), folder);
+            last = Some(files);
+            last_folder = folder;
         }
     }
 }

@@ -13,6 +13,11 @@ use rustix::mount::MountFlags;
 /// How long a mount helper or a driver may take.
 pub(super) const HELPER_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Whether anything is at `path`. It asks nothing of a file system that is mounted there, which may be dead.
+pub(super) fn is_present(path: &Path) -> Result<bool> {
+    Ok(is_mount_point(path)? || path.symlink_metadata().is_ok())
+}
+
 pub(super) fn memory(kind: &str, target: &Path, options: &str) -> io::Result<()> {
     Ok(rustix::mount::mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())?)
 }

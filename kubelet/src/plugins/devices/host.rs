@@ -90,7 +90,10 @@ impl DevicePlugins {
         let scan = Arc::new(move |watch: FolderWatch| {
             for (resource, settings) in &settings {
                 let devices = list(settings, &watch);
-                plugins.edit(resource, |entry| (entry.provider, entry.devices) = (Provider::Host, devices));
+                plugins.edit(resource, |entry| {
+                    entry.provider = Provider::Host;
+                    entry.devices = devices;
+                });
             }
             watch
         });

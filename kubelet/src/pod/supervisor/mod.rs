@@ -62,7 +62,6 @@ pub struct Supervisor {
     pods: Pods,
     client: Option<api::Client>,
     offline: Option<OfflinePods>,
-    /// By UID.
     managed_pods: BTreeMap<PodUid, ManagedPod>,
     /// Those that have yet to list their pods.
     unsynced: HashSet<Source>,
@@ -74,7 +73,7 @@ pub struct Supervisor {
     allocator: Allocator,
     /// They run within the supervisor's own task, so one that is aborted takes nothing more.
     allocations: FuturesUnordered<Allocation>,
-    /// By UID. They outlast the worker of a pod that starts afresh.
+    /// They outlast the worker of a pod that starts afresh.
     restart_backoffs: HashMap<PodUid, RestartBackoff>,
     /// What the Burstable class was last weighted for.
     burstable_cpu: Option<Amount>,
@@ -249,7 +248,10 @@ impl Supervisor {
             None => drop(annotations.entry(SEEN.to_owned()).or_insert_with(|| jiff::Timestamp::now().to_string())),
         }
         match self.managed_pods.get_mut(&uid) {
-            Some(managed) if managed.removed() => (managed.source, managed.successor) = (source, Some(pod)),
+            Some(managed) if managed.removed() => {
+                managed.source = source;
+                managed.successor = Some(pod);
+            }
             Some(managed) if *managed.wanted == pod => {}
             Some(managed) => {
                 // A clone has none of the spare capacity that parsing leaves.
@@ -359,7 +361,8 @@ impl Supervisor {
             if let Some(entry) = table.entries.get_mut(uid) {
                 entry.mirror_uid =
                     desired.published().filter(|_| desired.pod.is_static()).map(|mirror| mirror.uid().to_owned());
-                (entry.pod, entry.removed) = (desired.pod, desired.removed);
+                entry.pod = desired.pod;
+                entry.removed = desired.removed;
             }
         });
     }

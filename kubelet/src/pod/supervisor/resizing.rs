@@ -27,7 +27,8 @@ fn resized(wanted: &Arc<Pod>, size_of: impl Fn(&Container) -> Option<ResourceReq
     for container in lists {
         if let Some(size) = differs(container) {
             let own = container.resources.get_or_insert_default();
-            (own.requests, own.limits) = (size.requests, size.limits);
+            own.requests = size.requests;
+            own.limits = size.limits;
         }
     }
     Arc::new(pod)
@@ -80,7 +81,10 @@ impl Supervisor {
         };
         match decision {
             Ok(()) => {
-                self.edit(uid, |desired| (desired.pod, desired.pending_resize) = (wanted, None));
+                self.edit(uid, |desired| {
+                    desired.pod = wanted;
+                    desired.pending_resize = None;
+                });
                 self.managed_pods
                     .get_mut(uid)
                     .into_iter()

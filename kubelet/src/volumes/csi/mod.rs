@@ -1,36 +1,33 @@
 //! Volumes of CSI drivers: attach, stage and publish, and the same backwards.
 //!
-//! `vol_data.json` is on disk before the driver hears of a volume, and goes once the driver has let go of it. Every call may be
-//! repeated, so a crash at any point is mended by starting again. A call that the driver has refused for good needs no
-//! undoing: the staging folder and the mark `unpublished` tell which calls may have had an effect.
+//! `vol_data.json` is on disk before the driver hears of a volume, and goes once the driver has let go of it. Every call
+//! may be repeated, so a crash at any point is mended by starting again.
 
 mod driver;
 mod driver_spec;
 mod paths;
 mod refresh;
+mod tear_down;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use coracle_base::state_file;
-use coracle_base::tree;
-use coracle_proto::plugins::csi::{
-    Ability, Node, NodePublishVolumeRequest, NodeStageVolumeRequest, NodeUnpublishVolumeRequest,
-    NodeUnstageVolumeRequest,
-};
+use coracle_proto::plugins::csi::{Ability, Node, NodePublishVolumeRequest, NodeStageVolumeRequest};
 use tokio::time::Instant;
 
-use self::driver::{Driver, call, is_final, text, undo};
+use self::driver::{Driver, call, is_final, text};
 use self::driver_spec::{DriverSpec, Strings};
 use self::paths::{VolData, sha256};
 pub(super) use self::paths::{VolumePaths, in_use};
+pub(super) use self::tear_down::tear_down;
 use super::ownership::FsGroup;
 use super::pod::{Location, PodContext, ReadyVolume};
 use super::source::{Csi, Source};
 use super::usage::UsageSource;
-use super::{Shared, blocking, layout, mount};
+use super::{blocking, layout, mount};
 use crate::objects::path;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,8 +56,8 @@ pub(super) async fn set_up(
         let attachment = volume.attachment().await?;
         context.run_to_end(volume.clone().mount(attachment)).await?;
     }
-    let place = if source.is_block { Location::Device } else { Location::Path };
-    Ok(ReadyVolume::at(place(volume.paths.target()), UsageSource::Csi(volume.clone()))
+    let location = if source.is_block { Location::Device } else { Location::Path };
+    Ok(ReadyVolume::at(location(volume.paths.target()), UsageSource::Csi(volume.clone()))
         .refreshed_by(volume.refresh_periodically()))
 }
 
@@ -107,7 +104,7 @@ impl CsiVolume {
             Driver::connect(&context.volumes.drivers, &csi.driver).await?;
         }
         let volumes = context.volumes.clone();
-        let place = paths.clone();
+        let own_paths = paths.clone();
         let saved_data = data.clone();
         let saved = spec.clone();
         let is_exclusive = source.access_modes.iter().any(|mode| mode == "ReadWriteOncePod");
@@ -115,10 +112,10 @@ impl CsiVolume {
         let volume_lock = if is_exclusive && !was_ready { Some(volume_lock.write_owned().await) } else { None };
         context
             .blocking(move || {
-                let is_taken = volume_lock.is_some() && place.is_shared(&saved_data)?;
+                let is_taken = volume_lock.is_some() && own_paths.is_shared(&saved_data)?;
                 ensure!(!is_taken, "volume uses the ReadWriteOncePod access mode and is already in use by another pod");
                 state_file::save(&file, DRIVER_SPEC_FORMAT, &saved)?;
-                place.write(&saved_data)?;
+                own_paths.write(&saved_data)?;
                 if saved_data.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
             })
             .await?;
@@ -226,7 +223,7 @@ impl CsiVolume {
 async fn stage(driver: &Driver, folder: PathBuf, request: NodeStageVolumeRequest) -> Result<()> {
     let is_new = blocking({
         let folder = folder.clone();
-        move || if is_present(&folder)? { Ok(false) } else { layout::create(&folder).map(|()| true) }
+        move || if mount::is_present(&folder)? { Ok(false) } else { layout::create(&folder).map(|()| true) }
     });
     let is_new = is_new.await?;
     let answer = call("NodeStageVolume", driver.client.node_stage_volume(request)).await;
@@ -235,77 +232,4 @@ async fn stage(driver: &Driver, folder: PathBuf, request: NodeStageVolumeRequest
         let _ = tokio::fs::remove_dir(folder).await;
     }
     answer.map(drop)
-}
-
-/// It asks nothing of a file system that is mounted there, which may be dead. It blocks.
-fn is_present(path: &Path) -> Result<bool> {
-    Ok(mount::is_mount_point(path)? || path.symlink_metadata().is_ok())
-}
-
-/// A driver that could never set a volume up may refuse to take it down as well. That is no fault if the kernel has
-/// nothing mounted at `path`.
-async fn unless_never_mounted(answer: Result<()>, path: &Path, was_ever_ready: bool) -> Result<()> {
-    let Err(error) = answer else { return Ok(()) };
-    let path = path.to_owned();
-    if was_ever_ready || !is_final(&error) || blocking(move || Ok(mount::is_mount_point(&path)?)).await? {
-        return Err(error);
-    }
-    tracing::warn!("a volume that was never mounted is dropped, though its driver objects: {error:#}");
-    Ok(())
-}
-
-/// Unpublishes a volume, and unstages it if no other pod has it.
-pub(super) async fn tear_down(volumes: Arc<Shared>, paths: VolumePaths, was_ever_ready: bool) -> Result<()> {
-    let target = paths.target();
-    let place = paths.clone();
-    let Some(data) = blocking(move || place.read()).await? else {
-        return blocking(move || tear_down_without_driver(&paths)).await;
-    };
-    let _volume_lock = volumes.volume_locks.of(&data.unique_name()).write_owned().await;
-    let volume_id = data.volume_handle.clone();
-    let place = paths.clone();
-    if blocking(move || place.may_be_published()).await? {
-        let driver = Driver::connect(&volumes.drivers, &data.driver_name).await?;
-        let request = NodeUnpublishVolumeRequest { volume_id: volume_id.clone(), target_path: text(&target) };
-        let answer = undo("NodeUnpublishVolume", driver.client.node_unpublish_volume(request)).await;
-        unless_never_mounted(answer, &target, was_ever_ready).await?;
-    }
-    let place = paths.clone();
-    let saved_data = data.clone();
-    let (is_last, may_be_staged) = blocking(move || {
-        layout::remove_mount_point(&target)?;
-        Ok((!place.is_shared(&saved_data)?, !saved_data.is_inline() && is_present(&place.staging(&saved_data))?))
-    })
-    .await?;
-    let staging = paths.staging(&data);
-    if is_last && may_be_staged {
-        let driver = Driver::connect(&volumes.drivers, &data.driver_name).await?;
-        if driver.can(Ability::StageUnstageVolume) {
-            let request = NodeUnstageVolumeRequest { volume_id, staging_target_path: text(&staging) };
-            let answer = undo("NodeUnstageVolume", driver.client.node_unstage_volume(request)).await;
-            unless_never_mounted(answer, &staging, was_ever_ready).await?;
-        }
-    }
-    blocking(move || {
-        if is_last {
-            layout::remove_mount_point(&staging)?;
-            let target = paths.target();
-            let own_folder = if paths.is_block { target.parent() } else { staging.parent() };
-            // A driver may keep files of its own there.
-            let _ = own_folder.map(std::fs::remove_dir);
-        }
-        tree::remove_tree(&paths.folder())?;
-        if data.attachment.is_empty() { Ok(()) } else { volumes.report_in_use() }
-    })
-    .await
-}
-
-/// With no `vol_data.json` there is no driver to ask: the volume was never published, or `vol_data.json` was damaged.
-fn tear_down_without_driver(paths: &VolumePaths) -> Result<()> {
-    let target = paths.target();
-    while mount::is_mount_point(&target)? {
-        mount::unmount(&target)?;
-    }
-    layout::remove_mount_point(&target)?;
-    tree::remove_tree(&paths.folder())
 }

@@ -1,4 +1,4 @@
-//! The paths of a CSI volume, and `vol_data.json` beside it from which it is taken down. Both are upstream's.
+//! The paths of a CSI volume, and the file `vol_data.json` from which it is taken down. Both are upstream's.
 
 use std::collections::BTreeSet;
 use std::fs;
