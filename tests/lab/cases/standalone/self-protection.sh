@@ -1,6 +1,7 @@
-# With no setting, a node with no cluster stops the pod that fills the disk or passes its limit, and starts it again. A shortage that no pod causes stops none.
+# With no setting, a node with no cluster stops the pod that fills the disk or the memory or passes its limit, and starts it again. A shortage that no pod causes stops none.
 # beyond-upstream: it never evicts a static pod
 # alone: --bare
+# timeout: 240
 # shellcheck source=/dev/null
 . "$LAB_HOME/cases/standalone/standalone.bash"
 import_image
@@ -11,7 +12,9 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 staticPodPath: $PWD/pods
 failSwapOn: false
-evictionHard: {nodefs.available: 30%}
+# The pods' cgroup is capped at 400 MiB.
+systemReserved: {memory: $(awk '/^MemTotal/ { print $2 - 400 * 1024 }' /proc/meminfo)Ki}
+evictionHard: {nodefs.available: 30%, allocatableMemory.available: 250Mi}
 volumeStatsAggPeriod: 1s
 YAML
 # pod NAME MEGABYTES [EMPTYDIR-FIELDS]: its first run writes that much.
@@ -38,6 +41,12 @@ pod hog 80
 eventually 90 has_run hog 2
 echo "a pod fills the disk:"
 runs quiet hog
+
+# dd fills its buffer, and then waits for a reader that never reads.
+manifest leak Always "echo . >>/work/leak; mkdir /work/leaked && dd if=/dev/zero bs=200M count=1 | sleep 600; $IDLE" >pods/leak.yaml
+eventually 90 has_run leak 2
+echo "a pod takes the memory, and is $(grep -o 'leak-box is evicted for.*' node.log | cut -d' ' -f3-):"
+runs quiet hog leak
 
 head -c 90000000 /dev/zero >/var/lib/kubelet/ballast
 eventually 60 grep -q 'stopping pods would not end it' node.log
