@@ -22,6 +22,6 @@ pub use digest::{Digest, ImageId};
 pub use error::Error;
 pub use manifest::Config;
 pub use reference::Reference;
-pub use registry::{Login, check_registries};
+pub use registry::{Login, check_registries, is_same_server};
 pub use store::{Image, Options, Removal, Store, Usage};
 pub use transfer::{Exported, Progress, Report};

@@ -13,4 +13,4 @@ mod tests;
 
 pub use login::Login;
 pub use repository::Repository;
-pub use settings::{Endpoint, Settings, check_registries};
+pub use settings::{Endpoint, Settings, check_registries, is_same_server};

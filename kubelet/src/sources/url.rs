@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use coracle_base::yaml;
-use coracle_base::{proxy, tls};
+use coracle_base::{proxy, tls, yaml};
+use coracle_images::is_same_server;
 
 use super::manifest::{self, Contents, Reader, Reading};
 use super::{ManifestSink, Source};
 use crate::config::Config;
 
+const MOST_REDIRECTS: usize = 10;
 /// For a connection, and for each silence of the server.
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -49,6 +50,23 @@ pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader,
     }
 }
 
+/// The headers may hold a secret, so they follow a redirect only on the same server.
+async fn get(client: &reqwest::Client, first: url::Url, config: &Config) -> anyhow::Result<reqwest::Response> {
+    let mut url = first.clone();
+    for _ in 0..=MOST_REDIRECTS {
+        let mut request = client.get(url.clone());
+        for (name, values) in config.static_pod_url_header.iter().filter(|_| is_same_server(&first, &url)) {
+            request = values.iter().fold(request, |request, value| request.header(name, value));
+        }
+        let answer = request.send().await.map_err(reqwest::Error::without_url)?;
+        match answer.headers().get(http::header::LOCATION).filter(|_| answer.status().is_redirection()) {
+            Some(location) => url = url.join(location.to_str()?)?,
+            None => return Ok(answer),
+        }
+    }
+    anyhow::bail!("more than {MOST_REDIRECTS} redirects")
+}
+
 async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config) -> anyhow::Result<Vec<u8>> {
     let client = match client {
         Some(client) => client,
@@ -59,15 +77,12 @@ async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config)
                 .proxy(reqwest::Proxy::custom(proxy::for_url))
                 .connect_timeout(NETWORK_TIMEOUT)
                 .read_timeout(NETWORK_TIMEOUT)
+                .redirect(reqwest::redirect::Policy::none())
                 .pool_max_idle_per_host(0);
             client.insert(builder.build().context("cannot set up TLS")?)
         }
     };
-    let mut request = client.get(url);
-    for (name, values) in &config.static_pod_url_header {
-        request = values.iter().fold(request, |request, value| request.header(name, value));
-    }
-    let mut answer = request.send().await.map_err(reqwest::Error::without_url)?;
+    let mut answer = get(client, url.parse()?, config).await?;
     ensure!(answer.status() == 200, "the server answers {}", answer.status());
     let mut body = Vec::new();
     while body.len() <= yaml::SIZE_LIMIT
@@ -76,4 +91,45 @@ async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config)
         body.extend(chunk);
     }
     Ok(body)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Gives one answer, and returns whether the request had the secret.
+    async fn serve(listener: &TcpListener, head: &str) -> bool {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        let mut request = Vec::new();
+        while !request.ends_with(b"\r\n\r\n") {
+            request.push(socket.read_u8().await.unwrap());
+        }
+        socket.write_all(format!("HTTP/1.1 {head}\r\ncontent-length: 0\r\n\r\n").as_bytes()).await.unwrap();
+        String::from_utf8_lossy(&request).contains("secret")
+    }
+
+    #[tokio::test]
+    async fn headers_stay_with_their_own_server() {
+        let own = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut config = Config::default();
+        config.static_pod_url_header = [("X-Token".into(), vec!["secret".into()])].into();
+        let away = format!("302 On\r\nlocation: http://{}/", other.local_addr().unwrap());
+        let here = "302 On\r\nlocation: /next";
+        let servers = async {
+            [
+                serve(&own, here).await,
+                serve(&own, &away).await,
+                serve(&other, here).await,
+                serve(&other, "200 OK").await,
+            ]
+        };
+        let url = format!("http://{}/", own.local_addr().unwrap());
+        let mut client = None;
+        let (shown, fetched) = tokio::join!(servers, fetch(&mut client, &url, &config));
+        assert_eq!((shown, fetched.unwrap()), ([true, true, false, false], vec![]));
+    }
 }
