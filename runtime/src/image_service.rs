@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use coracle_images::{Error, Image, Login, Progress, Reference, Removal, Report, Store};
 use coracle_proto::cri::{self, ImageService};
 use serde_json::{Value, json};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
+
+const CANCEL_ATTEMPTS: u32 = 20;
+const CANCEL_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Images {
@@ -16,6 +20,7 @@ pub struct Images {
     /// True once the archives that the import folder had at start-up are loaded.
     imported: watch::Receiver<bool>,
     shortfalls: watch::Sender<u64>,
+    cancelled: Arc<Notify>,
     _importer: Arc<AbortOnDropHandle<()>>,
 }
 
@@ -29,6 +34,7 @@ impl Images {
             store,
             imported,
             shortfalls: watch::Sender::default(),
+            cancelled: Arc::default(),
             _importer: Arc::new(AbortOnDropHandle::new(importer)),
         }
     }
@@ -42,15 +48,32 @@ impl Images {
         let login = login(&request.auth.unwrap_or_default(), &name).map_err(status)?;
         let report: Report =
             Arc::new(move |_, Progress { done, total }| _ = progress.send_replace(cri::PullProgress { done, total }));
-        let pulled = self.store.pull(&name, &login, &report).await;
+        let pulled = tokio::select! {
+            pulled = self.store.pull(&name, &login, &report) => pulled,
+            () = self.cancelled.notified() => {
+                return Err(Status::resource_exhausted("the pull was stopped, since it left too little of the disk free"));
+            }
+        };
         if let Err(Error::NoSpace { shortfall, .. }) = pulled.as_ref().map_err(Error::root) {
             self.shortfalls.send_replace(*shortfall);
         }
         Ok(cri::PullImageResponse { image_ref: pulled.map_err(status)?.id.to_string() })
     }
 
-    pub async fn discard_unfinished_pulls(&self) -> Result<(), Status> {
-        self.on_disk(Store::discard_unfinished).await
+    pub async fn discard_unfinished_pulls(&self) -> Result<u64, Status> {
+        self.on_disk(|store| store.discard_unfinished().and_then(|()| store.unfinished_bytes())).await
+    }
+
+    pub async fn cancel_pulls(&self) -> Result<(), Status> {
+        self.cancelled.notify_waiters();
+        // The threads that unpack end at their next read. An import goes on, so not all may come back.
+        for _ in 0..CANCEL_ATTEMPTS {
+            if self.discard_unfinished_pulls().await? == 0 {
+                break;
+            }
+            tokio::time::sleep(CANCEL_PAUSE).await;
+        }
+        Ok(())
     }
 
     pub fn pull_shortfalls(&self) -> watch::Receiver<u64> {

@@ -5,6 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use coracle_base::tree;
+
 use super::files::{self, Lock};
 use super::index::{INDEX, Index};
 use super::layers::{Record, boot_id};
@@ -62,6 +64,19 @@ impl Store {
     /// Removes what interrupted transfers have left. Those that run keep theirs.
     pub fn discard_unfinished(&self) -> Result<()> {
         self.try_sweep(Unfinished::Drop)
+    }
+
+    /// What transfers have written that belongs to no image yet.
+    pub fn unfinished_bytes(&self) -> Result<u64> {
+        let finished = named_by(&self.index());
+        let claims = files::list(&self.path(CLAIMS))?;
+        // A claim that has just ended counts for nothing.
+        let claimed: HashSet<Digest> =
+            claims.iter().filter_map(|(_, path)| files::load::<Vec<Digest>>(path).ok()?).flatten().collect();
+        let unpacked =
+            claimed.iter().filter(|digest| !finished.contains(digest.hex())).filter_map(|digest| self.layer(digest));
+        let in_progress = tree::measure(&self.path(WORK)).at(&self.path(WORK))?.bytes;
+        Ok(unpacked.fold(in_progress, |sum, (_, summary)| sum.saturating_add(summary.bytes)))
     }
 
     /// A failure leaves garbage for the next sweep, and harms nothing else.

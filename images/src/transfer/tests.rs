@@ -405,6 +405,7 @@ async fn unfinished_pulls_are_discarded_on_request() {
     let registry = Registry::start();
     let (node, store) = Node::new();
     interrupt(&registry, &node, &registry.push("1", &[&noise("f", 500_000)]), 300_000).await;
+    assert!(store.unfinished_bytes().unwrap() >= 300_000);
     until(|| store.discard_unfinished().is_ok() && node.files("work").is_empty()).await;
     assert_eq!(["l", "claims", "trash"].map(|folder| node.files(folder).len()), [0; 3]);
 }

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coracle_cluster::events::{Kind, Recorder};
+use coracle_proto::Status;
 use coracle_proto::cri::{self, Cri};
 use futures::FutureExt;
 use tokio::sync::{Mutex, Notify};
 
-use super::signals::{Readings, Signal, SignalReader};
+use super::signals::{Readings, Resource, Signal, SignalReader};
 use super::thresholds::LONGEST_INTERVAL;
 use crate::config::Config;
 use crate::pod_table::Pods;
@@ -69,6 +70,16 @@ impl History {
             .map(|(it, id)| Unused { id, idle_for: now - it.last_used.unwrap_or(it.first_seen) })
             .collect()
     }
+}
+
+async fn on_unfinished_pulls<T: Default>(call: impl Future<Output = Result<T, Status>>) -> T {
+    let answer = tokio::time::timeout(PERIOD, call).await;
+    answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("the runtime did not answer in time"))).unwrap_or_else(
+        |status| {
+            tracing::warn!("cannot remove unfinished pulls: {}", status.message());
+            T::default()
+        },
+    )
 }
 
 fn percent_used(readings: &Readings) -> Option<i64> {
@@ -178,13 +189,24 @@ impl ImageCollector {
         }
     }
 
-    /// No pod can run from them, so they go before any image or pod does.
-    async fn discard_unfinished_pulls(&self) {
+    /// No pod can run from them, so they go before any image or pod does. Returns the bytes of the pulls that still run.
+    async fn discard_unfinished_pulls(&self) -> u64 {
+        let Some(extras) = &self.cri.extras else { return 0 };
+        on_unfinished_pulls(extras.discard_unfinished_pulls()).await
+    }
+
+    /// Spares them in a shortage that they did not cause, where their end would help nobody.
+    async fn cancel_pulls_if_that_ends(&self, is_short: impl Fn(&Readings) -> bool) {
         let Some(extras) = &self.cri.extras else { return };
-        match tokio::time::timeout(PERIOD, extras.discard_unfinished_pulls()).await {
-            Ok(Ok(())) => {}
-            Ok(Err(status)) => tracing::warn!("cannot remove unfinished pulls: {}", status.message()),
-            Err(_) => tracing::warn!("cannot remove unfinished pulls: the runtime did not answer in time"),
+        let held = self.discard_unfinished_pulls().await;
+        let now = self.signals.read().await;
+        let mut without = now.clone();
+        for (_, disk) in without.iter_mut().filter(|(signal, _)| signal.resource() == Resource::Disk) {
+            disk.available = disk.available.saturating_add_unsigned(held);
+        }
+        if is_short(&now) && !is_short(&without) {
+            tracing::warn!("stopping the pulls that run, since their {held} bytes leave too little of the disk free");
+            on_unfinished_pulls(extras.cancel_pulls()).await;
         }
     }
 
@@ -207,6 +229,7 @@ impl ImageCollector {
         if self.pods.synced().now_or_never().is_some() {
             self.collect(|_, readings| is_short(readings)).await;
         }
+        self.cancel_pulls_if_that_ends(is_short).await;
     }
 
     fn is_image_disk_full(&self, readings: &Readings) -> bool {

@@ -36,8 +36,11 @@ pub trait Extras: Send + Sync {
     /// Each later call waits for that run, and returns its result.
     async fn exec_post_start(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status>;
 
-    /// Removes what interrupted pulls keep for their next attempt.
-    async fn discard_unfinished_pulls(&self) -> Result<(), Status>;
+    /// Removes what interrupted pulls keep for their next attempt. Returns the bytes that running pulls have written.
+    async fn discard_unfinished_pulls(&self) -> Result<u64, Status>;
+
+    /// Fails the pulls that run, and removes what they have written.
+    async fn cancel_pulls(&self) -> Result<(), Status>;
 
     /// Changes whenever a pull is refused for lack of room, to the bytes that it lacked at least.
     fn pull_shortfalls(&self) -> watch::Receiver<u64>;

@@ -88,8 +88,12 @@ impl Extras for Service {
         self.engine.post_start(&*self.engine.containers.get(&request.container_id)?, request.cmd).await
     }
 
-    async fn discard_unfinished_pulls(&self) -> Result<(), Status> {
+    async fn discard_unfinished_pulls(&self) -> Result<u64, Status> {
         self.images.discard_unfinished_pulls().await
+    }
+
+    async fn cancel_pulls(&self) -> Result<(), Status> {
+        self.images.cancel_pulls().await
     }
 
     fn pull_shortfalls(&self) -> watch::Receiver<u64> {
