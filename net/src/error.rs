@@ -35,12 +35,12 @@ pub enum Error {
     System { action: String, cause: io::Error },
 }
 
-pub(crate) trait Doing<T> {
-    fn doing(self, action: impl Into<String>) -> Result<T, Error>;
+pub(crate) trait Context<T> {
+    fn context(self, action: impl Into<String>) -> Result<T, Error>;
 }
 
-impl<T> Doing<T> for io::Result<T> {
-    fn doing(self, action: impl Into<String>) -> Result<T, Error> {
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: impl Into<String>) -> Result<T, Error> {
         self.map_err(|cause| Error::System { action: action.into(), cause })
     }
 }
@@ -55,5 +55,5 @@ pub(crate) async fn blocking<T: Send + 'static>(
 pub(crate) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    blocking(|| Ok(work())).await.doing("run a blocking call")?
+    blocking(|| Ok(work())).await.context("run a blocking call")?
 }

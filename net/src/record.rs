@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Doing, Error, blocking};
+use crate::error::{Context, Error, blocking};
 use crate::pod::PodNetwork;
 use crate::{bridge, cni};
 
@@ -73,7 +73,7 @@ impl Records {
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::ISDIR | Errno::LOOP | Errno::IO)) => {
                 return Ok(Found::Damaged);
             }
-            bytes => bytes.doing(format!("read {}", path.display()))?,
+            bytes => bytes.context(format!("read {}", path.display()))?,
         };
         let text = String::from_utf8_lossy(&bytes);
         let (intent, result) = text.split_once('\n').unwrap_or((&text, ""));
@@ -94,20 +94,20 @@ impl Records {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             fs::write(path, line? + "\n")
         };
-        blocking(write).await.doing(format!("write {}", self.path(id, "json").display()))
+        blocking(write).await.context(format!("write {}", self.path(id, "json").display()))
     }
 
     pub async fn add_result(&self, id: &SandboxId, result: &Value) -> Result<(), Error> {
         let path = self.path(id, "json");
         let line = format!("{result}\n");
         let append = move || File::options().append(true).open(path)?.write_all(line.as_bytes());
-        blocking(append).await.doing(format!("write {}", self.path(id, "json").display()))
+        blocking(append).await.context(format!("write {}", self.path(id, "json").display()))
     }
 
     pub async fn remove(&self, id: &SandboxId) -> Result<(), Error> {
         let path = self.path(id, "json");
         let remove = move || remove_tree(&path).map_err(|error| io::Error::other(error.root_cause().to_string()));
-        blocking(remove).await.doing(format!("remove {}", self.path(id, "json").display()))
+        blocking(remove).await.context(format!("remove {}", self.path(id, "json").display()))
     }
 }
 

@@ -30,7 +30,12 @@ impl Authorization {
 }
 
 /// What to send after the 401 `refusal`, given the login for the host that sent it. `None` if that login has no answer.
-pub async fn meet(http: &Client, login: &Login, repository: &str, refusal: &Response) -> Result<Option<Authorization>> {
+pub async fn answer_challenge(
+    http: &Client,
+    login: &Login,
+    repository: &str,
+    refusal: &Response,
+) -> Result<Option<Authorization>> {
     let offers = refusal.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
     let token = match (login, offers.filter_map(bearer_parameters).next()) {
         (Login::RegistryToken(token), _) => token.clone(),

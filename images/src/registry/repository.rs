@@ -97,7 +97,9 @@ impl Repository {
             return Ok(response);
         }
         let login = self.endpoint.login_for(url)?;
-        let Some(authorization) = challenge::meet(&http, &login, self.repository_in(url), &response).await? else {
+        let Some(authorization) =
+            challenge::answer_challenge(&http, &login, self.repository_in(url), &response).await?
+        else {
             return Ok(response);
         };
         locked(&self.authorizations).insert(url.origin(), authorization.clone());

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::import::{CONTAINERD_NAME, OCI_NAME, Saved};
+use super::import::{CONTAINERD_NAME, DockerManifest, OCI_NAME};
 use super::metadata::Metadata;
 use super::progress::{ProgressCounter, Report};
 use crate::digest::{Digest, Hashing, ImageId};
@@ -68,7 +68,7 @@ impl Store {
             .await?;
             let id = ImageId::of(&metadata.config);
             let layers = metadata.layers.iter().map(|layer| blob_path(&layer.digest)).collect();
-            saved.push(Saved { config: blob_path(id.digest()), repo_tags: image.tags.clone(), layers });
+            saved.push(DockerManifest { config: blob_path(id.digest()), repo_tags: image.tags.clone(), layers });
             let names = if image.tags.is_empty() && why.is_none() { &image.digests } else { &image.tags };
             index.extend(metadata.manifests.iter().take(1).flat_map(|top| index_entries(top, names)));
             outcomes.push(why.map_or(Exported::Fetched, |why| Exported::Repacked { why, new_id: id }));

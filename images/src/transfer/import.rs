@@ -23,7 +23,7 @@ pub const OCI_NAME: &str = "org.opencontainers.image.ref.name";
 /// An entry of Docker's manifest.json.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Saved {
+pub struct DockerManifest {
     pub config: String,
     #[serde(default)]
     pub repo_tags: Vec<String>,
@@ -76,7 +76,7 @@ impl Contents {
             return Err(Error::Invalid("not an image archive: it has neither index.json nor manifest.json".into()));
         }
         let index = index.map(|data| Manifest::parse(&data).map_err(|error| error.about("index.json"))).transpose()?;
-        let list: Vec<Saved> =
+        let list: Vec<DockerManifest> =
             list.map(|data| manifest::parse("manifest.json", &data)).transpose()?.unwrap_or_default();
         let mut saved = Vec::new();
         let mut document_bytes = 0;
@@ -104,7 +104,7 @@ fn count_documents(sum: &mut usize, metadata: &Metadata) -> Result<()> {
 }
 
 /// Docker's list names layers by path, and only the configuration has their digests.
-fn place_layers(archive: &mut Archive, entry: &Saved, config: &[u8]) -> Result<Vec<Descriptor>> {
+fn place_layers(archive: &mut Archive, entry: &DockerManifest, config: &[u8]) -> Result<Vec<Descriptor>> {
     let stem = entry.config.rsplit(['/', ':']).next().unwrap_or_default().trim_end_matches(".json");
     if let Some(id) = Digest::parse(&format!("sha256:{stem}")) {
         id.verify(config).map_err(|error| error.about("image configuration"))?;

@@ -14,7 +14,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::LinkNameSpaceType;
 
 use super::leases::{Lease, gateway};
-use crate::error::{Doing, Error, blocking};
+use crate::error::{Context, Error, blocking};
 use crate::pod::{INTERFACE, PodNetwork};
 
 pub const BRIDGE: &str = "coracle0";
@@ -115,11 +115,11 @@ async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32
 }
 
 pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Error> {
-    let host = open().doing("open a netlink socket")?;
+    let host = open().context("open a netlink socket")?;
     let bridge = ensure_bridge(&host, lease, mtu)
         .await
-        .doing(format!("make the bridge {BRIDGE} (it needs the bridge module)"))?;
-    let netns = File::open(&pod.netns).doing(format!("open {}", pod.netns.display()))?;
+        .context(format!("make the bridge {BRIDGE} (it needs the bridge module)"))?;
+    let netns = File::open(&pod.netns).context(format!("open {}", pod.netns.display()))?;
     let name = veth_name(&pod.id);
     let pair = async {
         let peer = LinkUnspec::new_with_name(INTERFACE).address(mac(lease.addresses.first().copied())).mtu(mtu);
@@ -133,8 +133,8 @@ pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Er
         // Lets a pod reach itself through its host port or its Service.
         host.link().set_port(LinkBridgePort::new(index(&name)?).hairpin(true).build()).execute().await.map_err(errno)
     };
-    pair.await.doing(format!("make the veth pair {name} (it needs the veth module)"))?;
-    configure_inside(netns, lease).await.doing(format!("configure {INTERFACE} in {}", pod.netns.display()))
+    pair.await.context(format!("make the veth pair {name} (it needs the veth module)"))?;
+    configure_inside(netns, lease).await.context(format!("configure {INTERFACE} in {}", pod.netns.display()))
 }
 
 async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
@@ -175,6 +175,6 @@ pub async fn delete(name: &str) -> Result<(), Error> {
     };
     match blocking(delete).await {
         Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
-        deleted => deleted.doing(format!("delete the link {name}")),
+        deleted => deleted.context(format!("delete the link {name}")),
     }
 }

@@ -21,7 +21,7 @@ use self::firewall::Firewall;
 pub use self::leases::Lease;
 use self::leases::Leases;
 use self::links::BRIDGE;
-use crate::error::{Doing, Error, blocking};
+use crate::error::{Context, Error, blocking};
 use crate::netfilter::conntrack;
 use crate::options::Options;
 use crate::pod::{PodNetwork, Protocol};
@@ -71,7 +71,7 @@ impl Bridge {
         let addresses = lease.addresses.clone();
         let changes = self.forwarding.clone();
         let enable = move || addresses.iter().try_for_each(|own| forwarding::enable(own.addr().is_ipv6(), &changes));
-        blocking(enable).await.doing("turn IP forwarding on")?;
+        blocking(enable).await.context("turn IP forwarding on")?;
         match self.write_rules().await {
             Err(cause) if lease.ports.is_empty() => {
                 warn!("pod {} reaches only this host and its pods: {cause}", lease.pod)
@@ -97,12 +97,17 @@ impl Bridge {
         links::delete(BRIDGE).await?;
         let removed = self.firewall.remove().await;
         let changes = self.forwarding.clone();
-        removed.and(blocking(move || forwarding::restore(&changes)).await).doing("remove the built-in network's rules")
+        removed
+            .and(blocking(move || forwarding::restore(&changes)).await)
+            .context("remove the built-in network's rules")
     }
 
     async fn write_rules(&self) -> Result<(), Error> {
         let wanted = || rules::table(&self.leases().active(), &self.no_masquerade);
-        self.firewall.update(wanted).await.doing("write the nftables table inet coracle (it needs nf_tables with NAT)")
+        self.firewall
+            .update(wanted)
+            .await
+            .context("write the nftables table inet coracle (it needs nf_tables with NAT)")
     }
 
     fn leases(&self) -> MutexGuard<'_, Leases> {

@@ -7,7 +7,7 @@ use rustix::thread::UnshareFlags;
 use super::leases::Lease;
 use super::links::{BRIDGE, errno, on_own_thread, open};
 use super::rules;
-use crate::error::{Doing, Error};
+use crate::error::{Context, Error};
 use crate::pod::{PortMapping, Protocol};
 
 pub async fn run(subnet: IpNet) -> Result<(), Error> {
@@ -18,11 +18,11 @@ pub async fn run(subnet: IpNet) -> Result<(), Error> {
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         Ok((open()?, table.write()))
     };
-    let (inside, written) = on_own_thread(enter).await.doing("make a network namespace")?;
+    let (inside, written) = on_own_thread(enter).await.context("make a network namespace")?;
     let links = [("bridge", LinkBridge::new(BRIDGE).build()), ("veth", LinkVeth::new("outer", "inner").build())];
     for (kind, link) in links {
         let added = inside.link().add(link).execute().await;
-        added.map_err(errno).doing(format!("make a {kind} link (it needs the {kind} module)"))?;
+        added.map_err(errno).context(format!("make a {kind} link (it needs the {kind} module)"))?;
     }
-    written.doing("write nftables rules (they need nf_tables with NAT and fib)")
+    written.context("write nftables rules (they need nf_tables with NAT and fib)")
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
-use crate::error::{Doing, Error, blocking};
+use crate::error::{Context, Error, blocking};
 
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -80,14 +80,14 @@ impl Log {
     /// For calls that concern no pod. It needs no room on any disk.
     pub fn in_memory() -> Result<Self, Error> {
         let file = rustix::fs::memfd_create("cni-log", rustix::fs::MemfdFlags::CLOEXEC).map_err(io::Error::from);
-        Ok(Self { file: file.doing("make a file in memory")?.into(), path: None })
+        Ok(Self { file: file.context("make a file in memory")?.into(), path: None })
     }
 
     /// A locked file. Plugins inherit the lock, so a DEL does not overtake an ADD that outlived a killed daemon.
     pub async fn open(path: PathBuf) -> Result<Self, Error> {
         let own = path.clone();
         let open = move || File::options().create(true).read(true).append(true).open(own);
-        let file = blocking(open).await.doing(format!("create {}", path.display()))?;
+        let file = blocking(open).await.context(format!("create {}", path.display()))?;
         let deadline = Instant::now() + ORPHAN_TIMEOUT;
         while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(20)).await;

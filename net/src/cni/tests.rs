@@ -161,9 +161,7 @@ async fn a_pod_goes_although_del_keeps_failing_and_is_undone_once_it_works() {
     let network = host.network().await;
     network.attach(&pod()).await.unwrap();
     assert!(network.detach(&pod().id).await.unwrap_err().to_string().contains("no agent"));
-    tokio::time::pause();
-    tokio::time::advance(Duration::from_secs(31)).await;
-    tokio::time::resume();
+    network.expire_detach_deadlines();
     network.detach(&pod().id).await.unwrap();
     assert!(host.0.path().join("state/pods/abc.json").exists());
     host.write("mended", "");

@@ -52,6 +52,11 @@ impl Network {
         }
     }
 
+    #[cfg(test)]
+    pub(crate) fn expire_detach_deadlines(&self) {
+        locked(&self.0.detaching).values_mut().for_each(|progress| progress.deadline = Instant::now());
+    }
+
     fn start_detach(&self, id: SandboxId) -> Progress {
         let (sender, outcome) = watch::channel(None);
         let network = Arc::downgrade(&self.0);

@@ -131,7 +131,7 @@ impl Network {
     }
 
     /// Describes the network that a pod would get, or says what it lacks. Nothing on the host changes.
-    pub async fn try_out(&self) -> Result<String, Error> {
+    pub async fn diagnose(&self) -> Result<String, Error> {
         match self.backend().await {
             Ok(Backend::Cni(chain)) => Ok(format!("CNI, with {}", self.0.plugins.installed(&chain).await?.join(", "))),
             // The cluster gives the range once the node has registered.

@@ -65,7 +65,7 @@ fn anonymous_access(config: &Config) -> Option<Finding> {
 async fn pod_network(config: &Config, settings: &Settings) -> Finding {
     const CHECK: &str = "pod network";
     let network = Network::new(settings.network.options(config.kubeconfig.is_none()));
-    let cause = match network.try_out().await {
+    let cause = match network.diagnose().await {
         Ok(network) => return Finding::ok(CHECK, network),
         Err(cause) => cause,
     };

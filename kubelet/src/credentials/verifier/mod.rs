@@ -42,8 +42,9 @@ struct State {
 }
 
 impl Verifier {
-    /// It blocks.
+    /// Fails if a later release wrote the file. It blocks.
     pub fn open(config: &Config, images: Arc<dyn cri::ImageService>, path: PathBuf) -> Result<Self> {
+        state_file::check_version(&path)?;
         let records = state_file::load(&path, FORMAT_VERSION).unwrap_or_else(|| {
             let mut empty = PullRecords::default();
             empty.were_lost = path.exists() || path.with_added_extension("damaged").exists();
