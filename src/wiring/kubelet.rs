@@ -69,7 +69,10 @@ pub async fn start(
     let for_cpus = config.clone();
     let open_cpus = move || Cpus::open(&for_cpus, Path::new(STATE).join("cpus.json"));
     let cpus = Arc::new(tokio::task::spawn_blocking(open_cpus).await??);
-    let verifier = Verifier::open(&config, cri.images.clone(), Path::new(STATE).join("image-pulls.json"))?;
+    let for_verifier = config.clone();
+    let images = cri.images.clone();
+    let open_verifier = move || Verifier::open(&for_verifier, images, Path::new(STATE).join("image-pulls.json"));
+    let verifier = tokio::task::spawn_blocking(open_verifier).await??;
     let (pods, terminations) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let offline = match &client {

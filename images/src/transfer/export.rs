@@ -30,16 +30,20 @@ pub enum Exported {
     Repacked { why: String, new_id: ImageId },
 }
 
+/// Gives the login for a name. One image may have names in several registries.
+type Logins = dyn Fn(&Reference) -> Result<Login> + Sync;
+
 struct Output {
     tar: tar::Builder<BufWriter<File>>,
     written: HashSet<Digest>,
 }
 
 impl Store {
-    /// Writes `images` to `output`. An image with a login is first looked for in its registry.
+    /// Writes `images` to `output`. With `logins`, each is first looked for in the registries that it came from.
     pub async fn export(
         &self,
-        images: &[(Arc<Image>, Option<Login>)],
+        images: &[Arc<Image>],
+        logins: Option<&Logins>,
         output: File,
         report: &Report,
     ) -> Result<Vec<Exported>> {
@@ -47,9 +51,9 @@ impl Store {
         let mut index = Vec::new();
         let mut saved = Vec::new();
         let mut outcomes = Vec::new();
-        for (image, login) in images {
-            let fetched = match login {
-                Some(login) => self.fetch_again(image, login, report).await,
+        for image in images {
+            let fetched = match logins {
+                Some(logins) => self.fetch_again(image, logins, report).await,
                 None => Err(Error::Invalid("no registry was asked".into())),
             };
             let store = self.clone();
@@ -82,13 +86,14 @@ impl Store {
         Ok(outcomes)
     }
 
-    async fn fetch_again(&self, image: &Arc<Image>, login: &Login, report: &Report) -> Result<(Metadata, Vec<File>)> {
+    async fn fetch_again(&self, image: &Arc<Image>, logins: &Logins, report: &Report) -> Result<(Metadata, Vec<File>)> {
         let mut fault = Error::Invalid("it did not come from a registry".into());
         let store = self.clone();
         let stored = image.clone();
         let metadata = blocking(move || Metadata::stored(&store, &stored)).await?;
         for name in image.digests.iter().filter(|_| !metadata.manifests.is_empty()) {
-            for endpoint in self.endpoints(&Reference::parse(name)?, login).await? {
+            let name = Reference::parse(name)?;
+            for endpoint in self.endpoints(&name, &logins(&name)?).await? {
                 let place = endpoint.api.to_string();
                 let fetch = async {
                     let repository = Repository::new(endpoint);

@@ -282,12 +282,14 @@ async fn an_export_keeps_its_digests_only_with_the_registry() {
     let registry = Registry::start();
     let (node, store) = Node::new();
     let image = pull(&store, &registry.push("1", &[&noise("f", 1000)])).await.unwrap();
-    for login in [Some(Login::Anonymous), None] {
-        let online = login.is_some();
+    for online in [true, false] {
         let archive = node.path("out.tar");
         let (_other, receiver) = Node::new();
-        let outcome =
-            store.export(&[(image.clone(), login)], fs::File::create(&archive).unwrap(), &quiet()).await.unwrap();
+        let logins = online.then_some(&(|_: &Reference| Ok(Login::Anonymous)) as _);
+        let outcome = store
+            .export(std::slice::from_ref(&image), logins, fs::File::create(&archive).unwrap(), &quiet())
+            .await
+            .unwrap();
         let copy = receiver.import(&archive, false, &quiet()).await.unwrap().remove(0);
         assert_eq!((&copy.tags, &copy.config), (&image.tags, &image.config));
         assert_eq!(
@@ -419,4 +421,24 @@ async fn an_archive_that_names_one_large_document_many_times_is_refused() {
         .unwrap();
     let error = store.import(&node.path("a.tar"), false, &quiet()).await.unwrap_err();
     assert!(error.to_string().ends_with("larger than the limit of 64 MiB"), "{error}");
+}
+
+#[tokio::test]
+async fn an_export_asks_for_the_login_of_each_registry_that_it_tries() {
+    let (node, store) = Node::new();
+    let registries = [Registry::start(), Registry::start()];
+    for registry in &registries {
+        pull(&store, &registry.push("1", &[&noise("f", 10)])).await.unwrap();
+    }
+    registries[0].served().files.clear();
+    let asked = Arc::new(Mutex::new(Vec::new()));
+    let noted = asked.clone();
+    let logins = move |name: &Reference| {
+        noted.lock().unwrap().push(name.registry.clone());
+        Ok(Login::Anonymous)
+    };
+    let archive = fs::File::create(node.path("out.tar")).unwrap();
+    let outcome = store.export(&store.list(), Some(&logins), archive, &quiet()).await.unwrap();
+    assert!(matches!(outcome[..], [Exported::Fetched]));
+    assert_eq!(*asked.lock().unwrap(), registries.map(|registry| registry.host));
 }

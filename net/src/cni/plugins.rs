@@ -41,6 +41,7 @@ impl Plugins {
                     cause: format!("its result is no JSON object: {:?}", quote(&output)),
                 })?);
             }
+            log.close().await;
             Ok(result.unwrap_or_default())
         };
         concurrency::limit(Weight::Add, add).await
@@ -80,6 +81,7 @@ impl Plugins {
                     outcome = outcome.and(Err(error));
                 }
             }
+            log.close().await;
             outcome
         };
         concurrency::limit(Weight::Delete, delete).await

@@ -95,6 +95,11 @@ impl Log {
         Ok(Self { file, path: Some(path) })
     }
 
+    /// Dropping it does the same, but on an async thread.
+    pub async fn close(self) {
+        tokio::task::spawn_blocking(move || drop(self)).await.ok();
+    }
+
     fn tail(&self) -> String {
         let mut file = &self.file;
         let mut bytes = Vec::new();

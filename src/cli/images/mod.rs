@@ -114,11 +114,11 @@ fn find(store: &Store, name: &str) -> Result<Arc<Image>> {
     store.resolve(name).with_context(|| format!("there is no image {name:?} in the store"))
 }
 
-fn logins(image: &Reference) -> Result<Vec<Login>> {
+fn logins(image: &Reference) -> Result<Vec<Login>, coracle_images::Error> {
     let root_dir = Flags::recall_root_dir().unwrap_or_else(|| Config::default().root_dir);
     let known = credentials::node_logins(&root_dir, image);
     let login = |auth: coracle_proto::cri::AuthConfig| match auth.registry_token.is_empty() {
-        true => Ok(Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token)?),
+        true => Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token),
         false => Ok(Login::RegistryToken(auth.registry_token)),
     };
     known.into_iter().map(login).collect()
@@ -151,31 +151,32 @@ async fn take_over(store: &Store, socket: &Path, namespace: &str, pin: bool) -> 
 }
 
 async fn export(store: &Store, names: &[String], output: &Path, offline: bool) -> Result<()> {
-    let mut images: Vec<(Arc<Image>, Option<Login>)> = Vec::new();
+    let mut images: Vec<Arc<Image>> = Vec::new();
     for name in names {
         let image = find(store, name)?;
-        let origin = image.digests.first().and_then(|name| Reference::parse(name).ok());
-        let login = origin.map(|origin| logins(&origin)).transpose()?.into_iter().flatten().next().unwrap_or_default();
-        if images.iter().all(|(other, _)| other.id != image.id) {
-            images.push((image, (!offline).then_some(login)));
+        if images.iter().all(|other| other.id != image.id) {
+            images.push(image);
         }
     }
+    let first_login = |name: &Reference| Ok(logins(name)?.into_iter().next().unwrap_or_default());
+    let export =
+        async |file| store.export(&images, (!offline).then_some(&first_login as _), file, &progress_bar()).await;
     let unwritable = || format!("cannot write {}", output.display());
     let outcomes = if output == Path::new("-") {
         ensure!(!std::io::stdout().is_terminal(), "not writing an archive to a terminal");
-        store.export(&images, std::io::stdout().as_fd().try_clone_to_owned()?.into(), &progress_bar()).await?
+        export(std::io::stdout().as_fd().try_clone_to_owned()?.into()).await?
     } else if output.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-        store.export(&images, File::create(output).with_context(unwritable)?, &progress_bar()).await?
+        export(File::create(output).with_context(unwritable)?).await?
     } else {
         // The archive gets its name only when it is whole.
         let folder = std::path::absolute(output)?.with_file_name("");
         let draft = tempfile::Builder::new().prefix(".export").tempfile_in(folder).with_context(unwritable)?;
-        let outcomes = store.export(&images, draft.reopen()?, &progress_bar()).await?;
+        let outcomes = export(draft.reopen()?).await?;
         draft.as_file().sync_all().with_context(unwritable)?;
         draft.persist(output).with_context(unwritable)?;
         outcomes
     };
-    for ((image, _), outcome) in images.iter().zip(outcomes) {
+    for (image, outcome) in images.iter().zip(outcomes) {
         match outcome {
             Exported::Fetched => eprintln!("exported {}", title(image)),
             Exported::Repacked { why, new_id } => {

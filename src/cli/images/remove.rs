@@ -12,14 +12,10 @@ pub async fn run(store: &Store, names: &[String], force: bool) -> Result<()> {
     // Nothing goes unless all can.
     let removals = plan(store, names)?;
     if !force {
-        let pods = local::pods(None).await.ok();
-        let pods: Option<Vec<Pod>> = pods.map(|pods| serde_json::from_value(pods.into())).transpose()?;
+        // A node that is stopped names no pod, and one that has not reached its cluster yet names too few.
+        let pods: Vec<Pod> = serde_json::from_value(local::pods(None).await.unwrap_or_default().into())?;
         for removal in &removals {
-            let users = match &pods {
-                Some(pods) => pods_that_use(store, removal, pods),
-                // With no node to ask, it is unknown by which name a container was made.
-                None => store.holders(&removal.image)?.iter().map(|id| format!("container {id:.13}")).collect(),
-            };
+            let users = users(store, removal, &pods)?;
             if !users.is_empty() {
                 bail!("image {} is in use by {}; --force removes it all the same", label(removal), users.join(", "));
             }
@@ -48,13 +44,18 @@ fn plan(store: &Store, names: &[String]) -> Result<Vec<Removal>> {
     Ok(removals)
 }
 
-fn pods_that_use(store: &Store, removal: &Removal, pods: &[Pod]) -> Vec<String> {
+fn users(store: &Store, removal: &Removal, pods: &[Pod]) -> Result<Vec<String>> {
+    let is_its_name = |name: &String| store.resolve(name).is_some_and(|image| image.id == removal.image.id);
+    if !pods.iter().any(|pod| pod.images().iter().any(is_its_name)) {
+        // It is unknown by which name these were made.
+        return Ok(store.holders(&removal.image)?.iter().map(|id| format!("container {id:.13}")).collect());
+    }
     let is_lost = |name: &String| {
         Reference::parse(name).is_ok_and(|name| removal.names.contains(&name.key()))
-            || removal.takes_image() && store.resolve(name).is_some_and(|image| image.id == removal.image.id)
+            || removal.takes_image() && is_its_name(name)
     };
     let unfinished = pods.iter().filter(|pod| !pod.status.as_ref().is_some_and(|status| status.is_terminal()));
-    unfinished.filter(|pod| pod.images().iter().any(is_lost)).map(|pod| format!("pod {}", pod.title())).collect()
+    Ok(unfinished.filter(|pod| pod.images().iter().any(is_lost)).map(|pod| format!("pod {}", pod.title())).collect())
 }
 
 fn label(removal: &Removal) -> String {
