@@ -26,6 +26,8 @@ const PERIOD_WHEN_FULL: Duration = Duration::from_secs(20);
 struct History {
     /// `None` until the first list of images.
     records: Option<BTreeMap<String, Record>>,
+    /// The latest pass spared an unused image only for its age.
+    has_young_images: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +53,7 @@ impl History {
         min_age: Duration,
         now: Instant,
     ) -> Vec<Unused> {
+        self.has_young_images = false;
         let before = self.records.take();
         let new = Record { first_seen: now, was_there_at_start: before.is_none(), last_used: None };
         let records = self.records.insert(BTreeMap::new());
@@ -61,6 +64,8 @@ impl History {
                 record.last_used = Some(now);
             } else if !image.pinned && (record.was_there_at_start || now - record.first_seen >= min_age) {
                 unused.push((record, image.id.clone()));
+            } else {
+                self.has_young_images |= !image.pinned;
             }
             records.insert(image.id, record);
         }
@@ -243,6 +248,7 @@ impl ImageCollector {
         let period = if max_age.is_zero() { PERIOD } else { (max_age / 2).clamp(Duration::from_secs(1), PERIOD) };
         let is_above_low = |readings: &Readings| percent_used(readings).is_some_and(|used| used > low);
         let mut has_warned = false;
+        let mut is_unfinished = false;
         let mut pod_changes = self.pods.changes();
         let mut shortfalls = self.cri.extras.as_ref().map(|extras| extras.pull_shortfalls());
         loop {
@@ -250,11 +256,13 @@ impl ImageCollector {
             if self.is_image_disk_full(&self.signals.read().await) {
                 self.discard_unfinished_pulls().await;
             }
-            let was_full = self.is_image_disk_full(&self.signals.read().await);
+            let was_full = is_unfinished || self.is_image_disk_full(&self.signals.read().await);
             let is_old = |unused: &Unused| !max_age.is_zero() && unused.idle_for > max_age;
             self.collect(|unused, readings| is_old(unused) || was_full && is_above_low(readings)).await;
             let readings = self.signals.read().await;
             let is_full = self.is_image_disk_full(&readings);
+            // The way down to the low threshold goes on when more images have come of age.
+            is_unfinished = was_full && is_above_low(&readings) && self.history.lock().await.has_young_images;
             if is_full && !has_warned {
                 let used = percent_used(&readings).unwrap_or_default();
                 let message = format!("The image file system is {used}% full, and no more images can be removed.");
@@ -274,7 +282,7 @@ impl ImageCollector {
             tokio::select! {
                 Some(shortfall) = refused_pull => self.make_room_for_pull(shortfall).await,
                 () = pods_changed => {}
-                () = tokio::time::sleep(if is_full { period.min(PERIOD_WHEN_FULL) } else { period }) => {}
+                () = tokio::time::sleep(if is_full || is_unfinished { period.min(PERIOD_WHEN_FULL) } else { period }) => {}
                 () = self.image_disk_filled.notified(), if !is_full => {}
             }
         }
@@ -300,5 +308,17 @@ mod tests {
         assert_eq!(pass(100, "abcpn", "a"), "c100 b100 ");
         assert_eq!(pass(200, "abcpn", ""), "c200 b200 a100 ");
         assert_eq!(pass(220, "abpn", "b"), "n120 a120 ");
+    }
+
+    #[test]
+    fn an_image_that_is_spared_for_its_age_is_waited_for() {
+        let mut history = History::default();
+        let start = Instant::now();
+        let young = [(0, 0), (1, 1), (200, 1)].map(|(second, count)| {
+            let now = start + Duration::from_secs(second);
+            history.update(vec![cri::Image::default(); count], &BTreeSet::new(), Duration::from_secs(120), now);
+            history.has_young_images
+        });
+        assert_eq!(young, [false, true, false]);
     }
 }
