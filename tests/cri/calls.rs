@@ -155,3 +155,29 @@ fn a_flood_starves_nobody_and_a_full_disk_stops_nothing() {
         node.clear().await;
     });
 }
+
+#[test]
+fn a_client_may_name_the_sockets_path_as_its_authority() {
+    machine::run(async {
+        let _node = Node::start().await;
+        let answer = sh(r#"python3 - <<'PY'
+import socket
+def frame(kind, flags, stream, body): return len(body).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + body
+def field(name, value): return b"\0" + bytes([len(name)]) + name + bytes([len(value)]) + value
+headers = [(b":method", b"POST"), (b":scheme", b"http"), (b":path", b"/runtime.v1.RuntimeService/Version"),
+           (b":authority", b"/run/coracle/cri.sock"), (b"content-type", b"application/grpc"), (b"te", b"trailers")]
+client = socket.socket(socket.AF_UNIX)
+client.connect("/run/coracle/cri.sock")
+client.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"")
+               + frame(1, 4, 1, b"".join(field(*header) for header in headers)) + frame(0, 1, 1, bytes(5)))
+frames = client.makefile("rb")
+while True:
+    head = frames.read(9)
+    body = frames.read(int.from_bytes(head[:3], "big"))
+    if head[3] in (0, 3):
+        print("answered" if b"coracle" in body else "reset")
+        break
+PY"#);
+        assert_eq!(answer, "answered");
+    });
+}

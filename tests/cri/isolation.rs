@@ -97,8 +97,10 @@ fn only_the_devices_asked_for_can_be_opened() {
         // The same driver as /dev/zero's, with a minor number that has no device behind it.
         sh("mknod /run/given c 1 200; mkdir -p /etc/cdi");
         let spec = r#"{"cdiVersion": "0.6.0", "kind": "example.test/thing", "devices": [{"name": "one", "containerEdits": {
-            "env": ["THING=one"], "deviceNodes": [{"path": "/dev/thing", "type": "c", "major": 1, "minor": 202}],
-            "mounts": [{"hostPath": "/etc/cdi", "containerPath": "/specs", "options": ["bind", "ro"]}],
+            "env": ["THING=one"], "deviceNodes": [{"path": "/dev/thing", "type": "c", "major": 1, "minor": 202},
+                {"path": "/dev/shut", "type": "c", "major": 1, "minor": 203, "permissions": "none"}],
+            "mounts": [{"hostPath": "/etc/cdi", "containerPath": "/specs", "options": ["bind", "ro"]},
+                {"hostPath": "/etc/cdi", "containerPath": "/volume/driver", "options": ["bind", "ro"]}],
             "hooks": [{"hookName": "createContainer", "path": "/bin/sh", "args": ["sh", "-c", "cat >/run/created"]},
                       {"hookName": "poststop", "path": "/bin/sh", "args": ["sh", "-c", "cat >/run/stopped"]}]}}]}"#;
         std::fs::write("/etc/cdi/thing.json", spec).unwrap();
@@ -110,6 +112,7 @@ fn only_the_devices_asked_for_can_be_opened() {
                     host_path: "/run/given".into(),
                     permissions: "r".into(),
                 }],
+                mounts: vec![mount("/run/volume", "/volume")],
                 cdi_devices: vec![CdiDevice { name: "example.test/thing=one".into() }],
                 ..script(handler, IDLE)
             };
@@ -121,7 +124,8 @@ fn only_the_devices_asked_for_can_be_opened() {
                     && !denied("true >/dev/thing").await
             );
             assert_eq!(node.exec(&id, "mknod /dev/other c 1 201; echo $THING $(ls /specs)").await, "one thing.json");
-            assert!(denied("true </dev/other").await);
+            assert!(denied("true </dev/other").await && denied("true </dev/shut").await);
+            assert_eq!(node.exec(&id, "ls /volume/driver").await, "thing.json", "{handler}");
             assert!(node.exec(&id, "cd /sys/fs/cgroup; mkdir sub pids/sub").await.contains("Read-only"));
             node.clear().await;
             assert_eq!(

@@ -53,7 +53,7 @@ impl DeviceOptions {
     fn add(&mut self, answer: ContainerAllocateResponse) {
         for (key, value) in answer.envs {
             if self.envs.iter().all(|known| known.key != key) {
-                self.envs.push(cri::KeyValue { key, value });
+                self.envs.push(cri::KeyValue { key, value: value.into() });
             }
         }
         for mount in answer.mounts {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use coracle_base::id::PodUid;
 use coracle_proto::Status;
+use coracle_proto::plugins::Empty;
 use coracle_proto::plugins::device::Device;
 use coracle_proto::plugins::pod_resources::*;
-use coracle_proto::plugins::{Empty, serve_any_authority};
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::Devices;
@@ -42,7 +42,10 @@ impl ExclusiveCpus for Cpus {
 }
 
 pub(super) fn serve(socket: &Path, devices: Devices, pods: Pods, cpus: Arc<dyn ExclusiveCpus>) -> Result<()> {
-    tokio::spawn(serve_any_authority(listen(socket)?, vec![lister_routes(Arc::new(Lister { devices, pods, cpus }))]));
+    tokio::spawn(coracle_proto::grpc::serve(
+        listen(socket)?,
+        vec![lister_routes(Arc::new(Lister { devices, pods, cpus }))],
+    ));
     Ok(())
 }
 

@@ -47,7 +47,9 @@ impl Prober {
         let container = &self.target.container;
         if let Some(probe) = container.startup_probe.as_ref().filter(|_| !started) {
             let mut tries = Tries::new(probe, self.began, SETTLED);
-            match self.ending.run_until_cancelled(self.next_change("Startup", &mut tries, None)).await {
+            let outcome =
+                async { self.passes_at_once(&mut tries).await || self.next_change("Startup", &mut tries, None).await };
+            match self.ending.run_until_cancelled(outcome).await {
                 Some(true) => self.tell(Finding::Started),
                 Some(false) => return self.tell(Finding::StartupFailed),
                 None => return,
@@ -68,6 +70,23 @@ impl Prober {
         tokio::join!(liveness, readiness);
     }
 
+    /// The first try of a startup probe counts only if it passes, so that `failureThreshold` whole periods follow it.
+    async fn passes_at_once(&self, tries: &mut Tries<'_>) -> bool {
+        tries.clock.tick().await;
+        self.passes("Startup", tries.probe).await
+    }
+
+    /// A try whose failure is neither counted nor reported.
+    async fn passes(&self, kind: &str, probe: &Probe) -> bool {
+        let began = Instant::now();
+        let answer = check(&self.target, probe).await;
+        let passed = matches!(answer, Ok(Answer::Passed | Answer::Doubtful(_)));
+        if passed {
+            self.record(kind, answer, began);
+        }
+        passed
+    }
+
     async fn follow_readiness(&self, probe: &Probe, mut ready: bool) {
         let ages = EAGER_MS.map(Duration::from_millis).into_iter().filter(|age| *age >= initial_delay(probe));
         for age in ages.filter(|_| probe.success_threshold.unwrap_or(1) <= 1) {
@@ -75,11 +94,8 @@ impl Prober {
                 break;
             }
             sleep_until(self.began + age).await;
-            let began = Instant::now();
-            let answer = check(&self.target, probe).await;
-            ready = matches!(answer, Ok(Answer::Passed | Answer::Doubtful(_)));
+            ready = self.passes("Readiness", probe).await;
             if ready {
-                self.record("Readiness", answer, began);
                 self.tell(Finding::Ready(true));
             }
         }

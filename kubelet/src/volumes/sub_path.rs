@@ -35,7 +35,7 @@ pub(super) fn bind(volume: &Path, sub_path: &Path, target: &Path) -> Result<()> 
     tree::unmount_and_remove(target)?;
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     if tree::is_folder(&wanted) { fs::create_dir(target) } else { File::create_new(target).map(drop) }?;
-    rustix::mount::mount_bind(mount::path_of(source.as_fd()), target).context("bind mount")
+    rustix::mount::mount_bind_recursive(mount::path_of(source.as_fd()), target).context("bind mount")
 }
 
 /// Opens `sub_path`, making the folders that are missing with the volume's own mode.

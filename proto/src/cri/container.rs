@@ -40,8 +40,9 @@ pub struct Mount {
 pub struct KeyValue {
     #[prost(string, tag = "1")]
     pub key: String,
-    #[prost(string, tag = "2")]
-    pub value: String,
+    /// On the wire, bytes and a string are the same.
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

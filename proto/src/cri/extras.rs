@@ -9,6 +9,11 @@ use super::{ExecSyncRequest, ExecSyncResponse, PullImageRequest, PullImageRespon
 /// An annotation in an image's `spec`. The operator has brought the image, so it belongs to no pod's login.
 pub const PRELOADED_ANNOTATION: &str = "coracle/preloaded";
 
+/// A container's annotation: a JSON list of the mount paths of volumes that the kubelet writes for this pod alone, such
+/// as a Secret's. The runtime may make mount points in them although they are read-only. Only the runtime can tell
+/// where those are, since an image's links lead from `/var/run/secrets` into `/run/secrets`.
+pub const GENERATED_VOLUMES: &str = "coracle.io/generated-volumes";
+
 /// How far a pull has come, in bytes as the registry sends them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PullProgress {

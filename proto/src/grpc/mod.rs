@@ -4,6 +4,7 @@
 //! [`serve`] answers with any implementation. Messages cross tonic as plain bytes, so that its machinery is
 //! compiled once and not for each method.
 
+mod authority;
 mod client;
 mod codec;
 mod server;
@@ -11,7 +12,6 @@ mod service;
 
 pub use client::Client;
 pub use server::{Routes, serve};
-pub(crate) use server::{accept, serve_connection};
 
 /// The answers of a streaming call.
 pub type Stream<T> = futures::stream::BoxStream<'static, Result<T, tonic::Status>>;

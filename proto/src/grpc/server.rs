@@ -9,13 +9,16 @@ use futures::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tonic::{Request, Response, Status};
 
 use super::codec::Raw;
-use super::{MESSAGE_LIMIT, Stream};
+use super::{MESSAGE_LIMIT, Stream, authority};
+
+/// For each socket. Further clients wait.
+const CONNECTION_LIMIT: usize = 1024;
 
 type Handler = dyn Fn(String, Bytes) -> BoxFuture<'static, Result<Stream<Bytes>, Status>> + Send + Sync;
 
@@ -35,24 +38,12 @@ impl Routes {
 
 /// Answers on `listener` until the future is dropped, which also ends its connections.
 pub async fn serve(listener: UnixListener, services: Vec<Routes>) {
-    accept(listener, services, usize::MAX, serve_connection).await
-}
-
-/// Gives each connection to `answer`, `limit` of them at a time.
-pub async fn accept<F>(
-    listener: UnixListener,
-    services: Vec<Routes>,
-    limit: usize,
-    answer: fn(UnixStream, Arc<[Routes]>) -> F,
-) where
-    F: Future<Output = ()> + Send + 'static,
-{
     let services: Arc<[Routes]> = services.into();
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if connections.len() < limit => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(answer(stream, services.clone()))),
+            accepted = listener.accept(), if connections.len() < CONNECTION_LIMIT => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(serve_connection(stream, services.clone()))),
                 Err(error) => {
                     tracing::warn!("cannot accept a gRPC connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
@@ -64,11 +55,18 @@ pub async fn accept<F>(
 }
 
 /// Answers on one connection until the peer closes it.
-pub async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, services: Arc<[Routes]>) {
+async fn serve_connection(stream: UnixStream, services: Arc<[Routes]>) {
+    let (from_client, to_client) = stream.into_split();
+    let (rewritten, to_server) = tokio::io::duplex(authority::FRAME_LIMIT);
     let service = hyper::service::service_fn(move |request| answer(services.clone(), request));
-    if let Err(error) = http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
-    {
-        tracing::debug!("a gRPC connection ended: {error}");
+    let connection = TokioIo::new(tokio::io::join(rewritten, to_client));
+    tokio::select! {
+        ended = http2::Builder::new(TokioExecutor::new()).serve_connection(connection, service) => {
+            tracing::debug!("a gRPC connection ended: {ended:?}");
+        }
+        Err(error) = authority::relay(BufReader::new(from_client), to_server) => {
+            tracing::debug!("a gRPC connection ended: {error}");
+        }
     }
 }
 

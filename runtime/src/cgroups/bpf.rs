@@ -123,6 +123,7 @@ mod tests {
         assert!(allows(&rules, 1, 2, 8, 1));
         assert!(!allows(&rules, 1, 6, 8, 1));
         assert!(!allows(&rules, 1, 2, 1, 3));
-        assert!(!allows(&rules, 2, 2, 10, 200));
+        assert!(allows(&rules, 2, 6, 10, 200));
+        assert!(!allows(&rules, 2, 2, 10, 229));
     }
 }

@@ -21,11 +21,12 @@ pub struct Rule {
     pub access: String,
 }
 
-/// Making any node, and using null, zero, full, random, urandom, tty, ptmx and the pseudo-terminals.
+/// Making any node, and using null, zero, full, random, urandom, tty, ptmx, the pseudo-terminals and tun, which
+/// does nothing without CAP_NET_ADMIN.
 pub fn defaults() -> Vec<Rule> {
     let make = ['c', 'b'].map(|kind| Rule { kind, major: None, minor: None, access: "m".into() });
     let usable = [(1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2))];
-    let usable = usable.into_iter().chain([(136, None)]);
+    let usable = usable.into_iter().chain([(136, None), (10, Some(200))]);
     let usable = usable.map(|(major, minor)| Rule { kind: 'c', major: Some(major), minor, access: "rwm".into() });
     make.into_iter().chain(usable).collect()
 }

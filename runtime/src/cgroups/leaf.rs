@@ -9,6 +9,7 @@ use crate::fault::blocking;
 const DEFAULT_PARENT: &str = "coracle";
 
 /// Under systemd the processes sit one level beneath a delegated scope, where a reload rewrites no limit.
+/// With either driver the path ends in the id, which is where monitoring tools look for it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Leaf {
     #[prost(string, tag = "1")]
@@ -49,7 +50,7 @@ impl Leaf {
 
     fn scope(slice: &str, id: &str) -> Self {
         let scope = format!("coracle-{id}.scope");
-        Self { path: format!("{}/{scope}/container", slice_path(slice)), scope, slice: slice.into() }
+        Self { path: format!("{}/{scope}/{id}", slice_path(slice)), scope, slice: slice.into() }
     }
 
     pub fn group(&self) -> io::Result<Group> {
@@ -68,16 +69,21 @@ impl Leaf {
     }
 
     /// Makes the group. systemd makes a scope only around a process, so `founder` is moved in under that driver.
-    pub async fn create(&self, founder: i32) -> io::Result<Group> {
+    ///
+    /// runc takes only a group that is empty. With `keep_empty`, the founder goes into a group beside this one.
+    pub async fn create(&self, founder: i32, keep_empty: bool) -> io::Result<Group> {
         let group = self.group()?;
-        let scoped = !self.scope.is_empty();
-        if scoped {
+        let mut founders_group = None;
+        if !self.scope.is_empty() {
             systemd::start_scope(&self.scope, &self.slice, founder).await?;
+            founders_group =
+                Some(if keep_empty { Group::new(&format!("{}-worker", self.path))? } else { group.clone() });
         }
         blocking(move || {
             group.create()?;
-            if scoped {
-                group.add(founder)?;
+            if let Some(founders_group) = founders_group {
+                founders_group.create()?;
+                founders_group.add(founder)?;
             }
             Ok(group)
         })
@@ -110,10 +116,10 @@ mod tests {
     fn a_slice_may_be_named_alone_or_by_its_path() {
         for parent in ["a-b_c.slice", "/a.slice/a-b_c.slice"] {
             let leaf = Leaf::new(Driver::Systemd, parent, "1").unwrap();
-            assert_eq!(leaf.path, "/a.slice/a-b_c.slice/coracle-1.scope/container");
+            assert_eq!(leaf.path, "/a.slice/a-b_c.slice/coracle-1.scope/1");
             assert_eq!(leaf.parent(), Group::new("/a.slice/a-b_c.slice").ok());
         }
-        assert_eq!(Leaf::new(Driver::Systemd, "-.slice", "1").unwrap().path, "/coracle-1.scope/container");
+        assert_eq!(Leaf::new(Driver::Systemd, "-.slice", "1").unwrap().path, "/coracle-1.scope/1");
         assert!(Leaf::new(Driver::Systemd, "/kubepods/pod1", "1").is_err());
     }
 }

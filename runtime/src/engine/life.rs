@@ -95,7 +95,8 @@ impl Engine {
         let (Answer::NeedsGroup { pid }, _) = worker.answer().await? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
-        let group = record.leaf.create(pid).await?;
+        let outside = self.handler(&sandbox.record().status.runtime_handler)?.is_some();
+        let group = record.leaf.create(pid, outside).await?;
         let limits = Limits::of_container(&record.resources());
         blocking(move || {
             limits.apply(&group)?;

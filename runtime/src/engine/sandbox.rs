@@ -227,7 +227,7 @@ impl Engine {
         let connected = async {
             let worker = self.reaper.work(&Job::Sandbox(plan), &[]).await?;
             if let (Answer::NeedsGroup { pid }, true) = (worker.answer().await?.0, shares_pids) {
-                let group = record.leaf.create(pid).await?;
+                let group = record.leaf.create(pid, false).await?;
                 blocking(move || confine_init(&group)).await?;
             }
             worker.send(&Job::Proceed, &[]).await?;

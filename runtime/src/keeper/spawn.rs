@@ -97,7 +97,7 @@ pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
             Driver::Cgroupfs => plain_group(role)?,
             Driver::Systemd => Leaf::new(Driver::Systemd, "", &format!("{}-{pid}", &role.name()["coracle-".len()..]))?,
         };
-        let group = leaf.create(pid).await?;
+        let group = leaf.create(pid, false).await?;
         blocking(move || group.add(pid)).await
     };
     if let Err(error) = moved.await {

@@ -12,7 +12,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use crate::fault::{Context, refusal};
-use crate::{locked, overlay, sys};
+use crate::{locked, overlay};
 
 const FILE_LIMIT: u64 = 4 << 20;
 const CACHED_IMAGES: usize = 32;
@@ -30,7 +30,6 @@ pub struct User {
     pub gid: u32,
     /// With the primary group first.
     pub groups: Vec<u32>,
-    pub home: String,
 }
 
 /// The files of the images used last, since reading them takes a mount.
@@ -64,7 +63,9 @@ fn read(root: &OwnedFd, path: &str) -> io::Result<String> {
             return Err(io::Error::other("it is not a regular file of at most 4 MiB"));
         }
         let mut text = Vec::new();
-        File::open(sys::path_of(&file))?.read_to_end(&mut text)?;
+        // A running container can swap the file meanwhile, so this must neither block nor read without end.
+        let file = overlay::open_beneath(root, Path::new(path), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        File::from(file).take(FILE_LIMIT).read_to_end(&mut text)?;
         Ok(String::from_utf8_lossy(&text).into_owned())
     };
     attempt().context(|| format!("read the image's {path}"))
@@ -90,6 +91,17 @@ fn lookup(text: &str, name: &str, kind: &str) -> io::Result<u32> {
     }
     let found = entries(text).find(|(_, fields)| fields[0] == name).map(|(id, _)| id);
     found.ok_or_else(|| refusal(format!("the image has no {kind} named {name:?}")))
+}
+
+/// The home of `uid` by the /etc/passwd of the calling process, which may be a volume's or have been changed.
+pub fn home_in_container(uid: u32) -> String {
+    let passwd = overlay::handle("/").and_then(|root| read(&root, "/etc/passwd")).unwrap_or_default();
+    home(&passwd, uid).into()
+}
+
+fn home(passwd: &str, uid: u32) -> &str {
+    let home = entries(passwd).find(|(id, _)| *id == uid).and_then(|(_, fields)| fields.get(5).copied());
+    home.filter(|home| !home.is_empty() && !home.contains('\0')).unwrap_or("/")
 }
 
 impl Accounts {
@@ -120,7 +132,7 @@ impl Accounts {
         groups.dedup();
         groups.retain(|other| *other != gid);
         groups.insert(0, gid);
-        Ok(User { uid, gid, groups, home: field(5).filter(|home| !home.is_empty()).unwrap_or("/").into() })
+        Ok(User { uid, gid, groups })
     }
 }
 
@@ -133,7 +145,7 @@ mod tests {
     fn user(asked: LinuxContainerSecurityContext, image_user: &str) -> io::Result<(u32, Vec<u32>, String)> {
         let passwd = "root:x:0:0::/root:/bin/sh\nbroken\napp:x:1000:1001::/home/app:/bin/sh\n".into();
         let accounts = Accounts { passwd, group: "staff:x:50:other,app\napp:x:1001:\n".into() };
-        accounts.user(&asked, image_user).map(|user| (user.uid, user.groups, user.home))
+        accounts.user(&asked, image_user).map(|user| (user.uid, user.groups, home(&accounts.passwd, user.uid).into()))
     }
 
     #[test]

@@ -15,6 +15,9 @@ use crate::fault::{Context, refusal};
 /// What each container has of its own, and what only mirrors other entries.
 const NOT_PASSED_ON: [&str; 9] = ["pts", "ptmx", "shm", "fd", "mqueue", "console", ".lxc", ".lxd-mounts", ".udev"];
 
+/// CDI's permissions for a node that is there and cannot be opened.
+const NO_ACCESS: &str = "none";
+
 fn node(path: &Path, file: &Metadata) -> Option<Node> {
     let kind = file.file_type();
     let kind = [(kind.is_char_device(), 'c'), (kind.is_block_device(), 'b')].into_iter().find(|(is, _)| *is)?.1;
@@ -52,7 +55,7 @@ fn walk(host: &Path, inside: &Path, visit: &mut dyn FnMut(&Path, Node)) {
 
 impl Launch {
     fn add_device(&mut self, host: &Path, node: Node, access: &str) {
-        if let Some(rules) = self.device_rules.as_mut().filter(|_| node.kind != 'p') {
+        if let Some(rules) = self.device_rules.as_mut().filter(|_| node.kind != 'p' && access != NO_ACCESS) {
             let access = if access.is_empty() { "rwm" } else { access };
             rules.push(Rule {
                 kind: node.kind,
@@ -107,10 +110,14 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
 }
 
 fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
-    launch.process.env = super::plan::merge_variables(launch.process.env.drain(..).chain(edits.env));
+    launch.process.env = super::environment::merge(
+        launch.process.env.drain(..).chain(edits.env.iter().map(|entry| entry.as_str().into())),
+    );
     launch.process.groups.extend(edits.additional_gids.into_iter().filter(|gid| *gid != 0));
     for device in edits.devices {
-        check_access(&device.permissions, &device.path)?;
+        if device.permissions != NO_ACCESS {
+            check_access(&device.permissions, &device.path)?;
+        }
         let host = Path::new(if device.host_path.is_empty() { &device.path } else { &device.host_path });
         let found = fs::metadata(host).ok().and_then(|file| node(Path::new(&device.path), &file));
         let number = |given: Option<i64>| given.and_then(|number| u32::try_from(number).ok());

@@ -4,6 +4,7 @@ pub mod accounts;
 pub mod apparmor;
 pub mod capabilities;
 mod devices;
+mod environment;
 mod image_volumes;
 mod mounts;
 mod plan;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::cgroups::devices::Rule;
 use crate::folders::file;
 use crate::keeper::protocol::Pins;
+pub use environment::Variable;
 pub use plan::{Inputs, plan};
 
 pub const VERSION: u32 = 1;
@@ -70,7 +72,8 @@ pub struct Handler {
 #[serde(default)]
 pub struct Process {
     pub command: Vec<String>,
-    pub env: Vec<String>,
+    /// Without a HOME, a process gets the one of its user in the container's /etc/passwd.
+    pub env: Vec<Variable>,
     pub cwd: String,
     pub uid: u32,
     pub gid: u32,
@@ -87,7 +90,7 @@ pub struct Process {
     pub oom_score_adj: i64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Bind {
     pub source: Source,
     pub target: PathBuf,
@@ -95,9 +98,12 @@ pub struct Bind {
     pub propagation: Propagation,
     /// Shows the host's ids as the same ids of the pod's user namespace.
     pub id_mapped: bool,
+    /// It is read-only only once the mount points of other binds have been made in it.
+    #[serde(default)]
+    pub takes_mount_points: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Source {
     Host(PathBuf),
     Image { layers: Vec<PathBuf>, sub_path: String },
@@ -155,7 +161,7 @@ impl Bind {
     pub fn private(source: impl Into<PathBuf>, target: impl Into<PathBuf>, access: Access) -> Self {
         let source = Source::Host(source.into());
         let target = target.into();
-        Self { source, target, access, propagation: Propagation::Private, id_mapped: false }
+        Self { source, target, access, propagation: Propagation::Private, id_mapped: false, takes_mount_points: false }
     }
 }
 

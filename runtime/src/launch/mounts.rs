@@ -1,5 +1,6 @@
 //! A container's binds: the request's, the image's volumes and the sandbox's files.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -44,7 +45,8 @@ fn check_propagation(path: &Path, propagation: Propagation) -> io::Result<()> {
     Err(refusal(format!("{} asks for mount propagation, but is not on a shared mount", path.display())))
 }
 
-fn bind(mount: &cri::Mount, inputs: &Inputs) -> io::Result<Bind> {
+/// `generated` are the targets of volumes that the kubelet has written, and that nobody else uses.
+fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<String>) -> io::Result<Bind> {
     let target = clean(&mount.container_path);
     let refuse = |cause: &str| Err(refusal(format!("the mount at {:?} {cause}", mount.container_path)));
     let propagation = match mount.propagation() {
@@ -70,7 +72,14 @@ fn bind(mount: &cri::Mount, inputs: &Inputs) -> io::Result<Bind> {
             return refuse("names both an image and a host path");
         }
         let source = Source::Image { layers: (inputs.lease)(&image.image)?, sub_path: mount.image_sub_path.clone() };
-        return Ok(Bind { source, target, access: Access::ReadOnly, propagation: Propagation::Private, id_mapped });
+        return Ok(Bind {
+            source,
+            target,
+            access: Access::ReadOnly,
+            propagation: Propagation::Private,
+            id_mapped,
+            takes_mount_points: false,
+        });
     }
     let host = Path::new(&mount.host_path);
     if !host.is_absolute() {
@@ -81,14 +90,23 @@ fn bind(mount: &cri::Mount, inputs: &Inputs) -> io::Result<Bind> {
     }
     let host = host.canonicalize().context(|| format!("resolve {}", host.display()))?;
     check_propagation(&host, propagation)?;
-    Ok(Bind { source: Source::Host(host), target, access, propagation, id_mapped })
+    // An outside runtime attaches the binds itself. A recursive change would reach the binds inside this one.
+    let takes_mount_points =
+        inputs.handler.is_none() && access == Access::ReadOnly && generated.contains(&mount.container_path);
+    Ok(Bind { source: Source::Host(host), target, access, propagation, id_mapped, takes_mount_points })
 }
 
 pub fn add(launch: &mut Launch, inputs: &Inputs) -> io::Result<()> {
     if inputs.image.volumes.len() > IMAGE_VOLUME_LIMIT {
         return Err(refusal(format!("the image declares more than {IMAGE_VOLUME_LIMIT} volumes")));
     }
-    let mut binds = inputs.config.mounts.iter().map(|mount| bind(mount, inputs)).collect::<io::Result<Vec<_>>>()?;
+    let generated = inputs.config.annotations.get(cri::GENERATED_VOLUMES).map(|list| serde_json::from_str(list));
+    let generated = generated
+        .transpose()
+        .context(|| format!("read the annotation {}", cri::GENERATED_VOLUMES))?
+        .unwrap_or_default();
+    let mut binds =
+        inputs.config.mounts.iter().map(|mount| bind(mount, inputs, &generated)).collect::<io::Result<Vec<_>>>()?;
     let mut offer = |bind: Bind| {
         let free = binds.iter().all(|other| other.target != bind.target);
         if free {

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use coracle_proto::cri::{self, ContainerConfig, IdMapping, ProfileType, SecurityProfile, UserNamespace};
 
-use super::{Handler, Launch, Process, VERSION, accounts, apparmor, capabilities, devices, mounts, seccomp};
+use super::{
+    Handler, Launch, Process, VERSION, accounts, apparmor, capabilities, devices, environment, mounts, seccomp,
+};
 use crate::fault::refusal;
 use crate::folders::{Folders, Kind, shared};
 use crate::keeper::protocol::Pins;
 
-const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// For a request that lists no path of either kind.
 const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats \
     /proc/timer_list /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap";
@@ -36,21 +37,6 @@ pub struct Inputs<'a> {
     pub handler: Option<Handler>,
 }
 
-/// Of the `NAME=value` entries with one name, the last takes the place of the first.
-pub fn merge_variables(entries: impl IntoIterator<Item = String>) -> Vec<String> {
-    let mut merged = Vec::new();
-    let mut places = std::collections::HashMap::new();
-    for entry in entries {
-        let Some((name, _)) = entry.split_once('=') else { continue };
-        let place = *places.entry(name.to_owned()).or_insert(merged.len());
-        match merged.get_mut(place) {
-            Some(earlier) => *earlier = entry,
-            None => merged.push(entry),
-        }
-    }
-    merged
-}
-
 fn command(config: &ContainerConfig, image: &coracle_images::Config) -> io::Result<Vec<String>> {
     // Docker writes an entry point that was cleared as one empty string.
     let entrypoint = if image.entrypoint == [""] { &[] } else { &image.entrypoint[..] };
@@ -60,20 +46,6 @@ fn command(config: &ContainerConfig, image: &coracle_images::Config) -> io::Resu
         (command, args) => [command, args].concat(),
     };
     if command.is_empty() { Err(refusal("no command is given, and the image has none")) } else { Ok(command) }
-}
-
-fn environment(inputs: &Inputs, home: &str) -> io::Result<Vec<String>> {
-    let mut env = vec![DEFAULT_PATH.into(), format!("HOSTNAME={}", inputs.hostname)];
-    env.extend(inputs.config.tty.then(|| "TERM=xterm".into()));
-    let given = inputs.config.envs.iter().map(|variable| format!("{}={}", variable.key, variable.value));
-    let mut env = merge_variables(env.into_iter().chain(inputs.image.env.iter().cloned()).chain(given));
-    if !env.iter().any(|entry| entry.strip_prefix("HOME=").is_some_and(|home| !home.is_empty())) {
-        env = merge_variables(env.into_iter().chain([format!("HOME={home}")]));
-    }
-    match env.iter().find(|entry| entry.contains('\0')).and_then(|entry| entry.split('=').next()) {
-        Some(name) => Err(refusal(format!("the variable {name:?} holds a NUL byte"))),
-        None => Ok(env),
-    }
 }
 
 /// A profile, which older clients give as a string.
@@ -113,7 +85,7 @@ pub fn plan(inputs: Inputs) -> io::Result<Launch> {
     let cwd = if inputs.config.working_dir.is_empty() { &inputs.image.working_dir } else { &inputs.config.working_dir };
     let process = Process {
         command: command(inputs.config, inputs.image)?,
-        env: environment(&inputs, &user.home)?,
+        env: environment::build(inputs.config, &inputs.image.env, inputs.hostname, inputs.handler.is_some())?,
         cwd: Path::new("/").join(cwd).to_string_lossy().into(),
         uid: user.uid,
         gid: user.gid,
@@ -169,10 +141,5 @@ mod tests {
             assert_eq!(command(&config, &image).unwrap(), words(whole));
         }
         assert!(command(&ContainerConfig::default(), &Default::default()).is_err());
-    }
-
-    #[test]
-    fn a_later_variable_replaces_only_its_namesake() {
-        assert_eq!(merge_variables(["A=1", "AB=1", "B", "A=2=3"].map(String::from)), ["A=2=3", "AB=1"]);
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use crate::fault::Context;
@@ -38,9 +38,16 @@ pub fn from_image(bind: &Bind, stage: &mut Stage, ids: Option<BorrowedFd>) -> io
     restrict(bind, overlay::clone_tree(part, Path::new(""))?)
 }
 
+pub fn apply_access(bind: &Bind, tree: &OwnedFd) -> io::Result<()> {
+    match bind.access {
+        Access::Writable => Ok(()),
+        access => MountChange::read_only().apply(tree, access == Access::RecursiveReadOnly),
+    }
+}
+
 fn restrict(bind: &Bind, tree: OwnedFd) -> io::Result<OwnedFd> {
-    if bind.access != Access::Writable {
-        MountChange::read_only().apply(&tree, bind.access == Access::RecursiveReadOnly)?;
+    if !bind.takes_mount_points {
+        apply_access(bind, &tree)?;
     }
     let propagation = match bind.propagation {
         Propagation::Private => libc::MS_PRIVATE,
@@ -88,13 +95,22 @@ fn is_in_proc(file: &OwnedFd) -> io::Result<bool> {
     Ok(rustix::fs::fstatfs(file)?.f_type == rustix::fs::PROC_SUPER_MAGIC)
 }
 
+pub fn mount_id(file: &OwnedFd) -> io::Result<u64> {
+    Ok(rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
+}
+
+/// Another proc, such as the host's inside a volume, is the pod's own business.
+fn is_in_own_proc(root: &OwnedFd, place: &OwnedFd) -> io::Result<bool> {
+    Ok(is_in_proc(place)? && mount_id(place)? == mount_id(&open_beneath(root, Path::new("/proc"), OFlags::PATH)?)?)
+}
+
 pub fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
     let attempt = || {
         let place = make(root, target, overlay::is_folder(tree)?)?;
         let replaceable = || REPLACEABLE.iter().any(|name| target == Path::new("/proc").join(name));
         // The host's own /proc may stand in for the container's.
         let is_whole_proc = target == Path::new("/proc") && is_in_proc(tree)? && rustix::fs::fstat(tree)?.st_ino == 1;
-        if is_in_proc(&place)? && !replaceable() && !is_whole_proc {
+        if is_in_own_proc(root, &place)? && !replaceable() && !is_whole_proc {
             return Err(io::Error::other("it lies in /proc"));
         }
         if overlay::is_folder(tree)? != overlay::is_folder(&place)? {

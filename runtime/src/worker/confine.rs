@@ -13,7 +13,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::write_own;
 use crate::fault::Context;
-use crate::launch::{Process, seccomp};
+use crate::launch::{Process, Variable, accounts, seccomp};
 use crate::{overlay, sys};
 
 #[derive(Clone)]
@@ -43,7 +43,7 @@ pub fn set_capabilities(held: u64, inheritable: u64) -> io::Result<()> {
 }
 
 /// The file that `name` means, found as a shell would.
-fn locate(name: &str, env: &[String]) -> io::Result<String> {
+fn locate(name: &str, env: &[Variable]) -> io::Result<String> {
     let runnable = |path: &str| match fs::metadata(path)? {
         file if file.is_file() && file.permissions().mode() & 0o111 != 0 => Ok(()),
         _ => Err(io::Error::from_raw_os_error(libc::EACCES)),
@@ -51,7 +51,8 @@ fn locate(name: &str, env: &[String]) -> io::Result<String> {
     if name.contains('/') {
         return runnable(name).map(|()| name.into());
     }
-    let folders = env.iter().find_map(|entry| entry.strip_prefix("PATH=")).unwrap_or_default().split(':');
+    let path = String::from_utf8_lossy(env.iter().find_map(|entry| entry.value_of("PATH")).unwrap_or_default());
+    let folders = path.split(':');
     let mut candidates = folders.filter(|folder| !folder.is_empty()).map(|folder| format!("{folder}/{name}"));
     candidates.find(|path| runnable(path).is_ok()).ok_or_else(|| io::Error::other("executable file not found in $PATH"))
 }
@@ -72,10 +73,12 @@ impl Confinement {
     /// Takes the container's identity and limits, and executes the command. Only `report` stays open until then.
     pub fn execute(&self, report: BorrowedFd) -> io::Result<Infallible> {
         let process = &self.process;
-        let strings =
-            |all: &[String]| all.iter().map(|text| CString::new(text.as_str())).collect::<Result<Vec<_>, _>>();
-        let arguments = strings(&process.command)?;
-        let env = strings(&process.env)?;
+        let arguments =
+            process.command.iter().map(|word| CString::new(word.as_str())).collect::<Result<Vec<_>, _>>()?;
+        let home = process.env.iter().all(|entry| entry.value_of("HOME").is_none());
+        let home = home.then(|| Variable::new("HOME", accounts::home_in_container(process.uid).as_bytes()));
+        let env = process.env.iter().chain(&home).map(|entry| CString::new(entry.as_bytes()));
+        let env = env.collect::<Result<Vec<_>, _>>()?;
         let name = process.command.first().ok_or_else(|| io::Error::other("there is no command"))?;
 
         // SAFETY: this process executes or exits without returning to the descriptors' owners.

@@ -104,7 +104,7 @@ fn start(
     streams: Option<[OwnedFd; 3]>,
 ) -> io::Result<Running> {
     let mut process = Process { command: request.command.clone(), ..launch.process.clone() };
-    if request.terminal && !process.env.iter().any(|entry| entry.starts_with("TERM=")) {
+    if request.terminal && !process.env.iter().any(|entry| entry.value_of("TERM").is_some()) {
         process.env.push("TERM=xterm".into());
     }
     streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;

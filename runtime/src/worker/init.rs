@@ -19,6 +19,7 @@ use libcontainer::oci_spec::runtime::{self as oci, LinuxDeviceType, LinuxNamespa
 use libcontainer::process::args::{ContainerArgs, ContainerType};
 use libcontainer::process::channel;
 use libcontainer::workload::{Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError};
+use rustix::fs::OFlags;
 
 use super::confine::Confinement;
 use super::masks::Masks;
@@ -28,7 +29,7 @@ use super::{await_exec, become_namespace_root, binds, enter, enter_pins, give_up
 use crate::cgroups::layout;
 use crate::fault::{Context, unless_missing};
 use crate::keeper::wire;
-use crate::launch::{Launch, Mount};
+use crate::launch::{Bind, Launch, Mount};
 use crate::overlay;
 use crate::sys::{self, MountChange};
 
@@ -42,7 +43,9 @@ fn flatten(error: impl Error) -> io::Error {
 
 struct Finish {
     cgroups: Vec<(PathBuf, OwnedFd)>,
-    volumes: Vec<(PathBuf, OwnedFd)>,
+    volumes: Vec<(Bind, OwnedFd)>,
+    /// The targets of the CDI mounts, which libcontainer has made before the hooks ran.
+    device_mounts: Vec<PathBuf>,
     masks: Masks,
     cwd: PathBuf,
     read_only: bool,
@@ -52,6 +55,28 @@ struct Finish {
 }
 
 impl Finish {
+    /// Parents come before children. A CDI mount that a volume has covered is attached again, on top.
+    fn attach_volumes(&self, root: &OwnedFd) -> io::Result<()> {
+        let open = |target: &Path| overlay::open_beneath(root, target, OFlags::PATH);
+        let mut devices = Vec::new();
+        for target in &self.device_mounts {
+            let mount = open(target).context(|| format!("open {}", target.display()))?;
+            devices.push((target, overlay::clone_tree(&mount, Path::new(""))?, binds::mount_id(&mount)?));
+        }
+        let volumes = self.volumes.iter().map(|(bind, tree)| (&bind.target, tree, None));
+        let mut all: Vec<_> =
+            volumes.chain(devices.iter().map(|(target, tree, id)| (*target, tree, Some(*id)))).collect();
+        all.sort_by_key(|(target, ..)| target.components().count());
+        for (target, tree, mounted_as) in all {
+            let visible = |id| open(target).is_ok_and(|found| binds::mount_id(&found).is_ok_and(|found| found == id));
+            if !mounted_as.is_some_and(visible) {
+                binds::attach(root, tree, target)?;
+            }
+        }
+        let mut unfinished = self.volumes.iter().filter(|(bind, _)| bind.takes_mount_points);
+        unfinished.try_for_each(|(bind, tree)| binds::apply_access(bind, tree))
+    }
+
     fn mount(&self) -> io::Result<()> {
         let root = overlay::handle("/")?;
         let null = overlay::handle("/dev/null")?;
@@ -65,7 +90,7 @@ impl Finish {
         if !self.cgroups.is_empty() && !self.privileged {
             MountChange::read_only().apply(overlay::handle(layout::ROOT)?, false)?;
         }
-        self.volumes.iter().try_for_each(|(target, tree)| binds::attach(&root, tree, target))?;
+        self.attach_volumes(&root)?;
         self.masks.apply(&root, &null)?;
         binds::make(&root, &self.cwd, true).context(|| format!("make the working folder {}", self.cwd.display()))?;
         if self.read_only {
@@ -213,13 +238,23 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
     enter_pins(&launch.pins)?;
 
     let Some(child) = membership.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
-        let volumes = launch.binds.iter().map(|bind| bind.target.clone()).zip(trees).collect();
+        let volumes = launch.binds.iter().cloned().zip(trees).collect();
+        let device_mounts = launch.device_mounts.iter().map(|mount| Path::new("/").join(&mount.destination)).collect();
         let cwd = launch.process.cwd.clone().into();
         let read_only = launch.read_only;
         let privileged = launch.privileged;
         let masks = Masks { hidden: launch.masked_paths.clone(), read_only: launch.read_only_paths.clone() };
-        let finish =
-            Rc::new(Finish { cgroups, volumes, masks, cwd, read_only, privileged, confinement, report: reporter });
+        let finish = Rc::new(Finish {
+            cgroups,
+            volumes,
+            device_mounts,
+            masks,
+            cwd,
+            read_only,
+            privileged,
+            confinement,
+            report: reporter,
+        });
         let arguments = ContainerArgs {
             container_type: ContainerType::InitContainer,
             syscall: Default::default(),

@@ -55,7 +55,9 @@ pub fn config(launch: &Launch, root: &Path, binds: Vec<Mount>, pids: Option<Stri
     } else {
         Mount::kernel(layout::ROOT, "cgroup", access)
     });
-    mounts.extend(launch.device_mounts.iter().cloned().chain(binds));
+    let mut added: Vec<_> = binds.into_iter().chain(launch.device_mounts.iter().cloned()).collect();
+    added.sort_by_key(|mount| Path::new(&mount.destination).components().count());
+    mounts.extend(added);
     let shares = launch.binds.iter().any(|bind| bind.propagation == Propagation::BothWays);
     let mut config = json!({
         "ociVersion": "1.0.2",

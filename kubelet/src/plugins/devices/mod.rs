@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coracle_base::id::PodUid;
+use coracle_proto::plugins::Empty;
 use coracle_proto::plugins::device::{self, Device, DevicePlugin, DevicePluginOptions, RegisterRequest, Registration};
-use coracle_proto::plugins::{Empty, serve_any_authority};
 use coracle_proto::{Status, grpc};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
@@ -131,7 +131,7 @@ impl DevicePlugins {
             }
         }
         let routes = device::registration_routes(Arc::new(RegistrationServer(self.clone())));
-        tokio::spawn(serve_any_authority(listen(&Path::new(FOLDER).join("kubelet.sock"))?, vec![routes]));
+        tokio::spawn(coracle_proto::grpc::serve(listen(&Path::new(FOLDER).join("kubelet.sock"))?, vec![routes]));
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Container;
 
 use super::post_start::post_start_hook;
-use super::{Done, Job, Outcome, Puller, Reason, RuntimeClient, Sizer, because, blocking};
+use super::{Done, Job, Outcome, Puller, Reason, RuntimeClient, Sizer, blocking};
 use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
@@ -141,7 +141,7 @@ impl Starter {
         let mut env = translate::environment(pod, container, around).await?;
         let device_options = self.devices.device_options(pod, &container.name).await?;
         for cri::KeyValue { key, value } in device_options.envs {
-            env.entry(key).or_insert(value);
+            env.entry(key).or_insert(String::from_utf8_lossy(&value).into_owned());
         }
         let (mut mounts, devices) = volumes.mounts(container, &env).await?;
         let can_recurse = facts.handlers.get(&placement.handler).is_some_and(|can| can.recursive_read_only_mounts);

@@ -1,6 +1,6 @@
 //! A container's configuration, but for its mounts, devices and Linux settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use coracle_proto::cri::{self, label};
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -27,6 +27,7 @@ pub fn container(
     let annotations = [
         (HASH, Some(progress::hash(container))),
         ("io.kubernetes.container.restartCount", Some(attempt.to_string())),
+        (cri::GENERATED_VOLUMES, generated_volumes(pod, container)),
         (MESSAGE_PATH, container.termination_message_path.clone()),
         (MESSAGE_POLICY, container.termination_message_policy.clone()),
         (GRACE, Some(pod.grace().as_secs().to_string())),
@@ -43,7 +44,7 @@ pub fn container(
         command: expanded(&container.command)?,
         args: expanded(&container.args)?,
         working_dir: container.working_dir.clone().unwrap_or_default(),
-        envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() }).collect(),
+        envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone().into() }).collect(),
         labels,
         annotations: annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect(),
         log_path: format!("{}/{attempt}.log", container.name),
@@ -53,6 +54,21 @@ pub fn container(
         stop_signal: hooks.and_then(|hooks| signal(hooks.stop_signal.as_deref()?)).unwrap_or_default(),
         ..Default::default()
     })
+}
+
+/// Where the container mounts the whole of a volume that the node writes from API objects, as a JSON list.
+fn generated_volumes(pod: &Pod, container: &Container) -> Option<String> {
+    let volumes = pod.spec().volumes.iter().flatten();
+    let generated = volumes.filter(|it| {
+        it.secret.is_some() || it.config_map.is_some() || it.projected.is_some() || it.downward_api.is_some()
+    });
+    let generated: BTreeSet<_> = generated.map(|volume| &volume.name).collect();
+    let mounts = container.volume_mounts.iter().flatten().filter(|mount| {
+        let is_whole = [&mount.sub_path, &mount.sub_path_expr].into_iter().flatten().all(String::is_empty);
+        is_whole && generated.contains(&mount.name)
+    });
+    let paths: Vec<_> = mounts.map(|mount| &mount.mount_path).collect();
+    (!paths.is_empty()).then(|| serde_json::json!(paths).to_string())
 }
 
 /// CRI's number for a name such as `SIGUSR1` or `SIGRTMIN+2`.
@@ -71,5 +87,14 @@ mod tests {
         assert_eq!(signal("SIGUSR1"), Some(cri::Signal::Sigusr1.into()));
         assert_eq!(signal("SIGRTMIN+2"), Some(cri::Signal::Sigrtminplus2.into()));
         assert_eq!(signal("SIGNOTHING"), None);
+    }
+
+    #[test]
+    fn only_whole_generated_volumes_may_get_mount_points() {
+        let pod = crate::spec::pod(
+            "{volumes: [{name: s, secret: {}}, {name: h, hostPath: {path: /etc}}], containers: [{name: a, volumeMounts: \
+             [{name: s, mountPath: /whole}, {name: s, mountPath: /part, subPath: x}, {name: h, mountPath: /host}]}]}",
+        );
+        assert_eq!(generated_volumes(&pod, &pod.spec().containers[0]).unwrap(), r#"["/whole"]"#);
     }
 }

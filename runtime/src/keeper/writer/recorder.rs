@@ -6,6 +6,9 @@ use super::journal::{Entry, Journal};
 use super::log::Log;
 use super::partial::PartialLine;
 
+/// Fills a buffer, and returns the count.
+type Read<'a> = &'a mut dyn FnMut(&mut [u8]) -> usize;
+
 pub struct Recorder {
     journal: &'static mut Journal,
     records: Vec<u8>,
@@ -27,7 +30,7 @@ impl Recorder {
         log: &mut Log,
         partial: &mut PartialLine,
         prefix: &str,
-        read: Option<&mut dyn FnMut(&mut [u8]) -> usize>,
+        read: Option<Read>,
     ) -> io::Result<()> {
         let entry = Entry {
             position: log.position(),

@@ -1,22 +1,17 @@
-//! Serves gRPC to clients whose `:authority` is a socket's path.
+//! Lets in the clients whose `:authority` is a socket's path.
 //!
-//! grpc-go sends one when it is given a bare path to dial, as many device plugins do, and the h2 crate resets
+//! grpc-go sends one when it is given a bare path to dial, as many device plugins and older CRI clients do, and the h2 crate resets
 //! such a stream. This layer replaces the header's value on the way in. The new value is never longer than the old,
 //! so the server's HPACK table holds at least the entries of the client's, at the same indexes.
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
-
-use crate::grpc::{Routes, accept, serve_connection};
 
 const PREFACE_LENGTH: usize = 24;
 /// HTTP/2's initial limit on a frame, which the server does not raise. It also bounds a request's headers.
-const FRAME_LIMIT: usize = 16 << 10;
-const CONNECTION_LIMIT: usize = 256;
+pub const FRAME_LIMIT: usize = 16 << 10;
 
 const HEADERS: u8 = 1;
 const CONTINUATION: u8 = 9;
@@ -31,20 +26,6 @@ const DYNAMIC_ENTRIES: usize = 128;
 /// The name as a string literal: plain, and in HPACK's Huffman code.
 const NAMES: [&[u8]; 2] = [b"\x0a:authority", b"\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f"];
 const REPLACEMENT: &[u8] = b"\x01n";
-
-/// Like [`grpc::serve`](crate::grpc::serve), whatever a request names as its authority.
-pub async fn serve_any_authority(listener: UnixListener, services: Vec<Routes>) {
-    accept(listener, services, CONNECTION_LIMIT, answer).await
-}
-
-async fn answer(stream: UnixStream, services: Arc<[Routes]>) {
-    let (from_client, to_client) = stream.into_split();
-    let (rewritten, to_server) = tokio::io::duplex(FRAME_LIMIT);
-    tokio::select! {
-        () = serve_connection(tokio::io::join(rewritten, to_client), services) => {}
-        Err(error) = relay(from_client, to_server) => tracing::debug!("a plugin's connection ended: {error}"),
-    }
-}
 
 struct Frame {
     kind: u8,
@@ -87,7 +68,8 @@ impl Frame {
     }
 }
 
-async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+/// Copies what a client sends, with each authority replaced. It ends only with an error.
+pub async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     let mut preface = [0; PREFACE_LENGTH];
     from.read_exact(&mut preface).await?;
     to.write_all(&preface).await?;
