@@ -3,14 +3,14 @@
 //! Spec files are read when a container names a device, so a driver may write one just before.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
+
 use std::path::{Path, PathBuf};
 
+use coracle_base::yaml::{self, Dialect};
 use serde::Deserialize;
 
 /// A device in a later folder takes the place of one with the same name in an earlier folder.
 const FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
-const SIZE_LIMIT: u64 = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,14 +37,14 @@ pub struct Edits {
     pub net_devices: Option<serde_json::Value>,
 }
 
-/// What is `None` is to be read from the file at `host_path`.
+/// What is `None` or empty is to be read from the file at `host_path`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DeviceNode {
     pub path: String,
     pub host_path: String,
     #[serde(rename = "type")]
-    pub kind: Option<char>,
+    pub kind: String,
     pub major: Option<i64>,
     pub minor: Option<i64>,
     pub file_mode: Option<u32>,
@@ -59,7 +59,7 @@ pub struct Mount {
     pub host_path: String,
     pub container_path: String,
     #[serde(rename = "type")]
-    pub kind: Option<String>,
+    pub kind: String,
     pub options: Vec<String>,
 }
 
@@ -80,6 +80,7 @@ pub struct Hook {
 struct Spec {
     cdi_version: String,
     kind: String,
+    #[serde(default)]
     devices: Vec<Device>,
     /// Applied once if any of the devices is.
     #[serde(default)]
@@ -89,7 +90,7 @@ struct Spec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Device {
-    name: serde_json::Value,
+    name: String,
     #[serde(default)]
     container_edits: Edits,
 }
@@ -102,7 +103,7 @@ impl Edits {
             (self.env.iter().any(|pair| pair.find('=').unwrap_or(0) == 0), "an env entry is not NAME=value"),
             (self.devices.iter().any(|node| node.path.is_empty()), "a device node has no path"),
             (
-                self.devices.iter().any(|node| node.kind.is_some_and(|kind| !"bcup".contains(kind))),
+                self.devices.iter().any(|node| !["", "b", "c", "u", "p"].contains(&&*node.kind)),
                 "a device type is unknown",
             ),
             (
@@ -139,28 +140,14 @@ impl Edits {
     }
 }
 
-/// Go writes an empty list as null.
-fn drop_nulls(value: &mut serde_json::Value) {
-    match value {
-        serde_json::Value::Object(map) => {
-            map.retain(|_, value| !value.is_null());
-            map.values_mut().for_each(drop_nulls);
-        }
-        serde_json::Value::Array(list) => list.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
-}
-
 fn read(file: &Path) -> Result<Spec, String> {
-    let mut text = String::new();
-    let read = std::fs::File::open(file).and_then(|file| file.take(SIZE_LIMIT + 1).read_to_string(&mut text));
-    if read.map_err(|error| error.to_string())? as u64 > SIZE_LIMIT {
-        return Err("it is larger than 4 MiB".into());
+    let documents = yaml::read(file).and_then(|bytes| yaml::parse(&bytes)).map_err(|error| format!("{error:#}"))?;
+    let document = documents.into_iter().next().ok_or("it is empty")?;
+    let decoded = document.decode::<Spec>(Dialect::YamlAsJson).map_err(|error| error.to_string())?;
+    for field in decoded.repeated {
+        tracing::warn!("{}: {field} is written twice, and the last counts", file.display());
     }
-    let mut value =
-        serde_json::from_str(&text).or_else(|_| serde_saphyr::from_str(&text)).map_err(|error| error.to_string())?;
-    drop_nulls(&mut value);
-    let spec: Spec = serde_json::from_value(value).map_err(|error| error.to_string())?;
+    let spec = decoded.value;
     if !["0.", "1."].iter().any(|major| spec.cdi_version.starts_with(major)) {
         return Err(format!("cdiVersion {} is not supported", spec.cdi_version));
     }
@@ -197,10 +184,7 @@ fn edits_from(folders: &[&Path], names: &[String]) -> Result<Edits, Error> {
     for name in names.iter().filter(|name| seen.insert(*name)) {
         let (kind, short) =
             name.split_once('=').filter(|(kind, _)| kind.contains('/')).ok_or_else(|| Error::Name(name.clone()))?;
-        // YAML reads an unquoted name such as 0 as a number.
-        let is_named = |device: &&Device| {
-            device.name == short || device.name.as_number().is_some_and(|n| n.as_u64() == short.parse().ok())
-        };
+        let is_named = |device: &&Device| device.name == short;
         let of_kind = specs.iter().rev().filter(|(_, spec)| spec.kind == kind);
         let mut found = of_kind.filter_map(|(key, spec)| Some((key, spec, spec.devices.iter().find(is_named)?)));
         let Some(((rank, file), spec, device)) = found.next() else {
@@ -260,5 +244,14 @@ devices:
     fn an_unknown_device_names_the_specs_that_were_ignored() {
         let fault = resolve(&[("run/a.yaml", &SPEC.replace("COMMON=1", "COMMON"))], &["one"]).unwrap_err();
         assert!(fault.ends_with("a.yaml is ignored: an env entry is not NAME=value"), "{fault}");
+    }
+
+    #[test]
+    fn a_spec_is_read_as_go_reads_it() {
+        let edits = "{ENV: [A=1], deviceNodes: [{path: /dev/x, type: '', permissions: null, fileMode: 0660}]}";
+        let spec = format!("cdiVersion: 0.6.0\nkind: lab.test/card\ndevices: [{{name: 1.5, containerEdits: {edits}}}]");
+        let edits = resolve(&[("etc/a.yaml", &spec)], &["1.5"]).unwrap();
+        assert_eq!(edits.env, ["A=1"]);
+        assert_eq!((edits.devices[0].file_mode, &*edits.devices[0].permissions), (Some(0o660), "rwm"));
     }
 }

@@ -154,7 +154,7 @@ impl Files {
         let places = ["shm", "ipc", "uts", "user"].map(|name| self.run.join(name));
         for place in places.iter().chain([&self.net]) {
             match rustix::mount::unmount(place, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-                Ok(()) | Err(Errno::INVAL | Errno::NOENT) => {}
+                Ok(()) | Err(Errno::INVAL | Errno::NOENT | Errno::NOTDIR) => {}
                 failed => failed.context(|| format!("unmount {}", place.display()))?,
             }
         }

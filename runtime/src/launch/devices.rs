@@ -121,7 +121,7 @@ fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
         let host = Path::new(if device.host_path.is_empty() { &device.path } else { &device.host_path });
         let found = fs::metadata(host).ok().and_then(|file| node(Path::new(&device.path), &file));
         let number = |given: Option<i64>| given.and_then(|number| u32::try_from(number).ok());
-        let (kind, major, minor) = match (device.kind, number(device.major), &found) {
+        let (kind, major, minor) = match (device.kind.chars().next(), number(device.major), &found) {
             (Some('p'), ..) => ('p', 0, 0),
             (Some(kind), Some(major), _) => {
                 (if kind == 'b' { 'b' } else { 'c' }, major, number(device.minor).unwrap_or(0))
@@ -137,7 +137,7 @@ fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
     }
     launch.device_mounts.extend(edits.mounts.into_iter().map(|mount| Mount {
         destination: mount.container_path,
-        kind: mount.kind.unwrap_or_else(|| "bind".into()),
+        kind: if mount.kind.is_empty() { "bind".into() } else { mount.kind },
         source: mount.host_path,
         options: mount.options,
     }));

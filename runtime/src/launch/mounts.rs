@@ -46,7 +46,7 @@ fn check_propagation(path: &Path, propagation: Propagation) -> io::Result<()> {
 }
 
 /// `generated` are the targets of volumes that the kubelet has written, and that nobody else uses.
-fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<String>) -> io::Result<Bind> {
+fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<PathBuf>) -> io::Result<Bind> {
     let target = clean(&mount.container_path);
     let refuse = |cause: &str| Err(refusal(format!("the mount at {:?} {cause}", mount.container_path)));
     let propagation = match mount.propagation() {
@@ -91,8 +91,7 @@ fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<String>) -> io
     let host = host.canonicalize().context(|| format!("resolve {}", host.display()))?;
     check_propagation(&host, propagation)?;
     // An outside runtime attaches the binds itself. A recursive change would reach the binds inside this one.
-    let takes_mount_points =
-        inputs.handler.is_none() && access == Access::ReadOnly && generated.contains(&mount.container_path);
+    let takes_mount_points = inputs.handler.is_none() && access == Access::ReadOnly && generated.contains(&target);
     Ok(Bind { source: Source::Host(host), target, access, propagation, id_mapped, takes_mount_points })
 }
 
@@ -101,10 +100,11 @@ pub fn add(launch: &mut Launch, inputs: &Inputs) -> io::Result<()> {
         return Err(refusal(format!("the image declares more than {IMAGE_VOLUME_LIMIT} volumes")));
     }
     let generated = inputs.config.annotations.get(cri::GENERATED_VOLUMES).map(|list| serde_json::from_str(list));
-    let generated = generated
+    let generated: Vec<String> = generated
         .transpose()
         .context(|| format!("read the annotation {}", cri::GENERATED_VOLUMES))?
         .unwrap_or_default();
+    let generated = generated.iter().map(|path| clean(path)).collect();
     let mut binds =
         inputs.config.mounts.iter().map(|mount| bind(mount, inputs, &generated)).collect::<io::Result<Vec<_>>>()?;
     let mut offer = |bind: Bind| {
