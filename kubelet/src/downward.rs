@@ -94,7 +94,7 @@ impl Expander {
     }
 
     /// Counts text that needs no expanding.
-    pub fn count(&mut self, text: &str) -> anyhow::Result<()> {
+    pub fn count(&mut self, text: &[u8]) -> anyhow::Result<()> {
         let past = || format!("{} would be larger than the limit of {} MiB", self.what, Self::LIMIT >> 20);
         self.left = self.left.checked_sub(text.len()).with_context(past)?;
         Ok(())
@@ -102,23 +102,32 @@ impl Expander {
 
     /// Fills in `$(NAME)`. An unknown name stays as it is, and `$$` is one `$`.
     pub fn expand<'a>(&mut self, text: &str, value_of: impl Fn(&str) -> Option<&'a str>) -> anyhow::Result<String> {
-        let mut done = String::new();
-        let mut push = |part: &str| self.count(part).map(|()| done += part);
+        Ok(String::from_utf8(self.expand_bytes(text, |name| value_of(name).map(str::as_bytes))?)?)
+    }
+
+    /// Like [`expand`](Self::expand), with values that need not be text.
+    pub fn expand_bytes<'a>(
+        &mut self,
+        text: &str,
+        value_of: impl Fn(&str) -> Option<&'a [u8]>,
+    ) -> anyhow::Result<Vec<u8>> {
+        let mut done = Vec::new();
+        let mut push = |part: &[u8]| self.count(part).map(|()| done.extend_from_slice(part));
         let mut rest = text;
         let mut closes = true;
         while let Some((before, after)) = rest.split_once('$') {
-            push(before)?;
+            push(before.as_bytes())?;
             let opened = after.strip_prefix('(').filter(|_| closes).map(|inside| inside.split_once(')'));
             closes &= opened != Some(None);
             if let Some((name, tail)) = opened.flatten() {
-                push(value_of(name).unwrap_or(&rest[before.len()..rest.len() - tail.len()]))?;
+                push(value_of(name).unwrap_or(&rest.as_bytes()[before.len()..rest.len() - tail.len()]))?;
                 rest = tail;
             } else {
-                push("$")?;
+                push(b"$")?;
                 rest = after.strip_prefix('$').unwrap_or(after);
             }
         }
-        push(rest)?;
+        push(rest.as_bytes())?;
         Ok(done)
     }
 }

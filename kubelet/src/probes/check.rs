@@ -74,7 +74,7 @@ async fn http(target: &Target, action: &HTTPGetAction, limit: Duration) -> Resul
         Ok(Ok((300..400, body))) => Answer::Doubtful(format!("Probe terminated redirects, Response body: {body}")),
         Ok(Ok((status, _))) => Answer::Failed(format!("HTTP probe failed with statuscode: {status}")),
         Ok(Err(error)) => Answer::Failed(error.to_string()),
-        Err(_) => Answer::Failed(format!("Get {:?}: context deadline exceeded", get.url().as_str())),
+        Err(_) => Answer::Failed(format!("Get {:?}: context deadline exceeded", get.url().to_string())),
     })
 }
 

@@ -3,6 +3,7 @@
 mod check;
 mod hooks;
 mod http;
+mod request_target;
 mod schedule;
 
 use std::sync::Arc;

@@ -141,9 +141,12 @@ impl Starter {
         let mut env = translate::environment(pod, container, around).await?;
         let device_options = self.devices.device_options(pod, &container.name).await?;
         for cri::KeyValue { key, value } in device_options.envs {
-            env.entry(key).or_insert(String::from_utf8_lossy(&value).into_owned());
+            env.entry(key).or_insert(value);
         }
-        let (mut mounts, devices) = volumes.mounts(container, &env).await?;
+        // CRI carries a path as text, so a subPathExpr can use only the variables that are.
+        let text = env.iter().filter_map(|(name, value)| Some((name.clone(), String::from_utf8(value.clone()).ok()?)));
+        let text = text.collect();
+        let (mut mounts, devices) = volumes.mounts(container, &text).await?;
         let can_recurse = facts.handlers.get(&placement.handler).is_some_and(|can| can.recursive_read_only_mounts);
         for wanted in container.volume_mounts.iter().flatten() {
             let recursive = volumes::recursive_read_only(wanted, can_recurse)?;

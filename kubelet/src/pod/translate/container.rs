@@ -15,11 +15,20 @@ pub fn container(
     container: &Container,
     attempt: u32,
     image_id: &str,
-    env: &BTreeMap<String, String>,
+    env: &BTreeMap<String, Vec<u8>>,
 ) -> anyhow::Result<cri::ContainerConfig> {
     let mut expander = downward::Expander::new("the command and its arguments");
     let mut expanded = |words: &Option<Vec<String>>| -> anyhow::Result<Vec<String>> {
-        words.iter().flatten().map(|word| expander.expand(word, |name| env.get(name).map(String::as_str))).collect()
+        words
+            .iter()
+            .flatten()
+            .map(|word| {
+                let expanded = expander.expand_bytes(word, |name| env.get(name).map(Vec::as_slice))?;
+                String::from_utf8(expanded).map_err(|_| {
+                    anyhow::anyhow!("{word:?} names a variable that is not UTF-8, which only the environment can carry")
+                })
+            })
+            .collect()
     };
     let mut labels = pod_labels(pod);
     labels.insert(label::CONTAINER_NAME.to_owned(), container.name.clone());
@@ -44,7 +53,7 @@ pub fn container(
         command: expanded(&container.command)?,
         args: expanded(&container.args)?,
         working_dir: container.working_dir.clone().unwrap_or_default(),
-        envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone().into() }).collect(),
+        envs: env.iter().map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() }).collect(),
         labels,
         annotations: annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect(),
         log_path: format!("{}/{attempt}.log", container.name),

@@ -11,19 +11,21 @@ use crate::node::Facts;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
 
-type Variables = BTreeMap<String, String>;
+/// A Secret's value may be any bytes.
+type Variables = BTreeMap<String, Vec<u8>>;
 
 pub struct Surroundings<'a> {
     pub objects: &'a PodObjects,
     pub node: &'a Facts,
     pub pod_ips: &'a [String],
     /// The variables that lead to Services.
-    pub links: Variables,
+    pub links: BTreeMap<String, String>,
 }
 
 /// Later definitions win, and `$(NAME)` sees the earlier ones and the service links.
 pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<'_>) -> Result<Variables> {
-    let mut variables = around.links.clone();
+    let mut variables: Variables =
+        around.links.iter().map(|(name, value)| (name.clone(), value.clone().into())).collect();
     let mut expander = downward::Expander::new("the environment");
     for source in container.env_from.iter().flatten() {
         let map = source.config_map_ref.as_ref().map(|of| (Kind::ConfigMap, &of.name, of.optional));
@@ -31,8 +33,10 @@ pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<
         let Some((kind, name, optional)) = map.or(secret) else { continue };
         let prefix = source.prefix.as_deref().unwrap_or_default();
         for (key, value) in entries(around.objects, kind, name, optional).await? {
-            let value = text(value, name, &key)?;
-            [prefix, &key, &value].into_iter().try_for_each(|part| expander.count(part)).context("envFrom")?;
+            [prefix.as_bytes(), key.as_bytes(), &value]
+                .into_iter()
+                .try_for_each(|part| expander.count(part))
+                .context("envFrom")?;
             variables.insert(format!("{prefix}{key}"), value);
         }
     }
@@ -42,7 +46,7 @@ pub async fn environment(pod: &Pod, container: &Container, around: Surroundings<
                 let Some(value) = fetch(pod, container, source, &around).await? else { continue };
                 expander.count(&value).map(|()| value)
             }
-            (text, _) => expander.expand(text, |name| variables.get(name).map(String::as_str)),
+            (text, _) => expander.expand_bytes(text, |name| variables.get(name).map(Vec::as_slice)),
         };
         variables.insert(variable.name.clone(), value.with_context(|| format!("env {}", variable.name))?);
     }
@@ -56,13 +60,6 @@ enum Kind {
 }
 
 type Entries = BTreeMap<String, Vec<u8>>;
-
-/// CRI carries variables as text, and a key that was changed to fit would be worse than none.
-fn text(value: Vec<u8>, secret: &str, key: &str) -> Result<String> {
-    String::from_utf8(value)
-        .ok()
-        .with_context(|| format!("key {key} of secret {secret:?} is not UTF-8 text, so only a volume can carry it"))
-}
 
 async fn entries(objects: &PodObjects, kind: Kind, name: &str, optional: Option<bool>) -> Result<Entries> {
     let found: Option<Entries> = match kind {
@@ -84,28 +81,32 @@ async fn fetch(
     container: &Container,
     source: &EnvVarSource,
     around: &Surroundings<'_>,
-) -> Result<Option<String>> {
+) -> Result<Option<Vec<u8>>> {
     let map = source.config_map_key_ref.as_ref().map(|of| (Kind::ConfigMap, &of.name, &of.key, of.optional));
     let secret = source.secret_key_ref.as_ref().map(|of| (Kind::Secret, &of.name, &of.key, of.optional));
     if let Some((kind, name, key, optional)) = map.or(secret) {
         return match entries(around.objects, kind, name, optional).await?.remove(key) {
             None if optional != Some(true) => bail!("couldn't find key {key} in {kind:?} {}/{name}", pod.namespace()),
-            value => value.map(|value| text(value, name, key)).transpose(),
+            value => Ok(value),
         };
     }
     if let Some(selector) = &source.resource_field_ref {
-        return downward::resource(pod, Some(container), selector, &around.node.allocatable).map(Some);
+        return downward::resource(pod, Some(container), selector, &around.node.allocatable)
+            .map(|value| Some(value.into()));
     }
     let Some(field) = &source.field_ref else { bail!("valueFrom names no source that this node implements") };
     let host_ips: Vec<_> = around.node.ips.iter().map(IpAddr::to_string).collect();
     let pod_ips = if pod.on_host_network() { &host_ips } else { around.pod_ips };
-    Ok(Some(match field.field_path.as_str() {
-        "status.hostIP" => host_ips.first().cloned().unwrap_or_default(),
-        "status.hostIPs" => host_ips.join(","),
-        "status.podIP" => pod_ips.first().cloned().unwrap_or_default(),
-        "status.podIPs" => pod_ips.join(","),
-        path => downward::field(pod, path)?,
-    }))
+    Ok(Some(
+        match field.field_path.as_str() {
+            "status.hostIP" => host_ips.first().cloned().unwrap_or_default(),
+            "status.hostIPs" => host_ips.join(","),
+            "status.podIP" => pod_ips.first().cloned().unwrap_or_default(),
+            "status.podIPs" => pod_ips.join(","),
+            path => downward::field(pod, path)?,
+        }
+        .into(),
+    ))
 }
 
 #[cfg(test)]
