@@ -1,6 +1,11 @@
 //! Where the runtime keeps its files.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use coracle_base::id::{ContainerId, SandboxId};
 
 #[derive(Clone, Debug)]
 pub struct Folders {
@@ -10,20 +15,30 @@ pub struct Folders {
     pub run: PathBuf,
 }
 
-/// Sandboxes and containers each have a folder under both roots.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Sandbox,
-    Container,
+/// The id of a sandbox or a container. Each has a folder under both roots.
+pub trait FolderId: Deref<Target = str> + From<String> + Clone + Ord + Send + Sync + 'static {
+    /// The folder that holds those of its kind.
+    const PARENT: &str;
 }
 
-impl Kind {
-    pub fn folder(self) -> &'static str {
-        match self {
-            Self::Sandbox => "sandboxes",
-            Self::Container => "containers",
-        }
-    }
+impl FolderId for SandboxId {
+    const PARENT: &str = "sandboxes";
+}
+
+impl FolderId for ContainerId {
+    const PARENT: &str = "containers";
+}
+
+/// The names in a folder. One that cannot be read has none.
+pub fn names(folder: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// 64 random hexadecimal digits.
+pub fn new_id<I: FolderId>() -> io::Result<I> {
+    let bytes = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+    Ok(hex::encode(bytes.map_err(|_| io::Error::other("the kernel gives no random numbers"))?.expose()).into())
 }
 
 /// Names in a container's folder under the run root.
@@ -48,12 +63,18 @@ pub mod shared {
 }
 
 impl Folders {
-    pub fn data_of(&self, kind: Kind, id: &str) -> PathBuf {
-        self.data.join(kind.folder()).join(id)
+    pub fn data_of<I: FolderId>(&self, id: &I) -> PathBuf {
+        self.data.join(I::PARENT).join(&**id)
     }
 
-    pub fn run_of(&self, kind: Kind, id: &str) -> PathBuf {
-        self.run.join(kind.folder()).join(id)
+    pub fn run_of<I: FolderId>(&self, id: &I) -> PathBuf {
+        self.run.join(I::PARENT).join(&**id)
+    }
+
+    /// The ids that have a folder under either root. Blocks.
+    pub fn ids<I: FolderId>(&self) -> BTreeSet<I> {
+        let all = [&self.run, &self.data].into_iter().flat_map(|root| names(&root.join(I::PARENT)));
+        all.filter(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).map(I::from).collect()
     }
 
     pub fn stage(&self) -> PathBuf {

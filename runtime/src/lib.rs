@@ -2,7 +2,8 @@
 //!
 //! In the daemon, `service` answers CRI's calls from `engine`, which holds the sandboxes and containers and writes a
 //! `launch` for each. Processes belong to the `keeper`, which outlives the daemon: its reaper forks a `worker` to
-//! make namespaces, start a container or exec in one, and its log writer carries their output.
+//! make namespaces, start a container or exec in one, and its log writer carries their output. `protocol` is what
+//! they all say to each other, and `wiring` builds the daemon's parts.
 
 mod blank;
 mod cdi;
@@ -16,11 +17,15 @@ mod launch;
 mod overlay;
 mod owner;
 mod process;
+mod protocol;
 mod runtime;
 mod service;
 mod streams;
 mod sys;
+mod sysctl;
 mod terminal;
+mod wire;
+mod wiring;
 mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -6,20 +6,21 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use coracle_base::id::SandboxId;
 use coracle_images::Store;
 use coracle_net::Network;
 use coracle_proto::cri::{self, Cri};
 use coracle_proto::grpc;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::cgroups::{Driver, Leaf, layout};
-use crate::engine::{Engine, formats};
+use crate::engine::{Settings, formats};
 use crate::fault::{Context, blocking, remove_tree};
-use crate::folders::Folders;
-use crate::image_service::Images;
+use crate::folders::{FolderId, Folders};
+
 use crate::launch::Handler;
 use crate::service::Service;
-use crate::{locked, owner, sys};
+use crate::{owner, sys, wiring};
 
 #[derive(Clone)]
 pub struct Options {
@@ -76,7 +77,10 @@ impl Options {
 
 /// The runtime, owned by this process and served on its socket. Containers go on when it is dropped.
 pub struct Runtime {
-    engine: Arc<Engine>,
+    folders: Folders,
+    service: Arc<Service>,
+    /// Frees what an earlier daemon left.
+    clean_up: TaskTracker,
     cri: Cri,
     _server: AbortOnDropHandle<()>,
     _lock: File,
@@ -99,14 +103,14 @@ impl Runtime {
         network.recover().await?;
 
         let socket = folders.run.join("cri.sock");
-        let engine =
-            Engine::open(folders, options.cgroup_driver.usable(), options.handlers, store.clone(), network).await?;
-        let images = Images::new(store);
-        let service = Arc::new(Service::new(engine.clone(), images.clone()));
-        let cri = Cri { runtime: service.clone(), images: Arc::new(images), extras: Some(service) };
+        let settings = Settings::new(options.cgroup_driver, options.handlers);
+        let (service, clean_up) = wiring::open(&folders, settings, store, network).await?;
+        let service = Arc::new(service);
+        let images = service.images.clone();
+        let cri = Cri { runtime: service.clone(), images: Arc::new(images), extras: Some(service.clone()) };
         let routes = vec![cri::runtime_routes(cri.runtime.clone()), cri::image_routes(cri.images.clone())];
         let server = AbortOnDropHandle::new(tokio::spawn(grpc::serve(owner::listen(&socket)?, routes)));
-        Ok(Self { engine, cri, _server: server, _lock: lock })
+        Ok(Self { folders, service, clean_up, cri, _server: server, _lock: lock })
     }
 
     /// The runtime's services, as plain calls.
@@ -116,42 +120,42 @@ impl Runtime {
 
     /// For new containers, and as the answer to RuntimeConfig. Without a running systemd, it stays cgroupfs.
     pub fn set_cgroup_driver(&self, driver: Driver) {
-        *locked(&self.engine.driver) = driver.usable();
+        self.service.settings.set_driver(driver);
     }
 
     /// Whether the built-in bridge serves while there is no CNI configuration.
     pub fn use_builtin_network(&self, wanted: bool) {
-        self.engine.network.use_builtin(wanted);
+        self.service.network.use_builtin(wanted);
     }
 
     /// Returns when another process asks to own the runtime. This process should then exit.
     pub async fn wanted_elsewhere(&self) -> io::Result<()> {
-        owner::listen(&self.engine.folders.run.join(owner::HAND_OVER))?.accept().await.map(drop)
+        owner::listen(&self.folders.run.join(owner::HAND_OVER))?.accept().await.map(drop)
     }
 
     /// Waits until every record has reached the disk.
     pub async fn settle(&self) {
-        self.engine.settle().await;
+        self.service.records.flush().await;
     }
 
     /// If no sandbox is left, stops the keeper and removes the bridge, its rules, the runtime's cgroups and the run
     /// root. Tells whether it did. Images stay.
     pub async fn dismantle(&self) -> Result<bool, Error> {
-        let engine = &self.engine;
-        engine.sweep.wait().await;
-        engine.settle().await;
-        if !engine.sandboxes.is_unused() {
+        let Service { records, inventory, executor, stdio, network, .. } = &*self.service;
+        self.clean_up.wait().await;
+        records.flush().await;
+        if !inventory.sandboxes.is_unused() {
             return Ok(false);
         }
-        engine.spares.dismiss();
-        engine.reaper.dismiss(&engine.folders.run).await?;
-        engine.writer.dismiss(&engine.folders.run).await?;
-        Leaf::remove_default_parent();
-        engine.network.dismantle().await?;
-        let folders = engine.folders.clone();
+        executor.spares.dismiss();
+        executor.reaper.dismiss(&self.folders.run).await?;
+        stdio.writer.dismiss(&self.folders.run).await?;
+        network.dismantle().await?;
+        let folders = self.folders.clone();
         blocking(move || {
+            Leaf::remove_default_parent();
             // Fails, and so spares the rest, if a sandbox that could not be undone still has mounts there.
-            let sandboxes = folders.run.join(crate::folders::Kind::Sandbox.folder());
+            let sandboxes = folders.run.join(SandboxId::PARENT);
             std::fs::remove_dir(&sandboxes).context(|| format!("remove {}", sandboxes.display()))?;
             remove_tree(&folders.run)
         })

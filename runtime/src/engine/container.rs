@@ -3,12 +3,15 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use coracle_base::id::{ContainerId, PodUid, SandboxId};
 use coracle_proto::Status;
 use coracle_proto::cri::{self, ContainerState};
 use tokio::sync::watch;
 
-use super::stdio::Held;
-use super::table::Owned;
+use super::records::Stored;
+use super::stream_ends::{Held, StdioMode};
+use super::table::{Item, Owner};
+use super::usage::{CpuRate, DiskUse};
 use crate::cgroups::Leaf;
 use crate::locked;
 use crate::process::Handle;
@@ -49,16 +52,20 @@ impl Record {
         format!("{}_{}_{}", own.name, own.attempt, self.sandbox_id)
     }
 
+    pub fn stdio(&self) -> StdioMode {
+        StdioMode { tty: self.tty, stdin: self.stdin, stdin_once: self.stdin_once }
+    }
+
     pub fn resources(&self) -> cri::LinuxContainerResources {
         self.status.resources.as_ref().and_then(|resources| resources.linux.clone()).unwrap_or_default()
     }
 }
 
 pub struct Container {
-    pub id: String,
-    pub sandbox_id: String,
+    pub id: ContainerId,
+    pub sandbox_id: SandboxId,
     /// Its label, which the kubelet selects by at every step, to be read without the lock.
-    pod_uid: Option<String>,
+    pod_uid: Option<PodUid>,
     record: Mutex<Record>,
     /// Held while it is started, updated or removed. True once it is removed.
     pub(super) gate: tokio::sync::Mutex<bool>,
@@ -69,22 +76,37 @@ pub struct Container {
     pub(super) cleaned: tokio::sync::Mutex<bool>,
     pub(super) asked_to_stop: AtomicBool,
     pub(super) killed: AtomicBool,
-    pub cpu: crate::service::CpuRate,
-    pub disk: crate::service::DiskUse,
+    pub cpu: CpuRate,
+    pub disk: DiskUse,
 }
 
-impl Owned for Container {
-    fn owners(&self) -> impl Iterator<Item = &String> {
-        self.pod_uid.iter().chain([&self.sandbox_id])
+impl Item for Container {
+    type Id = ContainerId;
+    const NOUN: &str = "container";
+
+    fn id(&self) -> &ContainerId {
+        &self.id
+    }
+
+    fn owners(&self) -> impl Iterator<Item = Owner> {
+        self.pod_uid.clone().map(Owner::Pod).into_iter().chain([Owner::Sandbox(self.sandbox_id.clone())])
+    }
+}
+
+impl Stored for Container {
+    type Record = Record;
+
+    fn snapshot(&self) -> Record {
+        self.record().clone()
     }
 }
 
 impl Container {
     pub(super) fn new(record: Record) -> Arc<Self> {
         Arc::new(Self {
-            id: record.status.id.clone(),
-            sandbox_id: record.sandbox_id.clone(),
-            pod_uid: record.status.labels.get(cri::label::POD_UID).cloned(),
+            id: record.status.id.as_str().into(),
+            sandbox_id: record.sandbox_id.as_str().into(),
+            pod_uid: record.status.labels.get(cri::label::POD_UID).map(|uid| uid.as_str().into()),
             record: Mutex::new(record),
             gate: Default::default(),
             process: Default::default(),

@@ -5,18 +5,33 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use coracle_base::id::ContainerId;
 use coracle_images::Image;
 use coracle_proto::Status;
 use coracle_proto::cri::{self, ContainerConfig, ContainerEventType, ContainerState, NamespaceMode};
 
-use super::container::Record;
+use super::container::{Container, Record};
+use super::inventory::Inventory;
+use super::records::{Copies, Records};
+use super::sandbox::Sandbox;
 use super::sandbox_files::own_ids;
-use super::{Container, Engine, Sandbox, new_id};
+use super::settings::Settings;
+use super::stop::ContainerRemover;
 use crate::cgroups::Leaf;
 use crate::fault::{Context, blocking, refusal, status};
-use crate::folders::{Kind, file};
-use crate::launch::{self, Inputs, signals};
-use crate::{keeper, locked, process, sys};
+use crate::folders::{Folders, file, new_id};
+use crate::launch::{self, Inputs, accounts, signals};
+use crate::{keeper, process, sys};
+
+pub struct ContainerCreator {
+    pub folders: Folders,
+    pub settings: Arc<Settings>,
+    pub inventory: Arc<Inventory>,
+    pub records: Arc<Records>,
+    pub images: coracle_images::Store,
+    pub accounts: accounts::Cache,
+    pub remover: Arc<ContainerRemover>,
+}
 
 fn security(config: &ContainerConfig) -> Option<&cri::LinuxContainerSecurityContext> {
     config.linux.as_ref()?.security_context.as_ref()
@@ -30,39 +45,45 @@ fn reference(image: &Image, asked: &cri::ImageSpec) -> String {
     matching.or(image.digests.first()).map_or_else(|| image.id.to_string(), String::clone)
 }
 
-impl Engine {
+impl ContainerCreator {
     pub async fn create_container(
         self: Arc<Self>,
         sandbox: Arc<Sandbox>,
         config: ContainerConfig,
-    ) -> Result<String, Status> {
+    ) -> Result<ContainerId, Status> {
         let _gate = sandbox.gate.read().await;
         sandbox.check_ready()?;
         let asked = config.image.as_ref().map_or("", |image| &image.image);
         let image =
             self.images.resolve(asked).ok_or_else(|| Status::not_found(format!("image {asked:?} not found")))?;
         let record = self.describe_container(&sandbox, &config, &image).map_err(status)?;
-        let id = record.status.id.clone();
-        self.containers.reserve(record.name(), &id)?;
+        let id = ContainerId::from(record.status.id.as_str());
+        self.inventory.containers.reserve(record.name(), &id)?;
 
-        let engine = self.clone();
+        let creator = self.clone();
         let owner = sandbox.clone();
-        match blocking(move || engine.prepare(&owner, &config, &image, record)).await {
-            Ok(record) => self.containers.insert(&id, Container::new(record)),
+        let created = async {
+            let container = Container::new(blocking(move || creator.prepare(&owner, &config, &image, record)).await?);
+            self.records.save(&container, Copies::ThisBoot).await.map(|()| container)
+        };
+        match created.await {
+            Ok(container) => {
+                self.inventory.containers.insert(container.clone());
+                self.inventory.announce_container(&container, ContainerEventType::Created);
+                Ok(id)
+            }
             Err(error) => {
-                if let Err(error) = self.forget_container(&id).await {
+                if let Err(error) = self.remover.remove_files(&id).await {
                     tracing::warn!("cannot undo the failed container {id}: {error}");
                 }
-                self.containers.remove(&id);
-                return Err(status(error));
+                self.inventory.containers.remove(&id);
+                Err(status(error))
             }
         }
-        self.announce(&sandbox, &id, ContainerEventType::Created);
-        Ok(id)
     }
 
     fn describe_container(&self, sandbox: &Sandbox, config: &ContainerConfig, image: &Image) -> io::Result<Record> {
-        let id = new_id()?;
+        let id: ContainerId = new_id()?;
         let pod = sandbox.record().clone();
         if security(config).is_some_and(|asked| asked.privileged) && !pod.privileged {
             return Err(refusal("a privileged container needs a privileged sandbox"));
@@ -72,16 +93,17 @@ impl Engine {
             return Err(refusal("the container's user namespace differs from its sandbox's"));
         }
         let pids_of = match options.pid() {
-            NamespaceMode::Pod if pod.namespaces().pid() == NamespaceMode::Pod => sandbox.id.clone(),
+            NamespaceMode::Pod if pod.namespaces().pid() == NamespaceMode::Pod => sandbox.id.to_string(),
             NamespaceMode::Target => {
-                let target = self.containers.get(&options.target_id).ok().filter(|it| it.sandbox_id == sandbox.id);
+                let target =
+                    self.inventory.containers.get(&options.target_id).ok().filter(|it| it.sandbox_id == sandbox.id);
                 let target = target.filter(|target| target.state() == ContainerState::Running);
                 target
                     .ok_or_else(|| {
                         refusal(format!("the target container {} does not run in this pod", options.target_id))
                     })?
                     .id
-                    .clone()
+                    .to_string()
             }
             _ => String::new(),
         };
@@ -92,15 +114,15 @@ impl Engine {
         let resources = config.linux.as_ref().and_then(|linux| linux.resources.clone());
         let shown = image.tags.iter().find(|tag| tag.ends_with(&asked.user_specified_image)).or(image.tags.first());
         Ok(Record {
-            sandbox_id: sandbox.id.clone(),
-            leaf: Leaf::new(*locked(&self.driver), &pod.cgroup_parent, &id)?,
+            sandbox_id: sandbox.id.to_string(),
+            leaf: Leaf::new(self.settings.driver(), &pod.cgroup_parent, &id)?,
             stdin: config.stdin,
             stdin_once: config.stdin_once,
             tty: config.tty,
             stop_signal,
             pids_of,
             status: cri::ContainerStatus {
-                id,
+                id: id.into(),
                 metadata: Some(config.metadata.clone().ok_or_else(|| refusal("the container has no metadata"))?),
                 created_at: sys::now(),
                 image_ref: reference(image, &asked),
@@ -125,10 +147,10 @@ impl Engine {
         image: &Image,
         mut record: Record,
     ) -> io::Result<Record> {
-        let id = record.status.id.clone();
+        let id = ContainerId::from(record.status.id.as_str());
         let pod = sandbox.record().clone();
-        let run = self.folders.run_of(Kind::Container, &id);
-        let data = self.folders.data_of(Kind::Container, &id);
+        let run = self.folders.run_of(&id);
+        let data = self.folders.data_of(&id);
         [&run, &data]
             .into_iter()
             .try_for_each(|folder| fs::create_dir(folder).context(|| format!("create {}", folder.display())))?;
@@ -157,7 +179,7 @@ impl Engine {
             pins: sandbox.files.pins(&namespaces),
             ids: own_ids(&namespaces),
             pod_files: sandbox.files.shared(&namespaces),
-            handler: self.handler(&pod.status.runtime_handler)?,
+            handler: self.settings.handler(&pod.status.runtime_handler)?,
         })?;
         process::store(&run.join(file::LAUNCH), &launch)?;
         let log = Path::new(&record.status.log_path);
@@ -174,19 +196,7 @@ impl Engine {
             supplemental_groups: groups.into_iter().map(i64::from).collect(),
         };
         record.status.user = Some(cri::ContainerUser { linux: Some(user) });
-        self.archive.note(Kind::Container, &id, &record)?;
-        Ok(record)
-    }
 
-    /// Removes a container's files, and lets go of its images.
-    pub(super) async fn forget_container(&self, id: &str) -> io::Result<()> {
-        self.archive.discard(Kind::Container, id).await?;
-        let images = self.images.clone();
-        let id = id.to_owned();
-        blocking(move || {
-            images.release(&id);
-            Ok(())
-        })
-        .await
+        Ok(record)
     }
 }

@@ -2,14 +2,13 @@
 
 use std::sync::Mutex;
 
-use coracle_proto::cri::{ContainerEventResponse, ContainerEventType};
+use coracle_proto::cri::ContainerEventResponse;
 use coracle_proto::{Status, grpc};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Engine, Sandbox};
-use crate::{locked, sys};
+use crate::locked;
 
 const BACKLOG: usize = 4096;
 
@@ -26,23 +25,13 @@ impl Subscribers {
         let end = stream::once(async { Err(Status::unavailable("events were missed, or the runtime is stopping")) });
         ReceiverStream::new(receiver).map(|event| Ok(*event)).chain(end).boxed()
     }
-}
 
-impl Engine {
-    /// `id` is the sandbox's own, or that of one of its containers.
-    pub(super) fn announce(&self, sandbox: &Sandbox, id: &str, kind: ContainerEventType) {
-        // Held throughout, so that no event carries an older state than the one before it.
-        let mut subscribers = locked(&self.events.0);
-        if subscribers.is_empty() {
-            return;
+    /// `event` runs under the lock, so that no event carries an older state than the one before it.
+    pub fn publish(&self, event: impl FnOnce() -> ContainerEventResponse) {
+        let mut subscribers = locked(&self.0);
+        if !subscribers.is_empty() {
+            let event = Box::new(event());
+            subscribers.retain(|subscriber| subscriber.try_send(event.clone()).is_ok());
         }
-        let event = Box::new(ContainerEventResponse {
-            container_id: id.into(),
-            container_event_type: kind.into(),
-            created_at: sys::now(),
-            pod_sandbox_status: Some(sandbox.record().status.clone()),
-            containers_statuses: self.containers_of(&sandbox.id).iter().map(|it| it.record().status.clone()).collect(),
-        });
-        subscribers.retain(|subscriber| subscriber.try_send(event.clone()).is_ok());
     }
 }

@@ -2,87 +2,30 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_proto::Status;
 use coracle_proto::cri::{ExecRequest, ExecSyncResponse};
-use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt, stream};
-use rustix::io::Errno;
-use rustix::termios::Winsize;
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncReadExt, Interest};
+use futures::FutureExt;
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
-use tokio_util::io::StreamReader;
 use tokio_util::sync::CancellationToken;
 
-use super::{Container, Engine};
+use super::container::Container;
+use super::pipes::{output, pipe_pair, resizer};
 use crate::fault::status;
-use crate::folders::Kind;
-use crate::keeper::protocol::{Answer, Exec, Job, OnDisconnect};
-use crate::keeper::wire::Channel;
-use crate::sys;
+use crate::folders::Folders;
+use crate::keeper::{Link, Spares};
+use crate::protocol::{Answer, Exec, Job, OnDisconnect};
 use crate::terminal::{Input, Output, Resize, Session};
+use crate::wire::Channel;
 
 /// How long a command's children may keep its terminal, or an output that is collected, open after it has exited.
 const LINGER: Duration = Duration::from_millis(500);
-/// What is read after that at most, which is all that a pipe can hold.
-const LAST_BYTES: usize = 1 << 20;
 /// What ExecSync keeps of each output, so that both fit in one gRPC message.
 const KEPT_BYTES: u64 = 7 << 20;
-
-/// The reading end, then the writing end.
-pub fn pipe_pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    Ok(rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?)
-}
-
-pub fn resizer(terminal: OwnedFd) -> Resize {
-    Box::new(move |ws_col, ws_row| {
-        let _ = rustix::termios::tcsetwinsize(&terminal, Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 });
-    })
-}
-
-fn read_some(source: &OwnedFd) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(32 << 10);
-    match rustix::io::read(source, rustix::buffer::spare_capacity(&mut bytes)) {
-        // A terminal ends with EIO.
-        Ok(_) | Err(Errno::IO) => Ok(bytes),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// Reads a pipe or a terminal to its end or, once `over` has come, for as long as something is there.
-pub fn output(source: OwnedFd, over: BoxFuture<'static, ()>) -> io::Result<Output> {
-    struct Reading {
-        source: AsyncFd<OwnedFd>,
-        over: Option<BoxFuture<'static, ()>>,
-        allowance: usize,
-    }
-    rustix::io::ioctl_fionbio(&source, true)?;
-    let reading = Reading { source: sys::watch(source, Interest::READABLE)?, over: Some(over), allowance: LAST_BYTES };
-    let chunks = stream::try_unfold(reading, |mut reading| async move {
-        let mut read = None;
-        if let Some(over) = &mut reading.over {
-            tokio::select! {
-                biased;
-                () = over => reading.over = None,
-                bytes = reading.source.async_io(Interest::READABLE, read_some) => read = Some(bytes?),
-            }
-        }
-        let bytes = read.unwrap_or_else(|| {
-            let bytes = if reading.allowance == 0 {
-                Vec::new()
-            } else {
-                read_some(reading.source.get_ref()).unwrap_or_default()
-            };
-            reading.allowance = reading.allowance.saturating_sub(bytes.len());
-            bytes
-        });
-        io::Result::Ok((!bytes.is_empty()).then(|| (bytes::Bytes::from(bytes), reading)))
-    });
-    Ok(Box::new(StreamReader::new(chunks.fuse().boxed())))
-}
 
 async fn exit_code(worker: &Channel) -> io::Result<i32> {
     match worker.answer().await? {
@@ -124,7 +67,13 @@ enum Outlet {
     PostStart,
 }
 
-impl Engine {
+pub struct Executor {
+    pub folders: Folders,
+    pub reaper: Arc<Link>,
+    pub spares: Spares,
+}
+
+impl Executor {
     async fn spawn(&self, container: &Container, command: Vec<String>, outlet: Outlet) -> Result<Command, Status> {
         let process = container.running()?;
         if command.is_empty() {
@@ -136,7 +85,7 @@ impl Engine {
             Outlet::Limited => OnDisconnect::Kill,
             Outlet::Unlimited | Outlet::PostStart => OnDisconnect::Continue,
         };
-        let folder = self.folders.run_of(Kind::Container, &container.id);
+        let folder = self.folders.run_of(&container.id);
         let job = Exec { folder, command, terminal, on_disconnect, post_start: outlet == Outlet::PostStart };
         let exited = CancellationToken::new();
         let lingering = |source| match outlet {

@@ -1,12 +1,13 @@
 //! Refuses to start on what a newer coracle has left, before anything is changed.
 
+use coracle_base::id::{ContainerId, SandboxId};
 use std::io;
 
-use super::archive;
-use super::recover::ids_in;
-use crate::folders::{Folders, Kind};
-use crate::keeper::{self, Role, protocol};
+use super::records;
+use crate::folders::{FolderId, Folders};
+use crate::keeper::{self, Role};
 use crate::launch::{self, Launch};
+use crate::protocol;
 
 fn check_version(what: impl std::fmt::Display, found: u32, known: u32) -> io::Result<()> {
     if found > known {
@@ -20,17 +21,18 @@ fn check_version(what: impl std::fmt::Display, found: u32, known: u32) -> io::Re
 
 /// Blocks, and only reads.
 pub fn check_records(folders: &Folders) -> io::Result<()> {
-    for kind in [Kind::Sandbox, Kind::Container] {
-        for id in ids_in(folders, kind) {
-            let run = folders.run_of(kind, &id);
-            for (path, version) in
-                [&run, &folders.data_of(kind, &id)].into_iter().filter_map(|at| archive::version_in(at))
-            {
-                check_version(path.display(), version, archive::VERSION)?;
-            }
-            if let Some((path, version)) = Launch::version_in(&run) {
-                check_version(path.display(), version, launch::VERSION)?;
-            }
+    check_records_of::<SandboxId>(folders)?;
+    check_records_of::<ContainerId>(folders)
+}
+
+fn check_records_of<I: FolderId>(folders: &Folders) -> io::Result<()> {
+    for id in folders.ids::<I>() {
+        let run = folders.run_of(&id);
+        for (path, version) in [&run, &folders.data_of(&id)].into_iter().filter_map(|at| records::version_in(at)) {
+            check_version(path.display(), version, records::VERSION)?;
+        }
+        if let Some((path, version)) = Launch::version_in(&run) {
+            check_version(path.display(), version, launch::VERSION)?;
         }
     }
     Ok(())

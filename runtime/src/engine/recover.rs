@@ -1,81 +1,78 @@
-//! Start-up: what an earlier daemon, or an earlier boot, left behind.
+//! Start-up: the sandboxes and containers that an earlier daemon, or an earlier boot, left behind.
 
-use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, DirBuilder, File};
+use std::collections::HashSet;
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::{ContainerId, SandboxId};
+use coracle_images::Store;
+use coracle_net::Network;
 use coracle_proto::cri::{ContainerState, NamespaceMode, PodSandboxState};
 use futures::future::join_all;
+use tokio_util::task::TaskTracker;
 
-use super::life::Ending;
-use super::sandbox_files::{Files, NETWORK_PINS};
-use super::stdio::Held;
-use super::{Container, Engine, Sandbox, container, sandbox};
-use crate::fault::{Context, remove_tree};
-use crate::folders::{Folders, Kind, file, shared};
-use crate::locked;
-use crate::process::{self, Handle, Started};
+use super::container::{self, Container};
+use super::exit::{Ending, ExitWatcher};
+use super::inventory::Inventory;
+use super::records::{Copies, Records};
+use super::run_sandbox::watch_init;
+use super::sandbox::{self, Sandbox};
+use super::stop_sandbox::SandboxRemover;
+use super::stream_ends::Held;
+use crate::fault::blocking;
+use crate::folders::{self, Folders, file};
+use crate::process::{self, Exit, Handle, Started};
+use crate::{locked, sys};
 
 /// How long start-up waits for workers that the last daemon left at work.
-const PATIENCE: Duration = Duration::from_secs(20);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(20);
 
-fn names(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect()
+pub struct Recovery {
+    pub folders: Folders,
+    pub inventory: Arc<Inventory>,
+    pub records: Arc<Records>,
+    pub images: Store,
+    pub network: Network,
+    pub exits: Arc<ExitWatcher>,
+    pub remover: Arc<SandboxRemover>,
 }
 
-pub fn prepare_folders(folders: &Folders) -> io::Result<()> {
-    let kinds = [Kind::Sandbox, Kind::Container].map(Kind::folder);
-    let of_this_boot = kinds.iter().chain(&[shared::PIDS, shared::SECCOMP]).map(|name| folders.run.join(name));
-    // The run root need not be a tmpfs.
-    let note = folders.run.join("boot");
-    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let noted = fs::read(&note).unwrap_or_default();
-    if noted != boot {
-        if !noted.is_empty() {
-            let mut stale = of_this_boot.clone().chain([folders.run.join(shared::LOG_JOURNAL)]);
-            stale.try_for_each(|path| remove_tree(&path))?;
-        }
-        remove_tree(&note)?;
-        fs::write(&note, boot).context(|| format!("write {}", note.display()))?;
-    }
-    let private =
-        of_this_boot.chain(kinds.map(|name| folders.data.join(name))).chain([folders.trash(), folders.stage()]);
-    for (folder, mode) in private.map(|folder| (folder, 0o700)).chain([(NETWORK_PINS.into(), 0o755)]) {
-        if fs::symlink_metadata(&folder).is_ok_and(|about| !about.is_dir() && !about.is_symlink()) {
-            tracing::warn!("{} is not a folder, and is replaced", folder.display());
-            remove_tree(&folder)?;
-        }
-        DirBuilder::new()
-            .recursive(true)
-            .mode(mode)
-            .create(&folder)
-            .context(|| format!("create {}", folder.display()))?;
-    }
-    // The root of a pod's user namespace has to pass through it to reach the stage.
-    fs::set_permissions(&folders.run, fs::Permissions::from_mode(0o711))
+enum FoundSandbox {
+    /// With whether the disk lacks its latest record.
+    Made(Arc<Sandbox>, bool),
+    Unfinished(Arc<Sandbox>),
+}
+
+enum FoundContainer {
+    /// It has no record, or no sandbox.
+    Orphan,
+    Listed {
+        container: Arc<Container>,
+        unsynced: bool,
+        state: FoundState,
+    },
+}
+
+enum FoundState {
+    /// A start that was cut short never ran the command, so the container is as it was created.
+    Created,
+    Running(Handle),
+    /// It has ended since the last daemon did.
+    JustExited(Option<Exit>),
+    Exited {
+        needs_clean_up: bool,
+    },
 }
 
 /// A worker holds a lock on the folder of what it is making.
-async fn await_worker(folder: &Path, deadline: Instant) {
+fn wait_for_worker(folder: &Path, deadline: Instant) {
     let Ok(lock) = File::open(folder) else { return };
     while lock.try_lock().is_err() && Instant::now() < deadline {
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        std::thread::sleep(Duration::from_millis(10));
     }
-}
-
-/// The ids that have a folder under either root.
-pub fn ids_in(folders: &Folders, kind: Kind) -> BTreeSet<String> {
-    let all = [&folders.run, &folders.data].into_iter().flat_map(|root| names(&root.join(kind.folder())));
-    all.filter(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).collect()
 }
 
 /// A failure that concerns one sandbox or container must not keep the node from starting.
@@ -85,126 +82,146 @@ fn warn_of(id: &str, result: io::Result<()>) {
     }
 }
 
-impl Engine {
-    pub(super) async fn recover(self: &Arc<Self>) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
-        names(&self.folders.trash()).iter().for_each(|name| self.archive.delete(self.folders.trash().join(name)));
+impl Recovery {
+    /// Lists everything again. The returned tasks free the rest in the background, since a network plugin may hang.
+    pub async fn run(self: Arc<Self>) -> io::Result<TaskTracker> {
+        let deadline = Instant::now() + WORKER_TIMEOUT;
         let mut unfinished = Vec::new();
-        for id in ids_in(&self.folders, Kind::Sandbox) {
-            await_worker(&self.folders.run_of(Kind::Sandbox, &id), deadline).await;
-            unfinished.extend(self.recover_sandbox(&id)?);
+        let recovery = self.clone();
+        for found in blocking(move || recovery.find_sandboxes(deadline)).await? {
+            match found {
+                FoundSandbox::Made(sandbox, unsynced) => self.list_sandbox(sandbox, unsynced).await,
+                FoundSandbox::Unfinished(sandbox) => unfinished.push(sandbox),
+            }
         }
-        let containers = ids_in(&self.folders, Kind::Container);
-        let recovered = join_all(containers.iter().map(|id| Box::pin(self.recover_container(id, deadline)))).await;
-        recovered.into_iter().collect::<io::Result<()>>()?;
-        self.images.retain_holders(&self.containers.all().iter().map(|container| container.id.clone()).collect());
+        let recovery = self.clone();
+        let containers = blocking(move || recovery.find_containers(deadline)).await?;
+        join_all(containers.into_iter().map(|(id, found)| Box::pin(self.list_container(id, found)))).await;
+        let recovery = self.clone();
+        blocking(move || {
+            let holders = recovery.inventory.containers.all();
+            recovery.images.retain_holders(&holders.iter().map(|container| container.id.to_string()).collect());
+            Ok(())
+        })
+        .await?;
 
-        let ready = self.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
-        let engine = self.clone();
-        let ready = ready.iter().map(|sandbox| sandbox.id.as_str().into()).collect::<HashSet<_>>();
-        self.sweep.spawn(async move {
-            engine.network.retain(&ready).await;
+        let ready = self.inventory.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
+        let ready: HashSet<_> = ready.iter().map(|sandbox| sandbox.id.clone()).collect();
+        let tasks = TaskTracker::new();
+        tasks.spawn(async move {
+            self.network.retain(&ready).await;
             for sandbox in unfinished {
-                if let Err(error) = engine.undo_sandbox(&sandbox).await {
-                    tracing::warn!("cannot undo the unfinished sandbox {}: {error}", sandbox.id);
-                }
+                warn_of(&sandbox.id, self.remover.undo_sandbox(&sandbox).await);
             }
         });
-        self.sweep.close();
-        Ok(())
+        tasks.close();
+        Ok(tasks)
     }
 
-    /// Lists the sandbox again, or returns it if it has to be undone.
-    fn recover_sandbox(self: &Arc<Self>, id: &str) -> io::Result<Option<Arc<Sandbox>>> {
+    /// Blocks.
+    fn find_sandboxes(&self, deadline: Instant) -> io::Result<Vec<FoundSandbox>> {
+        let trash = self.folders.trash();
+        folders::names(&trash).iter().for_each(|name| self.records.delete(trash.join(name)));
+        self.folders.ids().iter().map(|id| self.find_sandbox(id, deadline)).collect()
+    }
+
+    fn find_sandbox(&self, id: &SandboxId, deadline: Instant) -> io::Result<FoundSandbox> {
+        let folder = self.folders.run_of(id);
+        wait_for_worker(&folder, deadline);
+        let init = process::load(&folder.join(file::STARTED)).ok().map(Handle::find).transpose()?.flatten();
         // A damaged id or cgroup would lead the clean-up to what belongs to others.
         let whole = |record: &sandbox::Record| {
-            record.status.metadata.is_some() && record.status.id == id && record.leaf.belongs_to(id)
+            record.status.metadata.is_some() && record.status.id == **id && record.leaf.belongs_to(id)
         };
-        let Some((mut record, on_disk)) = self.archive.load(Kind::Sandbox, id, &whole) else {
+        let Some((record, on_disk)) = self.records.load(id, &whole) else {
             // All that is known of it follows from its id.
-            let init = process::load(&self.folders.run_of(Kind::Sandbox, id).join(file::STARTED)).ok();
-            init.map(Handle::find)
-                .transpose()?
-                .flatten()
-                .iter()
-                .try_for_each(|init| crate::sys::signal(init, libc::SIGKILL))?;
+            init.iter().try_for_each(|init| sys::signal(init, libc::SIGKILL))?;
             let mut record = sandbox::Record::default();
-            record.status.id = id.into();
-            return Ok(Some(Sandbox::new(record, &self.folders)));
+            record.status.id = id.to_string();
+            return Ok(FoundSandbox::Unfinished(Sandbox::new(record, &self.folders)));
         };
+        let sandbox = Sandbox::new(record.clone(), &self.folders);
         if !record.made {
-            return Ok(Some(Sandbox::new(record, &self.folders)));
+            return Ok(FoundSandbox::Unfinished(sandbox));
         }
-        let files = Files::of(&self.folders, id);
         let options = record.namespaces();
-        let init = process::load(&files.run.join(file::STARTED)).ok().map(Handle::find).transpose()?.flatten();
-        let whole = files.are_pinned(&options) && (init.is_some() || options.pid() != NamespaceMode::Pod);
-        if !whole || record.status.state() != PodSandboxState::Ready {
-            record.mark_stopped();
-        } else if !on_disk {
-            warn_of(id, self.archive.keep(Kind::Sandbox, id, &record));
+        let intact = sandbox.files.are_pinned(&options) && (init.is_some() || options.pid() != NamespaceMode::Pod);
+        let ready = intact && record.status.state() == PodSandboxState::Ready;
+        if !ready {
+            sandbox.record().mark_stopped();
         }
-        // Two records may hold one name after a removal that a power cut undid.
-        let _ = self.sandboxes.reserve(record.name(), id);
-        let sandbox = Sandbox::new(record, &self.folders);
         *locked(&sandbox.init) = init.map(Arc::new);
-        self.sandboxes.insert(id, sandbox.clone());
-        self.watch_init(&sandbox);
-        Ok(None)
+        Ok(FoundSandbox::Made(sandbox, ready && !on_disk))
     }
 
-    async fn recover_container(self: &Arc<Self>, id: &str, deadline: Instant) -> io::Result<()> {
-        let folder = self.folders.run_of(Kind::Container, id);
-        await_worker(&folder, deadline).await;
+    async fn list_sandbox(&self, sandbox: Arc<Sandbox>, unsynced: bool) {
+        if unsynced {
+            warn_of(&sandbox.id, self.records.save(&sandbox, Copies::Both).await);
+        }
+        let name = sandbox.record().name();
+        // Two records may hold one name after a removal that a power cut undid.
+        let _ = self.inventory.sandboxes.reserve(name, &sandbox.id);
+        self.inventory.sandboxes.insert(sandbox.clone());
+        watch_init(&self.inventory, &sandbox);
+    }
+
+    /// Blocks.
+    fn find_containers(&self, deadline: Instant) -> io::Result<Vec<(ContainerId, FoundContainer)>> {
+        self.folders.ids().into_iter().map(|id| self.find_container(&id, deadline).map(|found| (id, found))).collect()
+    }
+
+    fn find_container(&self, id: &ContainerId, deadline: Instant) -> io::Result<FoundContainer> {
+        let folder = self.folders.run_of(id);
+        wait_for_worker(&folder, deadline);
         let started: Option<Started> = process::load(&folder.join(file::STARTED)).ok();
         let process = started.map(Handle::find).transpose()?.flatten();
-        let whole = |record: &container::Record| record.status.id == id && record.leaf.belongs_to(id);
-        let has_sandbox = |id: &str| self.sandboxes.get(id).is_ok_and(|sandbox| sandbox.id == id);
-        let loaded = self.archive.load(Kind::Container, id, &whole);
+        let whole = |record: &container::Record| record.status.id == **id && record.leaf.belongs_to(id);
+        let has_sandbox = |id: &str| self.inventory.sandboxes.get(id).is_ok_and(|sandbox| *sandbox.id == *id);
+        let loaded = self.records.load(id, &whole);
         let Some((mut record, on_disk)) = loaded.filter(|(record, _)| has_sandbox(&record.sandbox_id)) else {
             // Nobody could list or stop it, and the kubelet would start a second one.
-            process.iter().try_for_each(|process| crate::sys::signal(process, libc::SIGKILL))?;
-            if let Err(error) = self.forget_container(id).await {
-                tracing::warn!("cannot remove what is left of container {id}: {error}");
-            }
-            return Ok(());
+            process.iter().try_for_each(|process| sys::signal(process, libc::SIGKILL))?;
+            return Ok(FoundContainer::Orphan);
         };
         let launchable = folder.join(file::LAUNCH).exists();
-        let exited = record.status.state() == ContainerState::Exited;
-        if !on_disk && record.attempted_at != 0 {
-            warn_of(id, self.archive.keep(Kind::Container, id, &record));
-        }
-        if !exited && (started.is_some() || !launchable) {
+        let mut streams = None;
+        let state = if record.status.state() == ContainerState::Exited {
+            FoundState::Exited { needs_clean_up: launchable }
+        } else if started.is_none() && launchable {
+            FoundState::Created
+        } else {
             record.status.started_at = started.map_or(record.attempted_at, |started| started.at);
+            streams = started.and_then(|_| Held::open(&folder, record.stdio()).ok());
+            process.map_or_else(
+                || FoundState::JustExited(process::load(&folder.join(file::EXIT)).ok()),
+                FoundState::Running,
+            )
+        };
+        let unsynced = !on_disk && record.attempted_at != 0;
+        let container = Container::new(record);
+        *locked(&container.streams) = streams.map(Arc::new);
+        Ok(FoundContainer::Listed { container, unsynced, state })
+    }
+
+    async fn list_container(&self, id: ContainerId, found: FoundContainer) {
+        let FoundContainer::Listed { container, unsynced, state } = found else {
+            return warn_of(&id, self.remover.container_remover.remove_files(&id).await);
+        };
+        if unsynced {
+            warn_of(&id, self.records.save(&container, Copies::Both).await);
         }
-        let _ = self.containers.reserve(record.name(), id);
-        let container = Container::new(record.clone());
-        self.containers.insert(id, container.clone());
-        if exited {
-            if launchable {
-                self.clean_up_later(&container);
+        let record = container.record().clone();
+        // As for a sandbox, two records may hold one name.
+        let _ = self.inventory.containers.reserve(record.name(), &id);
+        self.inventory.containers.insert(container.clone());
+        match state {
+            FoundState::Created => warn_of(&id, record.leaf.remove().await),
+            FoundState::Running(process) => self.exits.adopt(&container, process),
+            FoundState::JustExited(exit) => {
+                self.exits.finish(&container, exit.map_or(Ending::Unknown, Ending::Exited)).await
             }
-            return Ok(());
+            FoundState::Exited { needs_clean_up: true } => self.exits.clean_up_later(&container),
+            FoundState::Exited { needs_clean_up: false } => {}
         }
-        if started.is_none() && launchable {
-            // A start that was cut short never ran the command, so the container is as it was created.
-            if let Err(error) = record.leaf.remove().await {
-                tracing::warn!("container {id}: {error}");
-            }
-            return Ok(());
-        }
-        *locked(&container.streams) = started.and_then(|_| Held::open(&folder, &record).ok()).map(Arc::new);
-        match process {
-            Some(process) => {
-                self.reaper.warm();
-                self.writer.warm();
-                self.adopt(&container, process);
-            }
-            None => {
-                self.finish(&container, process::load(&folder.join(file::EXIT)).map_or(Ending::Unknown, Ending::Exited))
-                    .await
-            }
-        }
-        Ok(())
     }
 }

@@ -4,14 +4,15 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use coracle_base::id::SandboxId;
 use coracle_proto::cri::{DnsConfig, IdMapping, NamespaceMode, NamespaceOption, PodSandboxConfig, UserNamespace};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use crate::fault::{Context, refusal, unless_missing};
-use crate::folders::{Folders, Kind};
-use crate::keeper::protocol::Pins;
-use crate::worker::sysctl_path;
+use crate::folders::Folders;
+use crate::protocol::Pins;
+use crate::sysctl;
 
 /// CNI plugins expect network namespaces here.
 pub const NETWORK_PINS: &str = "/var/run/netns";
@@ -44,7 +45,7 @@ pub fn check_ids(options: &NamespaceOption) -> io::Result<()> {
 
 /// Refuses a sysctl that would reach beyond the pod's own namespaces.
 pub fn check_sysctl(name: &str, pins: &Pins) -> io::Result<()> {
-    let path = sysctl_path(name);
+    let path = sysctl::path(name);
     let ipc = ["kernel/shm", "kernel/msg", "kernel/sem", "fs/mqueue/"].iter().any(|start| path.starts_with(start));
     let pin = match path.as_str() {
         path if path.split('/').any(|part| part == "..") => &None,
@@ -92,9 +93,9 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn of(folders: &Folders, id: &str) -> Self {
+    pub fn of(folders: &Folders, id: &SandboxId) -> Self {
         let net = Path::new(NETWORK_PINS).join(format!("coracle-{id}"));
-        Self { run: folders.run_of(Kind::Sandbox, id), data: folders.data_of(Kind::Sandbox, id), net }
+        Self { run: folders.run_of(id), data: folders.data_of(id), net }
     }
 
     pub fn pins(&self, options: &NamespaceOption) -> Pins {

@@ -1,80 +1,30 @@
-//! A container's standard streams: named pipes that the log writer reads, and attaching to them.
+//! The daemon's side of the log writer: handing it containers' streams, and attaching to them.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::AsFd;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Weak};
 use std::task::{self, Poll};
 
 use coracle_proto::Status;
-use coracle_proto::cri::AttachRequest;
+use coracle_proto::cri::{AttachRequest, LogGrowth};
 use futures::FutureExt;
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::OFlags;
 use tokio::io::AsyncWrite;
 use tokio::net::unix::pipe;
+use tokio::sync::{broadcast, mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::container::Record;
-use super::exec::{output, pipe_pair, resizer};
-use super::{Container, Engine};
-use crate::fault::{status, unless_missing};
-use crate::folders::Kind;
-use crate::keeper::protocol::Order;
+use super::container::Container;
+use super::inventory::Inventory;
+use super::pipes::{output, pipe_pair, resizer};
+use super::stream_ends::{Held, INPUT, open};
+use crate::fault::{blocking, status, unless_missing};
+use crate::folders::Folders;
+use crate::keeper::{Link, Report};
 use crate::locked;
+use crate::protocol::Order;
 use crate::terminal::{Input, Session};
-
-const INPUT: &str = "stdin";
-const OUTPUTS: [&str; 2] = ["stdout", "stderr"];
-
-/// The ends that the daemon holds beside the log writer, so that either may die without loss.
-#[derive(Default)]
-pub struct Held {
-    /// Both pipes, or the terminal. Empty for a terminal that only the writer has.
-    outputs: Vec<OwnedFd>,
-    /// Keeps an input open that is to end after the first attach.
-    input: Mutex<Option<Arc<OwnedFd>>>,
-}
-
-fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path, flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::empty())?)
-}
-
-/// Opened for both reading and writing, a pipe never blocks the opening and never raises SIGPIPE.
-fn make_pipe(path: &Path) -> io::Result<OwnedFd> {
-    unless_missing(std::fs::remove_file(path))?;
-    rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::from_raw_mode(0o600), 0)?;
-    open(path, OFlags::RDWR)
-}
-
-impl Held {
-    pub fn terminal(terminal: OwnedFd) -> Self {
-        Self { outputs: vec![terminal], ..Self::default() }
-    }
-
-    pub fn open(folder: &Path, record: &Record) -> io::Result<Self> {
-        if record.tty {
-            return Ok(Self::default());
-        }
-        let outputs = OUTPUTS.iter().map(|name| open(&folder.join(name), OFlags::RDONLY | OFlags::NONBLOCK));
-        let input = record.stdin_once.then(|| open(&folder.join(INPUT), OFlags::RDWR).ok()).flatten();
-        Ok(Self { outputs: outputs.collect::<io::Result<_>>()?, input: Mutex::new(input.map(Arc::new)) })
-    }
-}
-
-/// Makes the streams: what the daemon holds, and the container's three ends. A terminal comes later.
-pub fn create(folder: &Path, record: &Record) -> io::Result<(Option<Held>, [OwnedFd; 3])> {
-    let null = || open(Path::new("/dev/null"), OFlags::RDWR);
-    if record.tty {
-        return Ok((None, [null()?, null()?, null()?]));
-    }
-    let output = make_pipe(&folder.join(OUTPUTS[0]))?;
-    let errors = make_pipe(&folder.join(OUTPUTS[1]))?;
-    let input = if record.stdin { make_pipe(&folder.join(INPUT))? } else { null()? };
-    let held = Held::open(folder, record)?;
-    let input = if record.stdin && record.stdin_once { open(&folder.join(INPUT), OFlags::RDONLY)? } else { input };
-    Ok((Some(held), [input, output, errors]))
-}
 
 /// A client's input, whose end is told to `_ended`.
 struct Watched {
@@ -96,7 +46,52 @@ impl AsyncWrite for Watched {
     }
 }
 
-impl Engine {
+pub struct Stdio {
+    pub folders: Folders,
+    pub writer: Arc<Link>,
+    pub growth: broadcast::Sender<LogGrowth>,
+}
+
+/// Passes on the growth of logs, and gives each new writer every container's streams.
+pub async fn follow_writer(stdio: Weak<Stdio>, inventory: Arc<Inventory>, mut reported: mpsc::Receiver<Report>) {
+    while let (Some(report), Some(stdio)) = (reported.recv().await, stdio.upgrade()) {
+        match report {
+            Report::Grown { id, size } => drop(stdio.growth.send(LogGrowth { container_id: id.into(), size })),
+            Report::Connected => {
+                let containers = inventory.containers.all();
+                // Apart from this loop, which the connection waits for.
+                tokio::spawn(async move {
+                    for container in containers {
+                        if let Err(error) = stdio.watch_output(&container).await {
+                            tracing::warn!("container {}: {error}", container.id);
+                        }
+                    }
+                });
+            }
+        }
+    }
+}
+
+impl Stdio {
+    /// Has the writer log what is left of an exited container's output, and closes the streams.
+    pub(super) async fn finish_output(&self, container: &Container) {
+        let finish = async || {
+            self.watch_output(container).await?;
+            self.writer.ask(&Order::Finish { id: container.id.clone() }, &[]).await
+        };
+        // A writer that dies meanwhile leaves the output in the pipes, for the next one.
+        for attempts_left in (0..3).rev() {
+            match finish().await {
+                Ok(_) => break,
+                Err(error) if attempts_left == 0 => {
+                    tracing::warn!("the end of container {}'s log may be missing: {error}", container.id)
+                }
+                Err(_) => {}
+            }
+        }
+        locked(&container.streams).take();
+    }
+
     /// Hands the container's streams to the log writer, which ignores those that it has already.
     pub(super) async fn watch_output(&self, container: &Container) -> io::Result<()> {
         let Some(held) = locked(&container.streams).clone() else { return Ok(()) };
@@ -125,7 +120,8 @@ impl Engine {
 
     async fn close_input(&self, container: &Container) -> io::Result<()> {
         // Without its name, a later daemon does not open it again.
-        unless_missing(std::fs::remove_file(self.folders.run_of(Kind::Container, &container.id).join(INPUT)))?;
+        let path = self.folders.run_of(&container.id).join(INPUT);
+        blocking(move || unless_missing(std::fs::remove_file(path))).await?;
         locked(&container.streams).iter().for_each(|held| *locked(&held.input) = None);
         self.writer.send(&Order::CloseInput { id: container.id.clone() }, &[]).await
     }
@@ -140,17 +136,13 @@ impl Engine {
         let input = match &terminal {
             _ if !(request.stdin && record.stdin) => None,
             Some(terminal) => Some(terminal.try_clone()?),
-            None => open(
-                &self.folders.run_of(Kind::Container, &container.id).join(INPUT),
-                OFlags::WRONLY | OFlags::NONBLOCK,
-            )
-            .ok(),
+            None => open(&self.folders.run_of(&container.id).join(INPUT), OFlags::WRONLY | OFlags::NONBLOCK).ok(),
         };
         let input_ended = CancellationToken::new();
         let over = CancellationToken::new();
         let stdin = match input.map(pipe::Sender::from_owned_fd_unchecked).transpose()? {
             Some(pipe) => {
-                let engine = self.clone();
+                let stdio = self.clone();
                 let container = container.clone();
                 let ended = input_ended.clone();
                 let over = over.clone();
@@ -158,7 +150,7 @@ impl Engine {
                     ended.cancelled().await;
                     if !record.stdin_once || record.tty {
                         over.cancel();
-                    } else if let Err(error) = engine.close_input(&container).await {
+                    } else if let Err(error) = stdio.close_input(&container).await {
                         tracing::warn!("cannot close the input of container {}: {error}", container.id);
                     }
                 });

@@ -3,50 +3,68 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
+use coracle_base::id::{PodUid, SandboxId};
 use coracle_proto::Status;
 
+use crate::folders::FolderId;
 use crate::locked;
 
-/// Has owners by which it is looked up at every step of a pod: the pod's UID, or a sandbox's id.
-pub trait Owned {
-    fn owners(&self) -> impl Iterator<Item = &String>;
+/// What an item is looked up by at every step of a pod.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    Pod(PodUid),
+    Sandbox(SandboxId),
 }
 
-pub struct Table<T> {
-    noun: &'static str,
-    by_id: Mutex<BTreeMap<String, Arc<T>>>,
-    /// Each owner with each of its ids.
-    by_owner: Mutex<BTreeSet<(String, String)>>,
+/// A sandbox or a container.
+pub trait Item: Send + Sync + 'static {
+    type Id: FolderId;
+    const NOUN: &str;
+
+    fn id(&self) -> &Self::Id;
+    fn owners(&self) -> impl Iterator<Item = Owner>;
+}
+
+pub struct Table<T: Item> {
+    by_id: Mutex<BTreeMap<T::Id, Arc<T>>>,
+    by_owner: Mutex<BTreeMap<Owner, BTreeSet<T::Id>>>,
     /// The id that holds each name, from before its creation begins.
-    names: Mutex<BTreeMap<String, String>>,
+    names: Mutex<BTreeMap<String, T::Id>>,
 }
 
-impl<T: Owned> Table<T> {
-    pub fn new(noun: &'static str) -> Self {
-        Self { noun, by_id: Mutex::default(), by_owner: Mutex::default(), names: Mutex::default() }
+impl<T: Item> Default for Table<T> {
+    fn default() -> Self {
+        Self { by_id: Mutex::default(), by_owner: Mutex::default(), names: Mutex::default() }
     }
+}
 
+impl<T: Item> Table<T> {
     /// Keeps a request that is sent again from making a second one.
-    pub fn reserve(&self, name: String, id: &str) -> Result<(), Status> {
+    pub fn reserve(&self, name: String, id: &T::Id) -> Result<(), Status> {
         let mut names = locked(&self.names);
-        if let Some(holder) = names.get(&name) {
-            return Err(Status::already_exists(format!("the {} name {name:?} is reserved for {holder}", self.noun)));
+        if let Some(holder) = names.get(&name).map(|holder| &**holder) {
+            return Err(Status::already_exists(format!("the {} name {name:?} is reserved for {holder}", T::NOUN)));
         }
-        names.insert(name, id.into());
+        names.insert(name, id.clone());
         Ok(())
     }
 
-    pub fn insert(&self, id: &str, item: Arc<T>) {
-        locked(&self.by_owner).extend(item.owners().map(|owner| (owner.clone(), id.into())));
-        locked(&self.by_id).insert(id.into(), item);
+    pub fn insert(&self, item: Arc<T>) {
+        for owner in item.owners() {
+            locked(&self.by_owner).entry(owner).or_default().insert(item.id().clone());
+        }
+        locked(&self.by_id).insert(item.id().clone(), item);
     }
 
     /// Frees the name too, and tells whether the id was listed.
-    pub fn remove(&self, id: &str) -> bool {
+    pub fn remove(&self, id: &T::Id) -> bool {
         locked(&self.names).retain(|_, holder| holder != id);
         let Some(item) = locked(&self.by_id).remove(id) else { return false };
+        let mut by_owner = locked(&self.by_owner);
         for owner in item.owners() {
-            locked(&self.by_owner).remove(&(owner.clone(), id.into()));
+            if by_owner.get_mut(&owner).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+                by_owner.remove(&owner);
+            }
         }
         true
     }
@@ -54,25 +72,24 @@ impl<T: Owned> Table<T> {
     /// Finds an id, or a start of one that no other shares.
     pub fn find(&self, id: &str) -> Result<Option<Arc<T>>, Status> {
         let by_id = locked(&self.by_id);
-        let from = (std::ops::Bound::Included(id), std::ops::Bound::Unbounded);
-        let mut matches = by_id.range::<str, _>(from).take_while(|(whole, _)| !id.is_empty() && whole.starts_with(id));
+        let from = T::Id::from(id.to_owned());
+        let mut matches = by_id.range(from..).take_while(|(whole, _)| !id.is_empty() && whole.starts_with(id));
         match (matches.next(), matches.next()) {
             (Some(_), Some(_)) => {
-                Err(Status::invalid_argument(format!("more than one {} starts with {id:?}", self.noun)))
+                Err(Status::invalid_argument(format!("more than one {} starts with {id:?}", T::NOUN)))
             }
             (only, _) => Ok(only.map(|(_, item)| item.clone())),
         }
     }
 
     pub fn get(&self, id: &str) -> Result<Arc<T>, Status> {
-        self.find(id)?.ok_or_else(|| Status::not_found(format!("{} {id:?} not found", self.noun)))
+        self.find(id)?.ok_or_else(|| Status::not_found(format!("{} {id:?} not found", T::NOUN)))
     }
 
-    pub fn of(&self, owner: &str) -> Vec<Arc<T>> {
+    pub fn of(&self, owner: &Owner) -> Vec<Arc<T>> {
         let by_owner = locked(&self.by_owner);
         let by_id = locked(&self.by_id);
-        let own = by_owner.range((owner.to_owned(), String::new())..).take_while(|(listed, _)| listed == owner);
-        own.filter_map(|(_, id)| by_id.get(id).cloned()).collect()
+        by_owner.get(owner).into_iter().flatten().filter_map(|id| by_id.get(id).cloned()).collect()
     }
 
     pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
@@ -93,33 +110,44 @@ impl<T: Owned> Table<T> {
 mod tests {
     use super::*;
 
-    impl Owned for String {
-        fn owners(&self) -> impl Iterator<Item = &String> {
-            [self].into_iter()
+    struct Fake(SandboxId, PodUid);
+
+    impl Item for Fake {
+        type Id = SandboxId;
+        const NOUN: &str = "sandbox";
+
+        fn id(&self) -> &SandboxId {
+            &self.0
+        }
+
+        fn owners(&self) -> impl Iterator<Item = Owner> {
+            [Owner::Pod(self.1.clone())].into_iter()
         }
     }
 
-    fn table(owners: &[(&str, &str)]) -> Table<String> {
-        let table = Table::new("container");
-        owners.iter().for_each(|(id, owner)| table.insert(id, Arc::new(owner.to_string())));
+    fn table(owners: &[(&str, &str)]) -> Table<Fake> {
+        let table = Table::default();
+        owners.iter().for_each(|&(id, owner)| table.insert(Arc::new(Fake(id.into(), owner.into()))));
         table
     }
 
     #[test]
     fn a_short_id_must_be_unambiguous() {
         let table = table(&[("abc", "one"), ("abd", "two")]);
-        assert_eq!(*table.get("abd").unwrap(), "two");
+        assert_eq!(&*table.get("abd").unwrap().1, "two");
         assert!(table.find("ab").is_err());
         assert!(table.find("").unwrap().is_none());
-        table.remove("abd");
-        assert_eq!(*table.get("a").unwrap(), "one");
+        table.remove(&"abd".into());
+        assert_eq!(&*table.get("a").unwrap().1, "one");
     }
 
     #[test]
     fn an_owner_has_its_own_until_they_are_removed() {
         let table = table(&[("a", "pod"), ("b", "pod-2"), ("c", "pod")]);
-        assert_eq!(["po", "pod", "pod-2"].map(|owner| table.of(owner).len()), [0, 2, 1]);
-        table.remove("a");
-        assert_eq!((table.of("pod").len(), locked(&table.by_owner).len()), (1, 2));
+        let count = |pod: &str| table.of(&Owner::Pod(pod.into())).len();
+        assert_eq!(["po", "pod", "pod-2"].map(count), [0, 2, 1]);
+        table.remove(&"a".into());
+        table.remove(&"b".into());
+        assert_eq!((count("pod"), locked(&table.by_owner).len()), (1, 1));
     }
 }

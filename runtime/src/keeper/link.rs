@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::ContainerId;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::protocol::{self, Job, Notice, Order};
-use super::wire::{self, Channel};
 use super::{Role, spawn};
 use crate::fault::{Context, blocking};
+use crate::protocol::{self, Job, Notice, Order};
+use crate::wire::{self, Channel};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// A process that has lived this long is replaced at once.
@@ -27,7 +28,7 @@ pub enum Report {
     /// The writer may know of no container.
     Connected,
     Grown {
-        id: String,
+        id: ContainerId,
         size: u64,
     },
 }

@@ -5,11 +5,12 @@
 
 mod link;
 mod port;
-pub mod protocol;
+
 mod reaper;
+mod role;
 mod spares;
 mod spawn;
-pub mod wire;
+
 mod writer;
 
 use std::ffi::CString;
@@ -17,24 +18,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 pub use link::{Link, Report, running_version};
+pub use role::Role;
 pub use spares::Spares;
 pub use writer::log::open as open_log;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Reaper,
-    Writer,
-}
-
-impl Role {
-    /// The process's name, and its first argument.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Reaper => "coracle-reaper",
-            Self::Writer => "coracle-logs",
-        }
-    }
-}
 
 /// Runs this process as a half of the keeper, if it was started as one. Call it first in `main`, before any thread.
 pub fn helper_process() -> Option<ExitCode> {

@@ -12,9 +12,10 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::net::SocketFlags;
 use rustix::stdio::stdin;
 
-use super::protocol::{self, Notice, Order};
-use super::{Role, wire};
+use super::Role;
 use crate::fault::Context;
+use crate::protocol::{self, Notice, Order};
+use crate::wire;
 
 const LISTENER: u64 = u64::MAX;
 const DAEMON: u64 = u64::MAX - 1;

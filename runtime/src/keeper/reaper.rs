@@ -12,11 +12,11 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::port::Port;
-use super::protocol::{Answer, Order};
-use super::wire;
 use crate::fault::{Context, unless_missing};
 use crate::folders::{file, shared};
 use crate::process::{self, Exit};
+use crate::protocol::{Answer, Order};
+use crate::wire;
 use crate::{sys, worker};
 
 pub fn run(port: &mut Port) -> io::Result<()> {

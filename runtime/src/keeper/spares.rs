@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Link;
-use super::protocol::{Exec, Job};
-use super::wire::Channel;
 use crate::locked;
+use crate::protocol::{Exec, Job};
+use crate::wire::Channel;
 
 const MOST: usize = 4;
 /// A worker that has waited this long is let go within as long again. It is above a probe's default period.

@@ -16,11 +16,12 @@ pub mod signals;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use coracle_base::id::ContainerId;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::devices::Rule;
 use crate::folders::file;
-use crate::keeper::protocol::Pins;
+use crate::protocol::Pins;
 pub use environment::Variable;
 pub use plan::{Inputs, plan};
 
@@ -30,7 +31,7 @@ pub const VERSION: u32 = 1;
 #[serde(default)]
 pub struct Launch {
     version: u32,
-    pub id: String,
+    pub id: ContainerId,
     pub process: Process,
     pub terminal: bool,
     /// The image's layers, top first.

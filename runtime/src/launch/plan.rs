@@ -3,14 +3,15 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use coracle_base::id::ContainerId;
 use coracle_proto::cri::{self, ContainerConfig, IdMapping, ProfileType, SecurityProfile, UserNamespace};
 
 use super::{
     Handler, Launch, Process, VERSION, accounts, apparmor, capabilities, devices, environment, mounts, seccomp,
 };
 use crate::fault::refusal;
-use crate::folders::{Folders, Kind, shared};
-use crate::keeper::protocol::Pins;
+use crate::folders::{Folders, shared};
+use crate::protocol::Pins;
 
 /// For a request that lists no path of either kind.
 const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats \
@@ -18,7 +19,7 @@ const MASKED: &str = "/proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
 pub struct Inputs<'a> {
-    pub id: &'a str,
+    pub id: &'a ContainerId,
     pub config: &'a ContainerConfig,
     pub image_id: &'a str,
     pub image: &'a coracle_images::Config,
@@ -107,11 +108,11 @@ pub fn plan(inputs: Inputs) -> io::Result<Launch> {
     };
     let mut launch = Launch {
         version: VERSION,
-        id: inputs.id.into(),
+        id: inputs.id.clone(),
         process,
         terminal: inputs.config.tty,
         layers,
-        data: inputs.folders.data_of(Kind::Container, inputs.id),
+        data: inputs.folders.data_of(inputs.id),
         read_only: asked.readonly_rootfs,
         masked_paths: paths(asked.masked_paths, MASKED),
         read_only_paths: paths(asked.readonly_paths, READ_ONLY),

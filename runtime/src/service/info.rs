@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use coracle_net::Network;
 use coracle_proto::cri::{self, RuntimeCondition, RuntimeHandler, RuntimeHandlerFeatures};
 use serde_json::{Value, json};
 
-use crate::engine::{BUILT_IN, Container, Engine, Sandbox};
-use crate::folders::Kind;
+use crate::engine::{BUILT_IN, Container, Sandbox, Settings};
+use crate::folders::Folders;
 use crate::launch::Launch;
-use crate::{locked, worker};
+use crate::worker;
 
 /// crictl shows each value as JSON.
 fn entry(key: &str, value: Value) -> BTreeMap<String, String> {
@@ -32,7 +33,7 @@ pub fn container_summary(container: &Container) -> cri::Container {
     let status = &container.record().status;
     cri::Container {
         id: status.id.clone(),
-        pod_sandbox_id: container.sandbox_id.clone(),
+        pod_sandbox_id: container.sandbox_id.to_string(),
         metadata: status.metadata.clone(),
         // Image collection matches containers to images by these.
         image: status.image.clone().map(|image| cri::ImageSpec { image: status.image_id.clone(), ..image }),
@@ -56,8 +57,9 @@ pub fn of_sandbox(sandbox: &Sandbox) -> BTreeMap<String, String> {
     entry("info", info)
 }
 
-pub fn of_container(engine: &Engine, container: &Container) -> BTreeMap<String, String> {
-    let launch = Launch::load(&engine.folders.run_of(Kind::Container, &container.id)).ok();
+/// Blocks.
+pub fn of_container(folders: &Folders, container: &Container) -> BTreeMap<String, String> {
+    let launch = Launch::load(&folders.run_of(&container.id)).ok();
     let spec =
         launch.and_then(|launch| worker::oci::config(&launch, &launch.data.join("upper"), Vec::new(), None).ok());
     let pid = container.running().map_or(0, |process| process.started.pid);
@@ -65,24 +67,29 @@ pub fn of_container(engine: &Engine, container: &Container) -> BTreeMap<String, 
     entry("info", json!({"sandboxID": container.sandbox_id, "pid": pid, "cgroup": cgroup, "runtimeSpec": spec}))
 }
 
-pub async fn of_runtime(engine: &Engine, verbose: bool) -> cri::StatusResponse {
+pub async fn of_runtime(
+    settings: &Settings,
+    folders: &Folders,
+    network: &Network,
+    verbose: bool,
+) -> cri::StatusResponse {
     let condition = |kind: &str, fault: Option<(&str, String)>| {
         let (reason, message) = fault.clone().unwrap_or_default();
         RuntimeCondition { r#type: kind.into(), status: fault.is_none(), reason: reason.into(), message }
     };
-    let network = engine.network.ready().await.err().map(|cause| ("NetworkPluginNotReady", cause.to_string()));
-    let built_in = BUILT_IN.into_iter().filter(|name| !engine.handlers.contains_key(*name)).map(|name| (name, true));
-    let handlers = built_in.chain(engine.handlers.keys().map(|name| (name.as_str(), false)));
+    let network = network.ready().await.err().map(|cause| ("NetworkPluginNotReady", cause.to_string()));
+    let built_in = BUILT_IN.into_iter().filter(|name| !settings.handlers.contains_key(*name)).map(|name| (name, true));
+    let handlers = built_in.chain(settings.handlers.keys().map(|name| (name.as_str(), false)));
     let handlers = handlers.map(|(name, user_namespaces)| RuntimeHandler {
         name: name.into(),
         features: Some(RuntimeHandlerFeatures { recursive_read_only_mounts: true, user_namespaces }),
     });
     let config = || {
-        let driver = format!("{:?}", *locked(&engine.driver)).to_lowercase();
-        let folders = &engine.folders;
+        let driver = format!("{:?}", settings.driver()).to_lowercase();
+
         entry(
             "config",
-            json!({"rootDir": folders.data, "stateDir": folders.run, "cgroupDriver": driver, "runtimeHandlers": engine.handlers}),
+            json!({"rootDir": folders.data, "stateDir": folders.run, "cgroupDriver": driver, "runtimeHandlers": settings.handlers}),
         )
     };
     cri::StatusResponse {

@@ -4,7 +4,7 @@ use coracle_proto::cri::{self, Metric, MetricDescriptor, MetricType, UInt64Value
 
 use super::stats;
 use crate::cgroups::Stats;
-use crate::engine::Engine;
+use crate::engine::Inventory;
 use crate::sys;
 
 const LABELS: [&str; 6] = ["id", "name", "image", "container", "pod", "namespace"];
@@ -58,11 +58,11 @@ fn metric(name: &str, label_values: Vec<String>, value: u64) -> Metric {
     }
 }
 
-pub fn of_sandboxes(engine: &Engine) -> Vec<cri::PodSandboxMetrics> {
+pub fn of_sandboxes(inventory: &Inventory) -> Vec<cri::PodSandboxMetrics> {
     let mut all = Vec::new();
-    for sandbox in engine.sandboxes.select(|sandbox| sandbox.check_ready().is_ok()) {
+    for sandbox in inventory.sandboxes.select(|sandbox| sandbox.check_ready().is_ok()) {
         let record = sandbox.record().clone();
-        let containers = engine.containers_of(&sandbox.id);
+        let containers = inventory.containers_of(&sandbox.id);
         let pod = record.status.metadata.unwrap_or_default();
         let labels =
             |own: [&str; 4]| own.into_iter().chain([&*pod.name, &pod.namespace]).map(String::from).collect::<Vec<_>>();
@@ -78,10 +78,10 @@ pub fn of_sandboxes(engine: &Engine) -> Vec<cri::PodSandboxMetrics> {
             let own = record.status.metadata.unwrap_or_default();
             let labels = labels([&record.leaf.path, &container.id, &image.image, &own.name]);
             let metrics = OF_CGROUP.map(|(name, _, read)| metric(name, labels.clone(), read(&stats))).into();
-            Some(cri::ContainerMetrics { container_id: container.id.clone(), metrics })
+            Some(cri::ContainerMetrics { container_id: container.id.to_string(), metrics })
         });
         all.push(cri::PodSandboxMetrics {
-            pod_sandbox_id: sandbox.id.clone(),
+            pod_sandbox_id: sandbox.id.to_string(),
             metrics,
             container_metrics: container_metrics.collect(),
         });

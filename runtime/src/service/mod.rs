@@ -15,17 +15,41 @@ use futures::stream::BoxStream;
 use tokio::sync::watch;
 use tokio_stream::wrappers::BroadcastStream;
 
-pub use self::stats::{CpuRate, DiskUse};
+pub use self::stats::Disk;
+pub use self::target::Target;
 use crate::cgroups::Driver;
-use crate::engine::{self, Engine, to_the_end};
+use crate::engine::{
+    self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, Inventory, Owner, Records, SandboxRemover,
+    SandboxRunner, Settings, Stdio,
+};
 use crate::fault::{blocking, status};
 use crate::image_service::Images;
-use crate::{locked, streams, sys};
+use crate::{streams, sys};
 
+/// Each call goes to one of these.
 pub struct Service {
-    engine: Arc<Engine>,
-    images: Images,
-    streams: streams::Server,
+    pub settings: Arc<Settings>,
+    pub inventory: Arc<Inventory>,
+    pub records: Arc<Records>,
+    pub disk: Arc<Disk>,
+    pub network: coracle_net::Network,
+    pub images: Images,
+    pub sandbox_runner: Arc<SandboxRunner>,
+    pub sandbox_remover: Arc<SandboxRemover>,
+    pub creator: Arc<ContainerCreator>,
+    pub starter: Arc<ContainerStarter>,
+    pub remover: Arc<ContainerRemover>,
+    pub executor: Arc<Executor>,
+    pub stdio: Arc<Stdio>,
+    pub streams: streams::Server,
+}
+
+/// Runs a change to its end, even if the caller stops waiting.
+async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    let change: futures::future::BoxFuture<_> = Box::pin(change);
+    tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?
 }
 
 fn has_labels(labels: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> bool {
@@ -45,20 +69,18 @@ fn required<T>(field: Option<T>, name: &str) -> Result<T, Status> {
 }
 
 impl Service {
-    pub fn new(engine: Arc<Engine>, images: Images) -> Self {
-        Self { streams: streams::Server::new(Arc::new(target::Target(engine.clone()))), engine, images }
-    }
-
     fn sandboxes(&self, id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Sandbox>> {
-        let table = &self.engine.sandboxes;
-        let mut found = labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(pod));
+        let table = &self.inventory.sandboxes;
+        let mut found =
+            labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(&Owner::Pod(pod.as_str().into())));
         found.retain(|it| it.id.starts_with(id) && has_labels(&it.record().status.labels, labels));
         found
     }
 
     fn containers(&self, id: &str, sandbox_id: &str, labels: &BTreeMap<String, String>) -> Vec<Arc<engine::Container>> {
-        let table = &self.engine.containers;
-        let mut found = labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(pod));
+        let table = &self.inventory.containers;
+        let mut found =
+            labels.get(label::POD_UID).map_or_else(|| table.all(), |pod| table.of(&Owner::Pod(pod.as_str().into())));
         found.retain(|it| {
             it.id.starts_with(id)
                 && it.sandbox_id.starts_with(sandbox_id)
@@ -68,9 +90,13 @@ impl Service {
     }
 
     /// Runs `read`, which looks at many small files, off the async threads.
-    async fn measure<T: Send + 'static>(&self, read: impl FnOnce(&Engine) -> T + Send + 'static) -> Result<T, Status> {
-        let engine = self.engine.clone();
-        blocking(move || Ok(read(&engine))).await.map_err(status)
+    async fn measure<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Inventory, &Disk) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let inventory = self.inventory.clone();
+        let disk = self.disk.clone();
+        blocking(move || Ok(read(&inventory, &disk))).await.map_err(status)
     }
 }
 
@@ -85,7 +111,7 @@ impl Extras for Service {
     }
 
     async fn exec_post_start(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status> {
-        self.engine.post_start(&*self.engine.containers.get(&request.container_id)?, request.cmd).await
+        self.executor.post_start(&*self.inventory.containers.get(&request.container_id)?, request.cmd).await
     }
 
     async fn discard_unfinished_pulls(&self) -> Result<u64, Status> {
@@ -101,7 +127,7 @@ impl Extras for Service {
     }
 
     fn log_growth(&self) -> BoxStream<'static, LogGrowth> {
-        BroadcastStream::new(self.engine.growth.subscribe()).filter_map(|report| async { report.ok() }).boxed()
+        BroadcastStream::new(self.stdio.growth.subscribe()).filter_map(|report| async { report.ok() }).boxed()
     }
 }
 
@@ -117,33 +143,37 @@ impl RuntimeService for Service {
     }
 
     async fn run_pod_sandbox(&self, request: RunPodSandboxRequest) -> Result<RunPodSandboxResponse, Status> {
-        let run = self.engine.clone().run_sandbox(required(request.config, "config")?, request.runtime_handler);
-        Ok(RunPodSandboxResponse { pod_sandbox_id: to_the_end(run).await? })
+        // It starts while the sandbox is made, so that the first container does not wait for it.
+        self.stdio.writer.warm();
+        let run = self.sandbox_runner.clone().run_sandbox(required(request.config, "config")?, request.runtime_handler);
+        Ok(RunPodSandboxResponse { pod_sandbox_id: to_the_end(run).await?.into() })
     }
 
     async fn stop_pod_sandbox(&self, request: StopPodSandboxRequest) -> Result<StopPodSandboxResponse, Status> {
-        if let (Some(sandbox), engine) = (self.engine.sandboxes.find(&request.pod_sandbox_id)?, self.engine.clone()) {
-            to_the_end(async move { engine.stop_sandbox(&sandbox).await }).await?;
+        if let Some(sandbox) = self.inventory.sandboxes.find(&request.pod_sandbox_id)? {
+            let remover = self.sandbox_remover.clone();
+            to_the_end(async move { remover.stop_sandbox(&sandbox).await }).await?;
         }
         Ok(StopPodSandboxResponse {})
     }
 
     async fn remove_pod_sandbox(&self, request: RemovePodSandboxRequest) -> Result<RemovePodSandboxResponse, Status> {
-        if let (Some(sandbox), engine) = (self.engine.sandboxes.find(&request.pod_sandbox_id)?, self.engine.clone()) {
-            to_the_end(async move { engine.remove_sandbox(&sandbox).await }).await?;
+        if let Some(sandbox) = self.inventory.sandboxes.find(&request.pod_sandbox_id)? {
+            let remover = self.sandbox_remover.clone();
+            to_the_end(async move { remover.remove_sandbox(&sandbox).await }).await?;
         }
         Ok(RemovePodSandboxResponse {})
     }
 
     async fn pod_sandbox_status(&self, request: PodSandboxStatusRequest) -> Result<PodSandboxStatusResponse, Status> {
-        let sandbox = self.engine.sandboxes.get(&request.pod_sandbox_id)?;
+        let sandbox = self.inventory.sandboxes.get(&request.pod_sandbox_id)?;
         let timestamp = sys::now();
         let status = Some(sandbox.record().status.clone());
         Ok(PodSandboxStatusResponse {
             status,
             info: if request.verbose { info::of_sandbox(&sandbox) } else { BTreeMap::new() },
             containers_statuses: self
-                .engine
+                .inventory
                 .containers_of(&sandbox.id)
                 .iter()
                 .map(|it| it.record().status.clone())
@@ -163,26 +193,27 @@ impl RuntimeService for Service {
     }
 
     async fn create_container(&self, request: CreateContainerRequest) -> Result<CreateContainerResponse, Status> {
-        let sandbox = self.engine.sandboxes.get(&request.pod_sandbox_id)?;
-        let create = self.engine.clone().create_container(sandbox, required(request.config, "config")?);
-        Ok(CreateContainerResponse { container_id: to_the_end(create).await? })
+        let sandbox = self.inventory.sandboxes.get(&request.pod_sandbox_id)?;
+        let create = self.creator.clone().create_container(sandbox, required(request.config, "config")?);
+        Ok(CreateContainerResponse { container_id: to_the_end(create).await?.into() })
     }
 
     async fn start_container(&self, request: StartContainerRequest) -> Result<StartContainerResponse, Status> {
-        to_the_end(self.engine.clone().start_container(self.engine.containers.get(&request.container_id)?)).await?;
+        to_the_end(self.starter.clone().start_container(self.inventory.containers.get(&request.container_id)?)).await?;
         Ok(StartContainerResponse {})
     }
 
     async fn stop_container(&self, request: StopContainerRequest) -> Result<StopContainerResponse, Status> {
-        if let Some(container) = self.engine.containers.find(&request.container_id)? {
-            self.engine.stop_container(&container, request.timeout).await?;
+        if let Some(container) = self.inventory.containers.find(&request.container_id)? {
+            engine::stop_container(&container, request.timeout).await?;
         }
         Ok(StopContainerResponse {})
     }
 
     async fn remove_container(&self, request: RemoveContainerRequest) -> Result<RemoveContainerResponse, Status> {
-        if let (Some(container), engine) = (self.engine.containers.find(&request.container_id)?, self.engine.clone()) {
-            to_the_end(async move { engine.remove_container(&container).await }).await?;
+        if let Some(container) = self.inventory.containers.find(&request.container_id)? {
+            let remover = self.remover.clone();
+            to_the_end(async move { remover.remove_container(&container).await }).await?;
         }
         Ok(RemoveContainerResponse {})
     }
@@ -196,9 +227,13 @@ impl RuntimeService for Service {
     }
 
     async fn container_status(&self, request: ContainerStatusRequest) -> Result<ContainerStatusResponse, Status> {
-        let container = self.engine.containers.get(&request.container_id)?;
+        let container = self.inventory.containers.get(&request.container_id)?;
         let status = Some(container.record().status.clone());
-        let info = if request.verbose { info::of_container(&self.engine, &container) } else { BTreeMap::new() };
+        let info = if request.verbose {
+            self.measure(move |_, disk| info::of_container(&disk.folders, &container)).await?
+        } else {
+            BTreeMap::new()
+        };
         Ok(ContainerStatusResponse { status, info })
     }
 
@@ -206,9 +241,12 @@ impl RuntimeService for Service {
         &self,
         request: UpdateContainerResourcesRequest,
     ) -> Result<UpdateContainerResourcesResponse, Status> {
-        let container = self.engine.containers.get(&request.container_id)?;
-        let engine = self.engine.clone();
-        to_the_end(async move { engine.update_container(&container, request.linux.unwrap_or_default()).await }).await?;
+        let container = self.inventory.containers.get(&request.container_id)?;
+        let records = self.records.clone();
+        to_the_end(
+            async move { engine::update_container(&records, &container, request.linux.unwrap_or_default()).await },
+        )
+        .await?;
         Ok(UpdateContainerResourcesResponse {})
     }
 
@@ -217,42 +255,44 @@ impl RuntimeService for Service {
         &self,
         request: UpdatePodSandboxResourcesRequest,
     ) -> Result<UpdatePodSandboxResourcesResponse, Status> {
-        self.engine.sandboxes.get(&request.pod_sandbox_id).map(|_| UpdatePodSandboxResourcesResponse {})
+        self.inventory.sandboxes.get(&request.pod_sandbox_id).map(|_| UpdatePodSandboxResourcesResponse {})
     }
 
     async fn reopen_container_log(
         &self,
         request: ReopenContainerLogRequest,
     ) -> Result<ReopenContainerLogResponse, Status> {
-        self.engine.reopen_log(&*self.engine.containers.get(&request.container_id)?).await?;
+        self.stdio.reopen_log(&*self.inventory.containers.get(&request.container_id)?).await?;
         Ok(ReopenContainerLogResponse {})
     }
 
     async fn exec_sync(&self, request: ExecSyncRequest) -> Result<ExecSyncResponse, Status> {
-        self.engine.exec_sync(&*self.engine.containers.get(&request.container_id)?, request.cmd, request.timeout).await
+        self.executor
+            .exec_sync(&*self.inventory.containers.get(&request.container_id)?, request.cmd, request.timeout)
+            .await
     }
 
     async fn exec(&self, request: ExecRequest) -> Result<ExecResponse, Status> {
         check_streams(request.stdin, request.stdout, request.stderr, request.tty)?;
-        self.engine.containers.get(&request.container_id)?.running()?;
+        self.inventory.containers.get(&request.container_id)?.running()?;
         Ok(ExecResponse { url: self.streams.exec_url(request).await? })
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<AttachResponse, Status> {
         check_streams(request.stdin, request.stdout, request.stderr, request.tty)?;
-        self.engine.containers.get(&request.container_id)?.running()?;
+        self.inventory.containers.get(&request.container_id)?.running()?;
         Ok(AttachResponse { url: self.streams.attach_url(request).await? })
     }
 
     async fn port_forward(&self, request: PortForwardRequest) -> Result<PortForwardResponse, Status> {
-        self.engine.sandboxes.get(&request.pod_sandbox_id)?.check_ready()?;
+        self.inventory.sandboxes.get(&request.pod_sandbox_id)?.check_ready()?;
         Ok(PortForwardResponse { url: self.streams.port_forward_url(request).await? })
     }
 
     async fn container_stats(&self, request: ContainerStatsRequest) -> Result<ContainerStatsResponse, Status> {
-        let container = self.engine.containers.get(&request.container_id)?;
+        let container = self.inventory.containers.get(&request.container_id)?;
         Ok(ContainerStatsResponse {
-            stats: self.measure(move |engine| stats::of_containers(engine, &[container])).await?.pop(),
+            stats: self.measure(move |_, disk| stats::of_containers(disk, &[container])).await?.pop(),
         })
     }
 
@@ -262,14 +302,14 @@ impl RuntimeService for Service {
     ) -> Result<ListContainerStatsResponse, Status> {
         let filter = request.filter.unwrap_or_default();
         let all = self.containers(&filter.id, &filter.pod_sandbox_id, &filter.label_selector);
-        Ok(ListContainerStatsResponse { stats: self.measure(move |engine| stats::of_containers(engine, &all)).await? })
+        Ok(ListContainerStatsResponse { stats: self.measure(move |_, disk| stats::of_containers(disk, &all)).await? })
     }
 
     async fn pod_sandbox_stats(&self, request: PodSandboxStatsRequest) -> Result<PodSandboxStatsResponse, Status> {
-        let sandbox = self.engine.sandboxes.get(&request.pod_sandbox_id)?;
+        let sandbox = self.inventory.sandboxes.get(&request.pod_sandbox_id)?;
         sandbox.check_ready()?;
         Ok(PodSandboxStatsResponse {
-            stats: self.measure(move |engine| stats::of_sandboxes(engine, &[sandbox])).await?.pop(),
+            stats: self.measure(move |inventory, disk| stats::of_sandboxes(inventory, disk, &[sandbox])).await?.pop(),
         })
     }
 
@@ -279,7 +319,9 @@ impl RuntimeService for Service {
     ) -> Result<ListPodSandboxStatsResponse, Status> {
         let filter = request.filter.unwrap_or_default();
         let all = self.sandboxes(&filter.id, &filter.label_selector);
-        Ok(ListPodSandboxStatsResponse { stats: self.measure(move |engine| stats::of_sandboxes(engine, &all)).await? })
+        Ok(ListPodSandboxStatsResponse {
+            stats: self.measure(move |inventory, disk| stats::of_sandboxes(inventory, disk, &all)).await?,
+        })
     }
 
     async fn list_metric_descriptors(
@@ -293,7 +335,9 @@ impl RuntimeService for Service {
         &self,
         _: ListPodSandboxMetricsRequest,
     ) -> Result<ListPodSandboxMetricsResponse, Status> {
-        Ok(ListPodSandboxMetricsResponse { pod_metrics: self.measure(metrics::of_sandboxes).await? })
+        Ok(ListPodSandboxMetricsResponse {
+            pod_metrics: self.measure(|inventory, _| metrics::of_sandboxes(inventory)).await?,
+        })
     }
 
     async fn update_runtime_config(
@@ -302,8 +346,7 @@ impl RuntimeService for Service {
     ) -> Result<UpdateRuntimeConfigResponse, Status> {
         let network = request.runtime_config.and_then(|config| config.network_config).unwrap_or_default();
         if !network.pod_cidr.is_empty() {
-            self.engine
-                .network
+            self.network
                 .set_pod_cidr(&network.pod_cidr)
                 .map_err(|error| Status::invalid_argument(error.to_string()))?;
         }
@@ -311,15 +354,15 @@ impl RuntimeService for Service {
     }
 
     async fn status(&self, request: StatusRequest) -> Result<StatusResponse, Status> {
-        Ok(info::of_runtime(&self.engine, request.verbose).await)
+        Ok(info::of_runtime(&self.settings, &self.disk.folders, &self.network, request.verbose).await)
     }
 
     async fn get_container_events(&self, _: GetEventsRequest) -> Result<grpc::Stream<ContainerEventResponse>, Status> {
-        Ok(self.engine.events.subscribe())
+        Ok(self.inventory.events.subscribe())
     }
 
     async fn runtime_config(&self, _: RuntimeConfigRequest) -> Result<RuntimeConfigResponse, Status> {
-        let driver = match *locked(&self.engine.driver) {
+        let driver = match self.settings.driver() {
             Driver::Cgroupfs => CgroupDriver::Cgroupfs,
             Driver::Systemd => CgroupDriver::Systemd,
         };

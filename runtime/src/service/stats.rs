@@ -1,60 +1,33 @@
 //! CRI's statistics. Everything is read when it is asked for, and these functions block.
 
 use std::fs;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use coracle_base::tree;
 use coracle_proto::cri::{self, UInt64Value};
 
 use super::target::in_network;
 use crate::cgroups::Stats;
-use crate::engine::{Container, Engine, Sandbox};
-use crate::folders::Kind;
-use crate::{locked, sys};
+use crate::engine::{Container, CpuRate, Inventory, Measurement, Sandbox};
+use crate::folders::Folders;
+use crate::sys;
 
-/// A writable layer is walked at most this often, and for at most a fiftieth of the time.
-const DISK_PERIOD: Duration = Duration::from_secs(5);
-
-/// Turns a growing count of CPU time into a rate.
-#[derive(Default)]
-pub struct CpuRate(Mutex<Option<(Instant, u64, Option<u64>)>>);
-
-impl CpuRate {
-    /// Nanocores since an earlier reading, which must be a second old to count.
-    fn sample(&self, used: u64) -> Option<u64> {
-        let mut last = locked(&self.0);
-        let rate = match *last {
-            Some((at, _, rate)) if at.elapsed() < Duration::from_secs(1) => return rate,
-            Some((at, before, _)) => Some((used.saturating_sub(before) as f64 / at.elapsed().as_secs_f64()) as u64),
-            None => None,
-        };
-        *last = Some((Instant::now(), used, rate));
-        rate
-    }
+/// Where writable layers are.
+pub struct Disk {
+    pub folders: Folders,
+    /// The path by which CRI's clients know the file system of images and writable layers.
+    pub image_root: PathBuf,
 }
-
-/// The last measurement of a writable layer: until when it holds, when it was taken, bytes and inodes.
-#[derive(Default)]
-pub struct DiskUse(Mutex<Option<(Instant, i64, u64, u64)>>);
 
 fn value(value: u64) -> Option<UInt64Value> {
     Some(UInt64Value { value })
 }
 
 /// The image's volumes count too: they go when the container goes.
-fn writable_layer(engine: &Engine, container: &Container) -> cri::FilesystemUsage {
-    let mut last = locked(&container.disk.0);
-    let (_, timestamp, bytes, inodes) = last.filter(|(until, ..)| Instant::now() < *until).unwrap_or_else(|| {
-        let begun = Instant::now();
-        // A walk fails if the container moves a folder meanwhile. The last figures then hold a little longer.
-        let earlier = last.map_or((0, 0), |(.., bytes, inodes)| (bytes, inodes));
-        let measured = tree::measure(&engine.folders.data_of(Kind::Container, &container.id));
-        let (bytes, inodes) = measured.map_or(earlier, |used| (used.bytes, used.inodes));
-        *last.insert((begun + DISK_PERIOD.max(begun.elapsed() * 50), sys::now(), bytes, inodes))
-    });
-    let fs_id = Some(cri::FilesystemIdentifier { mountpoint: engine.image_root().to_string_lossy().into() });
-    cri::FilesystemUsage { timestamp, fs_id, used_bytes: value(bytes), inodes_used: value(inodes) }
+fn writable_layer(disk: &Disk, container: &Container) -> cri::FilesystemUsage {
+    let Measurement { used, timestamp, .. } = container.disk.measure(&disk.folders.data_of(&container.id));
+    let fs_id = Some(cri::FilesystemIdentifier { mountpoint: disk.image_root.to_string_lossy().into() });
+    cri::FilesystemUsage { timestamp, fs_id, used_bytes: value(used.bytes), inodes_used: value(used.inodes) }
 }
 
 fn cpu(stats: &Stats, rate: &CpuRate, timestamp: i64) -> cri::CpuUsage {
@@ -108,7 +81,7 @@ pub fn read_pod(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Stats {
     })
 }
 
-pub fn of_containers(engine: &Engine, containers: &[Arc<Container>]) -> Vec<cri::ContainerStats> {
+pub fn of_containers(disk: &Disk, containers: &[Arc<Container>]) -> Vec<cri::ContainerStats> {
     let one = |container: &Arc<Container>| {
         let stats = read(container);
         let timestamp = sys::now();
@@ -117,7 +90,7 @@ pub fn of_containers(engine: &Engine, containers: &[Arc<Container>]) -> Vec<cri:
             attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
             cpu: stats.as_ref().map(|stats| cpu(stats, &container.cpu, timestamp)),
             memory: stats.as_ref().map(|stats| memory(stats, timestamp)),
-            writable_layer: Some(writable_layer(engine, container)),
+            writable_layer: Some(writable_layer(disk, container)),
             swap: stats.as_ref().map(|stats| cri::SwapUsage {
                 timestamp,
                 swap_available_bytes: stats.swap_limit.and_then(|limit| value(limit.saturating_sub(stats.swap_usage))),
@@ -143,9 +116,9 @@ pub fn interfaces(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Vec<(Stri
     table.unwrap_or_default().lines().filter_map(parse).collect()
 }
 
-pub fn of_sandboxes(engine: &Engine, sandboxes: &[Arc<Sandbox>]) -> Vec<cri::PodSandboxStats> {
+pub fn of_sandboxes(inventory: &Inventory, disk: &Disk, sandboxes: &[Arc<Sandbox>]) -> Vec<cri::PodSandboxStats> {
     let one = |sandbox: &Arc<Sandbox>| {
-        let mut containers = engine.containers_of(&sandbox.id);
+        let mut containers = inventory.containers_of(&sandbox.id);
         containers.retain(|container| container.running().is_ok());
         let stats = read_pod(sandbox, &containers);
         let timestamp = sys::now();
@@ -165,7 +138,7 @@ pub fn of_sandboxes(engine: &Engine, sandboxes: &[Arc<Sandbox>]) -> Vec<cri::Pod
                 memory: Some(memory(&stats, timestamp)),
                 network: Some(cri::NetworkUsage { timestamp, default_interface, interfaces }),
                 process: Some(cri::ProcessUsage { timestamp, process_count: value(processes) }),
-                containers: of_containers(engine, &containers),
+                containers: of_containers(disk, &containers),
                 io: io(&stats, timestamp),
             }),
         }

@@ -11,11 +11,15 @@ use coracle_proto::cri::{AttachRequest, ExecRequest};
 use nix::sched::CloneFlags;
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::engine::Engine;
+use crate::engine::{Executor, Inventory, Stdio};
 use crate::fault::{Context, blocking, status};
 use crate::terminal::{Session, StreamTarget};
 
-pub struct Target(pub Arc<Engine>);
+pub struct Target {
+    pub inventory: Arc<Inventory>,
+    pub executor: Arc<Executor>,
+    pub stdio: Arc<Stdio>,
+}
 
 /// Runs `work` in a network namespace, on a thread that ends with it. Blocks.
 pub fn in_network<T: Send>(pin: Option<&Path>, work: impl FnOnce() -> T + Send) -> io::Result<T> {
@@ -24,27 +28,23 @@ pub fn in_network<T: Send>(pin: Option<&Path>, work: impl FnOnce() -> T + Send) 
         nix::sched::setns(File::open(pin)?, CloneFlags::CLONE_NEWNET)?;
         io::Result::Ok(work())
     };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
-        thread.join().unwrap_or_else(|_| Err(io::Error::other("the thread failed")))
-    })
-    .context(|| "enter the pod's network namespace")
+    crate::overlay::on_own_thread(inside).context(|| "enter the pod's network namespace")
 }
 
 #[async_trait::async_trait]
 impl StreamTarget for Target {
     async fn exec(&self, request: ExecRequest) -> Result<Session, Status> {
-        self.0.exec(&*self.0.containers.get(&request.container_id)?, request).await
+        self.executor.exec(&*self.inventory.containers.get(&request.container_id)?, request).await
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Session, Status> {
-        let container = self.0.containers.get(&request.container_id)?;
+        let container = self.inventory.containers.get(&request.container_id)?;
         container.running()?;
-        self.0.attach(container, request).await.map_err(status)
+        self.stdio.attach(container, request).await.map_err(status)
     }
 
     async fn dial(&self, sandbox_id: &str, port: u16) -> Result<TcpStream, Status> {
-        let sandbox = self.0.sandboxes.get(sandbox_id)?;
+        let sandbox = self.inventory.sandboxes.get(sandbox_id)?;
         sandbox.check_ready()?;
         // A socket stays in the namespace where it was made.
         let sockets =

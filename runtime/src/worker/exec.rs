@@ -20,11 +20,11 @@ use super::start::Running;
 use super::{await_exec, enter, give_pipes, give_up, missing_descriptor, outside, set_oom_score, take_streams, wait};
 use crate::fault::Context;
 use crate::folders::file;
-use crate::keeper::protocol::{Answer, Exec, Job, OnDisconnect};
-use crate::keeper::wire;
 use crate::launch::{Launch, Process};
 use crate::overlay;
 use crate::process::{self, Started};
+use crate::protocol::{Answer, Exec, Job, OnDisconnect};
+use crate::wire;
 
 /// Runs one command after another, for as long as the daemon sends them.
 pub fn serve(daemon: &OwnedFd, first: Exec, fds: Vec<OwnedFd>) -> io::Result<()> {

@@ -28,10 +28,10 @@ use super::start::{Prepared, Running};
 use super::{await_exec, become_namespace_root, binds, enter, enter_pins, give_up, take_streams};
 use crate::cgroups::layout;
 use crate::fault::{Context, unless_missing};
-use crate::keeper::wire;
 use crate::launch::{Bind, Launch, Mount};
 use crate::overlay;
 use crate::sys::{self, MountChange};
+use crate::wire;
 
 /// libcontainer's errors keep their cause in their sources.
 fn flatten(error: impl Error) -> io::Error {
@@ -269,7 +269,7 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
             cgroup_config: libcgroups::common::CgroupConfig {
                 cgroup_path: launch.cgroup.clone().into(),
                 systemd_cgroup: false,
-                container_name: launch.id.clone(),
+                container_name: launch.id.to_string(),
             },
             detached: true,
             executor: Box::new(LastSteps(finish.clone())),

@@ -24,11 +24,10 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags, Uid};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions};
 
-pub use self::sandbox::sysctl_path;
 use crate::fault::Context;
-use crate::keeper::protocol::{Answer, Job, Pins};
-use crate::keeper::wire;
+use crate::protocol::{Answer, Job, Pins};
 use crate::sys;
+use crate::wire;
 
 pub fn run(daemon: OwnedFd, run_root: &Path) {
     if let Err(error) = work(&daemon, run_root) {

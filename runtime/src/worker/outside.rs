@@ -12,9 +12,9 @@ use rustix::process::{Pid, PidfdFlags};
 use super::oci;
 use super::start::{Prepared, Running};
 use crate::fault::Context;
-use crate::keeper::wire;
 use crate::launch::{Access, Handler, Launch, Mount, Process, Propagation};
 use crate::sys::Child;
+use crate::wire;
 use crate::{overlay, process};
 
 /// One worker's calls of the runtime, and the scratch files that they need.
@@ -111,7 +111,7 @@ pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
     let mut create = calls.command("create");
     create.arg("--bundle").arg(folder);
     let running = calls.spawn(create, &launch.id, (!launch.terminal).then_some(streams))?;
-    calls.run(calls.command("start").arg(&launch.id))?;
+    calls.run(calls.command("start").arg(launch.id.as_str()))?;
     Ok(running)
 }
 
@@ -135,5 +135,5 @@ pub fn release(handler: &Handler, launch: &Launch, folder: &Path) -> io::Result<
         return Ok(());
     }
     let calls = Calls::new(handler, folder)?;
-    calls.run(calls.command("delete").arg("--force").arg(&launch.id))
+    calls.run(calls.command("delete").arg("--force").arg(launch.id.as_str()))
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -14,10 +14,10 @@ use super::membership::Membership;
 use super::{await_exec, become_namespace_root, claim, confine, enter_pins, give_up, set_oom_score, wait};
 use crate::fault::Context;
 use crate::folders::shared;
-use crate::keeper::protocol::{Answer, Job, Pins, SandboxPlan};
-use crate::keeper::wire;
 use crate::process::Started;
-use crate::{blank, sys};
+use crate::protocol::{Answer, Job, Pins, SandboxPlan};
+use crate::wire;
+use crate::{blank, sys, sysctl};
 
 const NOBODY: u32 = 65535;
 
@@ -69,10 +69,10 @@ fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_r
     }
     if plan.pins.net.is_some() {
         coracle_net::loopback_up().map_err(io::Error::other)?;
-        set("net.ipv4.ip_unprivileged_port_start", "0")?;
+        sysctl::set("net.ipv4.ip_unprivileged_port_start", "0")?;
         // The kernel refuses groups that a user namespace does not map.
         if plan.pins.user.is_none() {
-            set("net.ipv4.ping_group_range", "0 2147483647")?;
+            sysctl::set("net.ipv4.ping_group_range", "0 2147483647")?;
         }
     }
     if !stays {
@@ -117,30 +117,10 @@ fn shed_the_host(stage: &Path) -> io::Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// A sysctl's path beneath /proc/sys. Whichever of `.` and `/` comes first is the separator.
-pub fn sysctl_path(name: &str) -> String {
-    if name.chars().find(|letter| matches!(letter, '.' | '/')) == Some('/') {
-        return name.into();
-    }
-    name.split('.').map(|part| part.replace('/', ".")).collect::<Vec<_>>().join("/")
-}
-
-fn set(name: &str, value: &str) -> io::Result<()> {
-    let result = match sysctl_path(name).as_str() {
-        // Its file belongs to the host's root, even in a user namespace.
-        "kernel/domainname" => rustix::system::setdomainname(value.as_bytes()).map_err(io::Error::from),
-        path => {
-            let file = fs::OpenOptions::new().write(true).open(format!("/proc/sys/{path}"));
-            file.and_then(|mut file| file.write_all(value.as_bytes()))
-        }
-    };
-    result.context(|| format!("set the sysctl {name} to {value:?}"))
-}
-
 pub fn tune(pins: &Pins, sysctls: &[(String, String)]) -> io::Result<()> {
     enter_pins(pins)?;
     if pins.user.is_some() {
         become_namespace_root()?;
     }
-    sysctls.iter().try_for_each(|(name, value)| set(name, value))
+    sysctls.iter().try_for_each(|(name, value)| sysctl::set(name, value))
 }

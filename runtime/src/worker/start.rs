@@ -11,12 +11,12 @@ use crate::blank;
 use crate::cgroups::{Group, layout};
 use crate::fault::{Context, remove_tree};
 use crate::folders::shared;
-use crate::keeper::protocol::Answer;
-use crate::keeper::wire;
 use crate::launch::{Access, Bind, Launch, Source};
 use crate::overlay::{self, Layers, OwnMounts, Stage};
 use crate::process::Started;
+use crate::protocol::Answer;
 use crate::sys::{self, Child};
+use crate::wire;
 
 /// A container whose files are ready, in the worker's own mount namespace.
 pub struct Prepared<'a> {

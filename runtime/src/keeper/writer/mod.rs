@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use coracle_base::id::ContainerId;
 use rustix::event::{Timespec, epoll};
 use rustix::fs::MemfdFlags;
 use rustix::io::{Errno, FdFlags};
@@ -29,10 +30,10 @@ use self::partial::PartialLine;
 use self::recorder::Recorder;
 use self::source::Source;
 use super::port::Port;
-use super::protocol::{Answer, Notice, Order};
-use super::wire;
 use crate::fault::Context;
-use crate::folders::{Kind, shared};
+use crate::folders::{FolderId, shared};
+use crate::protocol::{Answer, Notice, Order};
+use crate::wire;
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
 
@@ -44,7 +45,7 @@ const TICK: Duration = Duration::from_secs(1);
 
 /// One container.
 struct Feed {
-    id: String,
+    id: ContainerId,
     log: Option<Log>,
     /// The watch on the log's file, until it fires.
     watch: Option<i32>,
@@ -57,7 +58,7 @@ struct Feed {
 /// A feed as it crosses an upgrade, with its outputs and input as inherited descriptors.
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    id: String,
+    id: ContainerId,
     log: Option<PathBuf>,
     fds: [Option<RawFd>; 3],
     pending: [Vec<u8>; 2],
@@ -132,19 +133,24 @@ pub fn run(port: &mut Port, inherited: Option<RawFd>) -> io::Result<()> {
 }
 
 impl Writer<'_> {
-    fn number(&self, id: &str) -> Option<u64> {
-        self.feeds.iter().find(|(_, feed)| feed.id == id).map(|(number, _)| *number)
+    fn number(&self, id: &ContainerId) -> Option<u64> {
+        self.feeds.iter().find(|(_, feed)| feed.id == *id).map(|(number, _)| *number)
     }
 
-    fn feed(&mut self, id: &str) -> io::Result<&mut Feed> {
-        let feed = self.feeds.values_mut().find(|feed| feed.id == id);
+    fn feed(&mut self, id: &ContainerId) -> io::Result<&mut Feed> {
+        let feed = self.feeds.values_mut().find(|feed| feed.id == *id);
         feed.ok_or_else(|| io::Error::other("the container's output has ended"))
     }
 
-    fn add(&mut self, id: String, log: Option<PathBuf>, [out, err, input]: [Option<OwnedFd>; 3]) -> io::Result<u64> {
+    fn add(
+        &mut self,
+        id: ContainerId,
+        log: Option<PathBuf>,
+        [out, err, input]: [Option<OwnedFd>; 3],
+    ) -> io::Result<u64> {
         self.next_number += 1;
         let source = |stream, output| Source::new(self.events.clone(), self.next_number * 2 + stream, output);
-        let folder = self.port.run_root.join(Kind::Container.folder()).join(&id);
+        let folder = self.port.run_root.join(ContainerId::PARENT).join(&id);
         let partial = STREAMS.map(|stream| PartialLine::load(folder.join(format!("{stream}.partial"))));
         let sources = [source(0, out)?, source(1, err)?];
         let feed = Feed { id, log: log.map(Log::new), watch: None, sources, partial, input };

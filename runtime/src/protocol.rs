@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use coracle_base::id::ContainerId;
 use serde::{Deserialize, Serialize};
 
 use crate::process::Started;
@@ -23,23 +24,23 @@ pub enum Order {
     Fork,
     /// For the log writer, as are the rest. Carries a terminal, or both outputs and perhaps an input to hold open.
     Watch {
-        id: String,
+        id: ContainerId,
         log: Option<PathBuf>,
     },
     /// Carries a socket for the [`Answer`].
     Reopen {
-        id: String,
+        id: ContainerId,
     },
     /// Writes what is left and lets go. Carries a socket for the answer.
     Finish {
-        id: String,
+        id: ContainerId,
     },
     /// Carries a socket for the answer, and a pipe for each output. The answer carries the terminal, if any.
     Attach {
-        id: String,
+        id: ContainerId,
     },
     CloseInput {
-        id: String,
+        id: ContainerId,
     },
 }
 
@@ -47,7 +48,7 @@ pub enum Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
     Hello { protocol: u32, build: String },
-    Grown { id: String, size: u64 },
+    Grown { id: ContainerId, size: u64 },
     Warning(String),
 }
 

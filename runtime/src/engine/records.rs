@@ -12,8 +12,9 @@ use std::sync::{Arc, Mutex};
 use prost::Message;
 use tokio_util::task::TaskTracker;
 
+use super::table::Item;
 use crate::fault::{Context, blocking, remove_tree, unless_missing};
-use crate::folders::{Folders, Kind};
+use crate::folders::{FolderId, Folders};
 use crate::locked;
 
 const RECORD: &str = "record";
@@ -30,8 +31,24 @@ pub fn version_in(folder: &Path) -> Option<(PathBuf, u32)> {
     Some((path, str::from_utf8(header.strip_prefix(b"coracle record ")?).ok()?.parse().ok()?))
 }
 
-pub struct Archive {
+pub trait Stored: Item {
+    type Record: Message + Default + PartialEq;
+
+    /// The record as it is now.
+    fn snapshot(&self) -> Self::Record;
+}
+
+/// Which copies of a record are written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Copies {
+    ThisBoot,
+    Both,
+}
+
+pub struct Records {
     folders: Folders,
+    /// Keeps an older snapshot from replacing a newer one. Only blocking threads take it.
+    write_order: Mutex<()>,
     queue: Mutex<Queue>,
     background: TaskTracker,
 }
@@ -77,28 +94,35 @@ fn read<T: Message + Default>(folder: &Path, whole: &dyn Fn(&T) -> bool) -> Opti
     record
 }
 
-impl Archive {
+impl Records {
     pub fn new(folders: Folders) -> Self {
         let background = TaskTracker::new();
         background.close();
-        Self { folders, queue: Mutex::default(), background }
+        Self { folders, write_order: Mutex::default(), queue: Mutex::default(), background }
     }
 
-    /// Writes to memory only, so it may be called on an async thread.
-    pub fn note(&self, kind: Kind, id: &str, record: &impl Message) -> io::Result<()> {
-        replace(&self.folders.run_of(kind, id), &encode(record), false)
+    /// Returns once this boot's copy is written. The disk's follows in the background.
+    pub async fn save<T: Stored>(self: &Arc<Self>, item: &Arc<T>, copies: Copies) -> io::Result<()> {
+        let records = self.clone();
+        let item = item.clone();
+        blocking(move || {
+            let _in_order = locked(&records.write_order);
+            let content = encode(&item.snapshot());
+            if copies == Copies::Both {
+                records.enqueue(records.folders.data_of(item.id()), content.clone());
+            }
+            replace(&records.folders.run_of(item.id()), &content, false)
+        })
+        .await
     }
 
-    /// Notes the record, and queues it for the disk.
-    pub fn keep(self: &Arc<Self>, kind: Kind, id: &str, record: &impl Message) -> io::Result<()> {
+    fn enqueue(self: &Arc<Self>, folder: PathBuf, content: Vec<u8>) {
         let mut queue = locked(&self.queue);
-        queue.waiting.insert(self.folders.data_of(kind, id), encode(record));
+        queue.waiting.insert(folder, content);
         if !std::mem::replace(&mut queue.being_written, true) {
-            let archive = self.clone();
-            self.background.spawn_blocking(move || archive.write_waiting());
+            let records = self.clone();
+            self.background.spawn_blocking(move || records.write_waiting());
         }
-        drop(queue);
-        self.note(kind, id, record)
     }
 
     fn write_waiting(&self) {
@@ -112,14 +136,13 @@ impl Archive {
         }
     }
 
-    /// This boot's record, else the disk's, and whether the disk has the same.
+    /// This boot's record, else the disk's, and whether the disk has the same. Blocks.
     pub fn load<T: Message + Default + PartialEq>(
         &self,
-        kind: Kind,
-        id: &str,
+        id: &impl FolderId,
         whole: &dyn Fn(&T) -> bool,
     ) -> Option<(T, bool)> {
-        match (read(&self.folders.run_of(kind, id), whole), read(&self.folders.data_of(kind, id), whole)) {
+        match (read(&self.folders.run_of(id), whole), read(&self.folders.data_of(id), whole)) {
             (Some(live), kept) => {
                 let same = kept.as_ref() == Some(&live);
                 Some((live, same))
@@ -129,10 +152,10 @@ impl Archive {
     }
 
     /// Removes both folders, in which nothing may be mounted. The disk is freed in the background.
-    pub async fn discard(&self, kind: Kind, id: &str) -> io::Result<()> {
-        let data = self.folders.data_of(kind, id);
-        let run = self.folders.run_of(kind, id);
-        let trash = self.folders.trash().join(id);
+    pub async fn discard(&self, id: &impl FolderId) -> io::Result<()> {
+        let data = self.folders.data_of(id);
+        let run = self.folders.run_of(id);
+        let trash = self.folders.trash().join(&**id);
         let moved = trash.clone();
         blocking(move || {
             // A full disk may have no room even for a rename.
@@ -154,7 +177,8 @@ impl Archive {
         });
     }
 
-    pub async fn settle(&self) {
+    /// Waits until every record has reached the disk and everything removed has left it.
+    pub async fn flush(&self) {
         self.background.wait().await;
     }
 }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::protocol::Answer;
+use crate::protocol::Answer;
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(6));
 

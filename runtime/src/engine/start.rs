@@ -1,0 +1,131 @@
+//! Starting a container that has been created.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use coracle_proto::Status;
+use coracle_proto::cri::ContainerState;
+use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::timeout;
+
+use super::container::Container;
+use super::exit::{Ending, ExitWatcher};
+use super::inventory::Inventory;
+use super::records::{Copies, Records};
+use super::sandbox::Sandbox;
+use super::stdio::Stdio;
+use super::stream_ends::{self, Held};
+use crate::cgroups::{Limits, devices};
+use crate::fault::{Context, blocking};
+use crate::folders::{Folders, shared};
+use crate::keeper::Link;
+use crate::launch::Launch;
+use crate::process::Handle;
+use crate::protocol::{Answer, Job};
+use crate::{blank, locked, sys};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct ContainerStarter {
+    pub folders: Folders,
+    pub inventory: Arc<Inventory>,
+    pub records: Arc<Records>,
+    pub reaper: Arc<Link>,
+    pub stdio: Arc<Stdio>,
+    pub exits: Arc<ExitWatcher>,
+    /// Starts are bound by the processor, so more at once would only delay them all.
+    pub permits: Semaphore,
+    /// The mount namespace from which containers' own are copied.
+    pub blank: OnceCell<OwnedFd>,
+}
+
+impl ContainerStarter {
+    pub async fn start_container(self: Arc<Self>, container: Arc<Container>) -> Result<(), Status> {
+        let sandbox = self.inventory.sandboxes.get(&container.sandbox_id)?;
+        let _sandbox_gate = sandbox.gate.read().await;
+        let removed = container.gate.lock().await;
+        if *removed || container.state() != ContainerState::Created {
+            return Err(Status::failed_precondition(format!("container {} is not in the created state", container.id)));
+        }
+        sandbox.check_ready()?;
+        let permit = self.permits.acquire().await;
+        let launched = timeout(START_TIMEOUT, self.launch(&sandbox, &container)).await;
+        drop(permit);
+        match launched.unwrap_or_else(|_| Err(io::Error::other("the start did not finish in two minutes"))) {
+            Ok(process) => {
+                self.exits.adopt(&container, process);
+                Ok(())
+            }
+            Err(error) => {
+                self.exits.finish(&container, Ending::NeverRan(error.to_string())).await;
+                Err(Status::unknown(error.to_string()))
+            }
+        }
+    }
+
+    async fn launch(&self, sandbox: &Sandbox, container: &Arc<Container>) -> io::Result<Handle> {
+        static OOM_SCORE_WARNING: Once = Once::new();
+        let folder = self.folders.run_of(&container.id);
+        let pod_group = container.record().leaf.parent();
+        let earlier_oom_kills = blocking(move || Ok(pod_group.and_then(|pod| pod.oom_kills()).unwrap_or(0))).await?;
+        container.record().earlier_oom_kills = earlier_oom_kills;
+        container.record().attempted_at = sys::now();
+        self.records.save(container, Copies::Both).await?;
+        let record = container.record().clone();
+        let neighbour = match record.pids_of.as_str() {
+            "" => None,
+            id if id == &*sandbox.id => Some(locked(&sandbox.init).clone()),
+            id => Some(self.inventory.containers.get(id).and_then(|target| target.running()).ok()),
+        };
+        let neighbour = neighbour
+            .map(|it| it.ok_or_else(|| io::Error::other("the PID namespace to join has ended")))
+            .transpose()?;
+        let own_folder = folder.clone();
+        let mode = record.stdio();
+        let make_streams = move || {
+            let streams = stream_ends::create(&own_folder, mode).context(|| "make the standard streams")?;
+            Ok((streams, Launch::load(&own_folder)?))
+        };
+        let ((held, ends), launch) = blocking(make_streams).await?;
+        *locked(&container.streams) = held.map(Arc::new);
+        self.stdio.watch_output(container).await?;
+
+        let scratch = self.folders.run.join(shared::STAGE);
+        let blank = self.blank.get_or_try_init(|| blocking(move || blank::make(&scratch))).await?;
+        let fds = [blank].into_iter().chain(&ends).map(AsFd::as_fd);
+        let fds: Vec<_> = fds.chain(neighbour.as_deref().map(AsFd::as_fd)).collect();
+        let worker = self.reaper.work(&Job::Start { folder }, &fds).await?;
+        drop(ends);
+        let (Answer::NeedsGroup { pid }, _) = worker.answer().await? else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+
+        let group = record.leaf.create(pid, launch.handler.is_some()).await?;
+        let limits = Limits::of_container(&record.resources());
+        blocking(move || {
+            limits.apply(&group)?;
+            // An outside runtime filters devices itself.
+            let rules = launch.device_rules.filter(|_| launch.handler.is_none());
+            rules.map_or(Ok(()), |rules| devices::restrict(&group, &rules))
+        })
+        .await?;
+        worker.send(&Job::Proceed, &[]).await?;
+
+        let (Answer::Started { process, oom_score_refused }, fds) = worker.answer().await? else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        if oom_score_refused {
+            OOM_SCORE_WARNING
+                .call_once(|| tracing::warn!("cannot lower containers' oom_score_adj without CAP_SYS_RESOURCE"));
+        }
+        let mut fds = fds.into_iter();
+        let handle = fds.next().ok_or_else(|| io::Error::other("the daemon is out of file descriptors"))?;
+        if let Some(terminal) = fds.next() {
+            *locked(&container.streams) = Some(Arc::new(Held::terminal(terminal)));
+            self.stdio.watch_output(container).await?;
+        }
+        Handle::new(process, handle)
+    }
+}

@@ -1,0 +1,119 @@
+//! Builds each part of the runtime from the handles that it needs.
+
+use std::io;
+use std::sync::Arc;
+
+use coracle_images::Store;
+use coracle_net::Network;
+use tokio::sync::{OnceCell, Semaphore, broadcast, mpsc};
+use tokio_util::task::TaskTracker;
+
+use crate::engine::{
+    self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, ExitWatcher, Inventory, Records, Recovery,
+    SandboxRemover, SandboxRunner, Settings, Stdio,
+};
+use crate::fault::blocking;
+use crate::folders::Folders;
+use crate::image_service::Images;
+use crate::keeper::{Link, Role};
+use crate::service::{Disk, Service, Target};
+use crate::streams;
+
+/// Picks up whatever an earlier daemon left. The returned tasks free what is of no more use.
+pub async fn open(
+    folders: &Folders,
+    settings: Settings,
+    store: Store,
+    network: Network,
+) -> io::Result<(Service, TaskTracker)> {
+    let unprepared = folders.clone();
+    blocking(move || engine::prepare_folders(&unprepared)).await?;
+    let settings = Arc::new(settings);
+    let inventory = Arc::new(Inventory::default());
+    let records = Arc::new(Records::new(folders.clone()));
+    let (reports, reported) = mpsc::channel(64);
+    let reaper = Arc::new(Link::new(Role::Reaper, folders.run.clone(), None));
+    let writer = Arc::new(Link::new(Role::Writer, folders.run.clone(), Some(reports)));
+    let stdio =
+        Arc::new(Stdio { folders: folders.clone(), writer: writer.clone(), growth: broadcast::Sender::new(256) });
+    let exits = Arc::new(ExitWatcher {
+        folders: folders.clone(),
+        inventory: inventory.clone(),
+        records: records.clone(),
+        reaper: reaper.clone(),
+        stdio: stdio.clone(),
+    });
+    let remover = Arc::new(ContainerRemover {
+        inventory: inventory.clone(),
+        records: records.clone(),
+        images: store.clone(),
+        exits: exits.clone(),
+    });
+    let sandbox_remover = Arc::new(SandboxRemover {
+        inventory: inventory.clone(),
+        records: records.clone(),
+        network: network.clone(),
+        container_remover: remover.clone(),
+    });
+
+    let recovery = Arc::new(Recovery {
+        folders: folders.clone(),
+        inventory: inventory.clone(),
+        records: records.clone(),
+        images: store.clone(),
+        network: network.clone(),
+        exits: exits.clone(),
+        remover: sandbox_remover.clone(),
+    });
+    let clean_up = recovery.run().await?;
+    if inventory.containers.all().iter().any(|container| container.running().is_ok()) {
+        reaper.warm();
+        writer.warm();
+    }
+    tokio::spawn(engine::follow_writer(Arc::downgrade(&stdio), inventory.clone(), reported));
+
+    let executor = Arc::new(Executor { folders: folders.clone(), reaper: reaper.clone(), spares: Default::default() });
+    let target = Target { inventory: inventory.clone(), executor: executor.clone(), stdio: stdio.clone() };
+    let service = Service {
+        sandbox_runner: Arc::new(SandboxRunner {
+            folders: folders.clone(),
+            settings: settings.clone(),
+            inventory: inventory.clone(),
+            records: records.clone(),
+            reaper: reaper.clone(),
+            network: network.clone(),
+            remover: sandbox_remover.clone(),
+        }),
+        creator: Arc::new(ContainerCreator {
+            folders: folders.clone(),
+            settings: settings.clone(),
+            inventory: inventory.clone(),
+            records: records.clone(),
+            images: store.clone(),
+            accounts: Default::default(),
+            remover: remover.clone(),
+        }),
+        starter: Arc::new(ContainerStarter {
+            folders: folders.clone(),
+            inventory: inventory.clone(),
+            records: records.clone(),
+            reaper,
+            stdio: stdio.clone(),
+            exits,
+            permits: Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)),
+            blank: OnceCell::new(),
+        }),
+        disk: Arc::new(Disk { folders: folders.clone(), image_root: store.options().root.clone() }),
+        images: Images::new(store),
+        streams: streams::Server::new(Arc::new(target)),
+        settings,
+        inventory,
+        records,
+        network,
+        sandbox_remover,
+        remover,
+        executor,
+        stdio,
+    };
+    Ok((service, clean_up))
+}
