@@ -66,7 +66,7 @@ pub struct Mount {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Hook {
-    /// The moment, such as `createContainer`.
+    /// The stage, such as `createContainer`.
     #[serde(rename = "hookName")]
     pub name: String,
     pub path: String,
@@ -97,7 +97,7 @@ struct Device {
 
 impl Edits {
     fn check(&self) -> Result<(), String> {
-        const MOMENTS: [&str; 6] =
+        const HOOK_STAGES: [&str; 6] =
             ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
         let faults = [
             (self.env.iter().any(|pair| pair.find('=').unwrap_or(0) == 0), "an env entry is not NAME=value"),
@@ -111,7 +111,7 @@ impl Edits {
                 "a mount lacks a path",
             ),
             (
-                self.hooks.iter().any(|hook| !MOMENTS.contains(&&*hook.name) || hook.path.is_empty()),
+                self.hooks.iter().any(|hook| !HOOK_STAGES.contains(&&*hook.name) || hook.path.is_empty()),
                 "a hook is invalid",
             ),
             (self.intel_rdt.is_some() || self.net_devices.is_some(), "intelRdt and netDevices are not supported"),

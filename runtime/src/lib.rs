@@ -5,11 +5,11 @@
 //! make namespaces, start a container or exec in one, and its log writer carries their output. `protocol` is what
 //! they all say to each other, and `wiring` builds the daemon's parts.
 
-mod blank;
 mod cdi;
 pub mod cgroups;
+mod empty_namespace;
 mod engine;
-mod fault;
+mod error;
 mod folders;
 mod image_service;
 mod keeper;
@@ -20,10 +20,10 @@ mod process;
 mod protocol;
 mod runtime;
 mod service;
+mod session;
 mod streams;
 mod sys;
 mod sysctl;
-mod terminal;
 mod wire;
 mod wiring;
 mod worker;

@@ -10,7 +10,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::sys::MountChange;
 
 /// A detached copy of the mounts at `path`.

@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 
 use crate::Error;
-use crate::fault::{Context, remove_tree};
+use crate::error::{Context, remove_tree};
 
 pub const HAND_OVER: &str = "hand-over.sock";
 /// How long an owner gets that has agreed to give way.
-const PATIENCE: Duration = Duration::from_secs(30);
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long any other owner gets. It may have been killed a moment ago, or be about to offer the hand-over.
-const GLANCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Takes the lock, which is held for as long as the file is open.
-pub async fn claim(run_root: &Path, take_over: bool) -> Result<File, Error> {
+pub async fn acquire_lock(run_root: &Path, take_over: bool) -> Result<File, Error> {
     let path = run_root.join("lock");
-    let mut deadline = Instant::now() + GLANCE;
+    let mut deadline = Instant::now() + LOCK_TIMEOUT;
     let mut asked = false;
     loop {
         fs::create_dir_all(run_root).context(|| format!("create {}", run_root.display()))?;
@@ -40,7 +40,7 @@ pub async fn claim(run_root: &Path, take_over: bool) -> Result<File, Error> {
             Err(TryLockError::WouldBlock) => {}
         }
         if take_over && !asked && UnixStream::connect(run_root.join(HAND_OVER)).is_ok() {
-            (deadline, asked) = (Instant::now() + PATIENCE, true);
+            (deadline, asked) = (Instant::now() + HAND_OVER_TIMEOUT, true);
         }
         if Instant::now() >= deadline {
             return Err(Error::Owned {

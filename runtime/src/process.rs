@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::folders::{file, shared};
 use crate::sys;
 

@@ -14,7 +14,7 @@ pub const VERSION: u32 = 1;
 
 /// From the daemon to a half of the keeper.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum Request {
     /// Carries the executable to become.
     Upgrade {
         build: String,
@@ -27,7 +27,7 @@ pub enum Order {
         id: ContainerId,
         log: Option<PathBuf>,
     },
-    /// Carries a socket for the [`Answer`].
+    /// Carries a socket for the [`Reply`].
     Reopen {
         id: ContainerId,
     },
@@ -46,7 +46,7 @@ pub enum Order {
 
 /// From a half of the keeper to the daemon.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Notice {
+pub enum Notification {
     Hello { protocol: u32, build: String },
     Grown { id: ContainerId, size: u64 },
     Warning(String),
@@ -58,16 +58,16 @@ pub enum Job {
     /// Makes and pins a sandbox's namespaces.
     Sandbox(SandboxPlan),
     /// Writes sysctls in the pinned namespaces.
-    Tune { pins: Pins, sysctls: Vec<(String, String)> },
+    SetSysctls { pins: Pins, sysctls: Vec<(String, String)> },
     /// Carries an empty mount namespace, the three standard streams, then the process whose PID namespace to join, if any.
     Start { folder: PathBuf },
     /// Carries the container's process, then the three standard streams unless there is a terminal, then, with
-    /// [`OnDisconnect::Continue`], the reading ends of both outputs. After [`Answer::Exited`], the worker takes
+    /// [`OnDisconnect::Continue`], the reading ends of both outputs. After [`Reply::Exited`], the worker takes
     /// another such job.
     Exec(Exec),
     /// Runs an exited container's last hooks.
     Release { folder: PathBuf },
-    /// The reply to [`Answer::NeedsGroup`].
+    /// The reply to [`Reply::NeedsGroup`].
     Proceed,
 }
 
@@ -93,7 +93,7 @@ pub enum OnDisconnect {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
+pub enum Reply {
     Done,
     Failed(String),
     /// The worker waits for the cgroup to be made.

@@ -15,7 +15,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::cgroups::{Driver, Leaf, layout};
 use crate::engine::{Settings, formats};
-use crate::fault::{Context, blocking, remove_tree};
+use crate::error::{Context, blocking, remove_tree};
 use crate::folders::{FolderId, Folders};
 
 use crate::launch::Handler;
@@ -31,10 +31,10 @@ pub struct Options {
     pub images: coracle_images::Options,
     /// The runtime recovers it, once it owns the node's pods.
     pub network: Network,
-    /// Outside OCI runtimes, by RuntimeClass handler.
+    /// External OCI runtimes, by RuntimeClass handler.
     pub handlers: BTreeMap<String, Handler>,
     pub cgroup_driver: Driver,
-    /// Asks an owner that waits in [`Runtime::wanted_elsewhere`] to give way.
+    /// Asks an owner that waits in [`Runtime::takeover_requested`] to give way.
     pub take_over: bool,
 }
 
@@ -96,7 +96,7 @@ impl Runtime {
         // Before the claim, which would make a newer `coracle runtime` give way.
         options.check_format()?;
         let folders = Folders { data: options.data_root, run: options.run_root };
-        let lock = owner::claim(&folders.run, options.take_over).await?;
+        let lock = owner::acquire_lock(&folders.run, options.take_over).await?;
         formats::check_keeper(&folders).await?;
         let network = options.network;
         let store = blocking(move || Ok(Store::open(options.images))).await??;
@@ -129,12 +129,12 @@ impl Runtime {
     }
 
     /// Returns when another process asks to own the runtime. This process should then exit.
-    pub async fn wanted_elsewhere(&self) -> io::Result<()> {
+    pub async fn takeover_requested(&self) -> io::Result<()> {
         owner::listen(&self.folders.run.join(owner::HAND_OVER))?.accept().await.map(drop)
     }
 
     /// Waits until every record has reached the disk.
-    pub async fn settle(&self) {
+    pub async fn flush(&self) {
         self.service.records.flush().await;
     }
 
@@ -147,9 +147,9 @@ impl Runtime {
         if !inventory.sandboxes.is_unused() {
             return Ok(false);
         }
-        executor.spares.dismiss();
-        executor.reaper.dismiss(&self.folders.run).await?;
-        stdio.writer.dismiss(&self.folders.run).await?;
+        executor.idle_workers.clear();
+        executor.reaper.stop(&self.folders.run).await?;
+        stdio.writer.stop(&self.folders.run).await?;
         network.dismantle().await?;
         let folders = self.folders.clone();
         blocking(move || {

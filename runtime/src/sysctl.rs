@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Write};
 
-use crate::fault::Context;
+use crate::error::Context;
 
 /// A sysctl's path beneath /proc/sys. Whichever of `.` and `/` comes first is the separator.
 pub fn path(name: &str) -> String {

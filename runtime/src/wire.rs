@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::protocol::Answer;
+use crate::protocol::Reply;
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(6));
 
@@ -79,9 +79,9 @@ impl Channel {
     }
 
     /// The next answer, with a failure turned into an error.
-    pub async fn answer(&self) -> io::Result<(Answer, Vec<OwnedFd>)> {
+    pub async fn reply(&self) -> io::Result<(Reply, Vec<OwnedFd>)> {
         match self.receive().await? {
-            (Answer::Failed(cause), _) => Err(io::Error::other(cause)),
+            (Reply::Failed(cause), _) => Err(io::Error::other(cause)),
             answer => Ok(answer),
         }
     }

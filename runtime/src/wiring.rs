@@ -12,10 +12,10 @@ use crate::engine::{
     self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, ExitWatcher, Inventory, Records, Recovery,
     SandboxRemover, SandboxRunner, Settings, Stdio,
 };
-use crate::fault::blocking;
+use crate::error::blocking;
 use crate::folders::Folders;
 use crate::image_service::Images;
-use crate::keeper::{Link, Role};
+use crate::keeper::{KeeperClient, Role};
 use crate::service::{Disk, Service, Target};
 use crate::streams;
 
@@ -31,9 +31,9 @@ pub async fn open(
     let settings = Arc::new(settings);
     let inventory = Arc::new(Inventory::default());
     let records = Arc::new(Records::new(folders.clone()));
-    let (reports, reported) = mpsc::channel(64);
-    let reaper = Arc::new(Link::new(Role::Reaper, folders.run.clone(), None));
-    let writer = Arc::new(Link::new(Role::Writer, folders.run.clone(), Some(reports)));
+    let (writer_events, received_events) = mpsc::channel(64);
+    let reaper = Arc::new(KeeperClient::new(Role::Reaper, folders.run.clone(), None));
+    let writer = Arc::new(KeeperClient::new(Role::Writer, folders.run.clone(), Some(writer_events)));
     let stdio =
         Arc::new(Stdio { folders: folders.clone(), writer: writer.clone(), growth: broadcast::Sender::new(256) });
     let exits = Arc::new(ExitWatcher {
@@ -67,12 +67,13 @@ pub async fn open(
     });
     let clean_up = recovery.run().await?;
     if inventory.containers.all().iter().any(|container| container.running().is_ok()) {
-        reaper.warm();
-        writer.warm();
+        reaper.ensure_started();
+        writer.ensure_started();
     }
-    tokio::spawn(engine::follow_writer(Arc::downgrade(&stdio), inventory.clone(), reported));
+    tokio::spawn(engine::follow_writer(Arc::downgrade(&stdio), inventory.clone(), received_events));
 
-    let executor = Arc::new(Executor { folders: folders.clone(), reaper: reaper.clone(), spares: Default::default() });
+    let executor =
+        Arc::new(Executor { folders: folders.clone(), reaper: reaper.clone(), idle_workers: Default::default() });
     let target = Target { inventory: inventory.clone(), executor: executor.clone(), stdio: stdio.clone() };
     let service = Service {
         sandbox_runner: Arc::new(SandboxRunner {
@@ -101,7 +102,7 @@ pub async fn open(
             stdio: stdio.clone(),
             exits,
             permits: Semaphore::new(2 * std::thread::available_parallelism().map_or(1, usize::from)),
-            blank: OnceCell::new(),
+            empty_namespace: OnceCell::new(),
         }),
         disk: Arc::new(Disk { folders: folders.clone(), image_root: store.options().root.clone() }),
         images: Images::new(store),

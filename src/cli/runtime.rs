@@ -33,7 +33,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let runtime = Runtime::open(options).await.context("cannot open the runtime")?;
     info!("serving CRI on {}", socket.display());
     tokio::select! {
-        asked = runtime.wanted_elsewhere() => {
+        asked = runtime.takeover_requested() => {
             asked?;
             info!("handing the runtime over to a node");
         }
@@ -41,6 +41,6 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         _ = interrupt.recv() => {}
     }
     // Whatever has not reached the disk by then is written by the next owner.
-    let _ = tokio::time::timeout(Duration::from_secs(2), runtime.settle()).await;
+    let _ = tokio::time::timeout(Duration::from_secs(2), runtime.flush()).await;
     Ok(())
 }

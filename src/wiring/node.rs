@@ -34,7 +34,7 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
     };
     if let Some(runtime) = runtime {
-        let _ = tokio::time::timeout(Duration::from_secs(2), runtime.settle()).await;
+        let _ = tokio::time::timeout(Duration::from_secs(2), runtime.flush()).await;
     }
     outcome
 }

@@ -14,7 +14,7 @@ pub fn run(test: impl Future<Output = ()>) {
         let lab = std::fs::read("/proc/1/cmdline").unwrap();
         assert!(String::from_utf8_lossy(&lab).contains("\0--bare\0"), "{INSIDE} is set outside the lab");
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        return runtime.block_on(async { tokio::time::timeout(patience() * 6, test).await.expect("the test hangs") });
+        return runtime.block_on(async { tokio::time::timeout(wait_limit() * 6, test).await.expect("the test hangs") });
     }
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/lab/lab"))
         .args(["run", "--bare", BINARY, "--"])
@@ -29,7 +29,7 @@ pub fn run(test: impl Future<Output = ()>) {
 }
 
 /// `LAB_SLOW` stretches it, as it does the lab's own waits.
-fn patience() -> Duration {
+fn wait_limit() -> Duration {
     Duration::from_secs(30) * std::env::var("LAB_SLOW").map_or(1, |factor| factor.parse().unwrap())
 }
 
@@ -40,7 +40,7 @@ pub async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>)
         if let Some(found) = look().await {
             return found;
         }
-        assert!(begun.elapsed() < patience(), "waited in vain for {what}");
+        assert!(begun.elapsed() < wait_limit(), "waited in vain for {what}");
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }

@@ -91,7 +91,7 @@ impl Follower {
                 // The pod's folder is gone.
                 (Err(error), _) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
                 (Err(error), _) => return Err(error),
-                (Ok(None), Some(writer)) if !reader.is_spent() => {
+                (Ok(None), Some(writer)) if !reader.reached_limit() => {
                     // The log is read once more after the container is seen to have ended.
                     if !writer.may_write().await {
                         self.writer = None;

@@ -59,7 +59,7 @@ impl Reader {
         Ok(Self { path: path.to_owned(), input, passed, pending: Vec::new(), options, mid_line: false })
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn reached_limit(&self) -> bool {
         self.options.limit_bytes == Some(0)
     }
 

@@ -64,7 +64,7 @@ async fn rotate_one(cri: &Cri, id: &str, live: PathBuf, limit: u64, files: usize
         Some(_) => {
             let live = live.clone();
             let now = Timestamp::now().to_zoned(TimeZone::UTC).datetime();
-            Some(tokio::task::spawn_blocking(move || set_aside(&live, files, now)).await??)
+            Some(tokio::task::spawn_blocking(move || rename_live_file(&live, files, now)).await??)
         }
         // Someone has deleted it, or an earlier rotation was cut short.
         None => None,
@@ -78,7 +78,7 @@ async fn rotate_one(cri: &Cri, id: &str, live: PathBuf, limit: u64, files: usize
 }
 
 /// Renames the live file. With its successor there are then `files` at most, and all older ones are compressed.
-pub(super) fn set_aside(live: &Path, files: usize, now: DateTime) -> io::Result<PathBuf> {
+pub(super) fn rename_live_file(live: &Path, files: usize, now: DateTime) -> io::Result<PathBuf> {
     let earlier = Rotated::list(live)?;
     let (excess, kept) = earlier.split_at(earlier.len().saturating_sub(files.saturating_sub(2)));
     for old in excess {

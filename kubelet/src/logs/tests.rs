@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::files::Rotated;
 use super::reader::Reader;
-use super::rotate::set_aside;
+use super::rotate::rename_live_file;
 use super::*;
 
 const SAMPLE: &str = "2024-01-01T00:00:01.5Z stdout F one\n\
@@ -82,7 +82,8 @@ fn a_follower_misses_nothing_however_far_it_falls_behind() {
             match random.u8(..4) {
                 // The clock stands still, and the writer goes on for a while between rename and reopen.
                 0 if !renamed => {
-                    renamed = set_aside(&path, 100, jiff::civil::DateTime::constant(1970, 1, 1, 0, 0, 0, 0)).is_ok()
+                    renamed =
+                        rename_live_file(&path, 100, jiff::civil::DateTime::constant(1970, 1, 1, 0, 0, 0, 0)).is_ok()
                 }
                 0 | 1 if renamed => (file, renamed) = (fs::File::create(&path).unwrap(), false),
                 2 => followed.extend(reader.next_across_files().unwrap().unwrap_or_default()),
@@ -100,7 +101,7 @@ fn rotation_keeps_the_count_and_compresses_all_but_the_newest() {
     let (folder, path) = log_with(b"");
     for round in 0..5 {
         fs::write(&path, round.to_string()).unwrap();
-        set_aside(&path, 3, jiff::civil::date(2024, 1, 1).at(0, 0, 9 - round, 0)).unwrap();
+        rename_live_file(&path, 3, jiff::civil::date(2024, 1, 1).at(0, 0, 9 - round, 0)).unwrap();
     }
     let mut names: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     names.sort();

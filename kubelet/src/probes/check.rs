@@ -18,15 +18,15 @@ use crate::spec::seconds;
 const OUTPUT_LIMIT: usize = 10 << 10;
 
 #[derive(Debug, PartialEq)]
-pub enum Answer {
+pub enum ProbeResult {
     Passed,
     /// It passed, but the user should know this.
-    Doubtful(String),
+    Warning(String),
     Failed(String),
 }
 
 /// An error is the prober's own, and says nothing of the container.
-pub async fn check(target: &Target, probe: &Probe) -> Result<Answer> {
+pub async fn check(target: &Target, probe: &Probe) -> Result<ProbeResult> {
     let limit = seconds(probe.timeout_seconds.unwrap_or(1).max(1));
     match probe {
         Probe { exec: Some(action), .. } => exec(target, action, limit).await,
@@ -47,7 +47,7 @@ fn command(container: &Container, action: &ExecAction) -> Result<Vec<String>> {
     action.command.iter().flatten().map(|word| expander.expand(word, literal)).collect()
 }
 
-async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<Answer> {
+async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<ProbeResult> {
     let cmd = command(&target.container, action)?;
     let request = cri::ExecSyncRequest {
         container_id: target.id.clone(),
@@ -55,47 +55,49 @@ async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<A
         timeout: limit.as_secs().cast_signed(),
     };
     match target.runtime.exec_sync(request).await {
-        Ok(done) if done.exit_code == 0 => Ok(Answer::Passed),
+        Ok(done) if done.exit_code == 0 => Ok(ProbeResult::Passed),
         Ok(done) => {
             let output: Vec<u8> = done.stdout.into_iter().chain(done.stderr).take(OUTPUT_LIMIT).collect();
-            Ok(Answer::Failed(String::from_utf8_lossy(&output).into_owned()))
+            Ok(ProbeResult::Failed(String::from_utf8_lossy(&output).into_owned()))
         }
         Err(error) if error.code() == Code::DeadlineExceeded => {
-            Ok(Answer::Failed(format!("command timed out: {:?} timed out after {limit:?}", cmd.join(" "))))
+            Ok(ProbeResult::Failed(format!("command timed out: {:?} timed out after {limit:?}", cmd.join(" "))))
         }
         Err(error) => Err(anyhow!("{}", error.message())),
     }
 }
 
-async fn http(target: &Target, action: &HTTPGetAction, limit: Duration) -> Result<Answer> {
+async fn http(target: &Target, action: &HTTPGetAction, limit: Duration) -> Result<ProbeResult> {
     let get = Get::new(target, action, "kube-probe/1.34")?;
     Ok(match timeout(limit, get.send()).await {
-        Ok(Ok((200..300, _))) => Answer::Passed,
-        Ok(Ok((300..400, body))) => Answer::Doubtful(format!("Probe terminated redirects, Response body: {body}")),
-        Ok(Ok((status, _))) => Answer::Failed(format!("HTTP probe failed with statuscode: {status}")),
-        Ok(Err(error)) => Answer::Failed(error.to_string()),
-        Err(_) => Answer::Failed(format!("Get {:?}: context deadline exceeded", get.url().to_string())),
+        Ok(Ok((200..300, _))) => ProbeResult::Passed,
+        Ok(Ok((300..400, body))) => ProbeResult::Warning(format!("Probe terminated redirects, Response body: {body}")),
+        Ok(Ok((status, _))) => ProbeResult::Failed(format!("HTTP probe failed with statuscode: {status}")),
+        Ok(Err(error)) => ProbeResult::Failed(error.to_string()),
+        Err(_) => ProbeResult::Failed(format!("Get {:?}: context deadline exceeded", get.url().to_string())),
     })
 }
 
-async fn tcp(target: &Target, action: &TCPSocketAction, limit: Duration) -> Result<Answer> {
+async fn tcp(target: &Target, action: &TCPSocketAction, limit: Duration) -> Result<ProbeResult> {
     let host = target.host(&action.host)?;
     let port = target.port(&action.port)?;
     Ok(match timeout(limit, tokio::net::TcpStream::connect((host, port))).await {
-        Ok(Ok(_)) => Answer::Passed,
-        Ok(Err(error)) => Answer::Failed(format!("dial tcp {host}:{port}: {error}")),
-        Err(_) => Answer::Failed(format!("dial tcp {host}:{port}: i/o timeout")),
+        Ok(Ok(_)) => ProbeResult::Passed,
+        Ok(Err(error)) => ProbeResult::Failed(format!("dial tcp {host}:{port}: {error}")),
+        Err(_) => ProbeResult::Failed(format!("dial tcp {host}:{port}: i/o timeout")),
     })
 }
 
-async fn health(target: &Target, action: &GRPCAction, limit: Duration) -> Result<Answer> {
+async fn health(target: &Target, action: &GRPCAction, limit: Duration) -> Result<ProbeResult> {
     let address = SocketAddr::new(target.host(&None)?.parse()?, target.port(&IntOrString::Int(action.port))?);
     let request = HealthCheckRequest { service: action.service.clone().unwrap_or_default() };
     Ok(match timeout(limit, grpc::Client::tcp(address)?.check(request)).await {
-        Ok(Ok(answer)) if answer.status() == ServingStatus::Serving => Answer::Passed,
-        Ok(Ok(answer)) => Answer::Failed(format!("service unhealthy (responded with {:?})", answer.status())),
-        Ok(Err(error)) => Answer::Failed(format!("error: health rpc probe of {address} failed: {}", error.message())),
-        Err(_) => Answer::Failed(format!("timeout: health rpc did not complete within {limit:?}")),
+        Ok(Ok(answer)) if answer.status() == ServingStatus::Serving => ProbeResult::Passed,
+        Ok(Ok(answer)) => ProbeResult::Failed(format!("service unhealthy (responded with {:?})", answer.status())),
+        Ok(Err(error)) => {
+            ProbeResult::Failed(format!("error: health rpc probe of {address} failed: {}", error.message()))
+        }
+        Err(_) => ProbeResult::Failed(format!("timeout: health rpc did not complete within {limit:?}")),
     })
 }
 

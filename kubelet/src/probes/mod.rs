@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 pub use hooks::{Hook, run_hook};
-pub use schedule::{Finding, Prober};
+pub use schedule::{ProbeChange, Prober};
 
 /// One running container.
 #[derive(Clone)]

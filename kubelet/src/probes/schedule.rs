@@ -10,19 +10,19 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Target;
-use super::check::{Answer, check};
+use super::check::{ProbeResult, check};
 use crate::pod_table::Pods;
 use crate::series::{PROBE_DURATION, PROBES};
 use crate::spec::{PodExt, seconds};
 
 /// No failure counts before a container is this old. Upstream takes as long to notice that it runs, and manifests
 /// rely on that.
-const SETTLED: Duration = Duration::from_secs(1);
+const FIRST_PROBE_AGE: Duration = Duration::from_secs(1);
 /// Until then, readiness is tried at these ages, so that a quick container is Ready quickly.
-const EAGER_MS: [u64; 4] = [0, 50, 200, 500];
+const EARLY_READINESS_MS: [u64; 4] = [0, 50, 200, 500];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Finding {
+pub enum ProbeChange {
     Started,
     Ready(bool),
     StartupFailed,
@@ -34,7 +34,7 @@ pub struct Prober {
     pub pod_uid: PodUid,
     pub pods: Pods,
     pub events: Recorder,
-    pub findings: mpsc::UnboundedSender<(String, Finding)>,
+    pub probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
     /// When the container started.
     pub began: Instant,
     /// Cancelled once the pod is ending, when only readiness still matters.
@@ -46,20 +46,21 @@ impl Prober {
     pub async fn run(self, started: bool, ready: bool) {
         let container = &self.target.container;
         if let Some(probe) = container.startup_probe.as_ref().filter(|_| !started) {
-            let mut tries = Tries::new(probe, self.began, SETTLED);
-            let outcome =
-                async { self.passes_at_once(&mut tries).await || self.next_change("Startup", &mut tries, None).await };
+            let mut schedule = Schedule::new(probe, self.began, FIRST_PROBE_AGE);
+            let outcome = async {
+                self.passes_at_once(&mut schedule).await || self.next_change("Startup", &mut schedule, None).await
+            };
             match self.ending.run_until_cancelled(outcome).await {
-                Some(true) => self.tell(Finding::Started),
-                Some(false) => return self.tell(Finding::StartupFailed),
+                Some(true) => self.report(ProbeChange::Started),
+                Some(false) => return self.report(ProbeChange::StartupFailed),
                 None => return,
             }
         }
         let liveness = async {
             let probe = container.liveness_probe.as_ref()?;
-            let mut tries = Tries::new(probe, self.began, period(probe));
-            self.ending.run_until_cancelled(self.next_change("Liveness", &mut tries, Some(true))).await?;
-            self.tell(Finding::LivenessFailed);
+            let mut schedule = Schedule::new(probe, self.began, period(probe));
+            self.ending.run_until_cancelled(self.next_change("Liveness", &mut schedule, Some(true))).await?;
+            self.report(ProbeChange::LivenessFailed);
             Some(())
         };
         let readiness = async {
@@ -71,16 +72,16 @@ impl Prober {
     }
 
     /// The first try of a startup probe counts only if it passes, so that `failureThreshold` whole periods follow it.
-    async fn passes_at_once(&self, tries: &mut Tries<'_>) -> bool {
-        tries.clock.tick().await;
-        self.passes("Startup", tries.probe).await
+    async fn passes_at_once(&self, schedule: &mut Schedule<'_>) -> bool {
+        schedule.clock.tick().await;
+        self.passes("Startup", schedule.probe).await
     }
 
     /// A try whose failure is neither counted nor reported.
     async fn passes(&self, kind: &str, probe: &Probe) -> bool {
         let began = Instant::now();
         let answer = check(&self.target, probe).await;
-        let passed = matches!(answer, Ok(Answer::Passed | Answer::Doubtful(_)));
+        let passed = matches!(answer, Ok(ProbeResult::Passed | ProbeResult::Warning(_)));
         if passed {
             self.record(kind, answer, began);
         }
@@ -88,37 +89,37 @@ impl Prober {
     }
 
     async fn follow_readiness(&self, probe: &Probe, mut ready: bool) {
-        let ages = EAGER_MS.map(Duration::from_millis).into_iter().filter(|age| *age >= initial_delay(probe));
+        let ages = EARLY_READINESS_MS.map(Duration::from_millis).into_iter().filter(|age| *age >= initial_delay(probe));
         for age in ages.filter(|_| probe.success_threshold.unwrap_or(1) <= 1) {
-            if ready || self.began.elapsed() >= SETTLED {
+            if ready || self.began.elapsed() >= FIRST_PROBE_AGE {
                 break;
             }
             sleep_until(self.began + age).await;
             ready = self.passes("Readiness", probe).await;
             if ready {
-                self.tell(Finding::Ready(true));
+                self.report(ProbeChange::Ready(true));
             }
         }
-        let mut tries = Tries::new(probe, self.began, if ready { period(probe) } else { SETTLED });
+        let mut schedule = Schedule::new(probe, self.began, if ready { period(probe) } else { FIRST_PROBE_AGE });
         loop {
-            ready = self.next_change("Readiness", &mut tries, Some(ready)).await;
-            self.tell(Finding::Ready(ready));
+            ready = self.next_change("Readiness", &mut schedule, Some(ready)).await;
+            self.report(ProbeChange::Ready(ready));
         }
     }
 
     /// Probes until enough answers in a row agree on something other than `known`.
-    async fn next_change(&self, kind: &str, tries: &mut Tries<'_>, known: Option<bool>) -> bool {
+    async fn next_change(&self, kind: &str, schedule: &mut Schedule<'_>, known: Option<bool>) -> bool {
         let mut last = false;
         let mut in_a_row = 0_i32;
         loop {
-            tries.clock.tick().await;
+            schedule.clock.tick().await;
             let began = Instant::now();
-            let Some(passed) = self.record(kind, check(&self.target, tries.probe).await, began) else { continue };
+            let Some(passed) = self.record(kind, check(&self.target, schedule.probe).await, began) else { continue };
             (last, in_a_row) = (passed, if passed == last { in_a_row.saturating_add(1) } else { 1 });
             let needed = if passed {
-                tries.probe.success_threshold.unwrap_or(1)
+                schedule.probe.success_threshold.unwrap_or(1)
             } else {
-                tries.probe.failure_threshold.unwrap_or(3)
+                schedule.probe.failure_threshold.unwrap_or(3)
             };
             if Some(passed) != known && in_a_row >= needed {
                 return passed;
@@ -126,11 +127,13 @@ impl Prober {
         }
     }
 
-    fn record(&self, kind: &str, answer: anyhow::Result<Answer>, began: Instant) -> Option<bool> {
+    fn record(&self, kind: &str, answer: anyhow::Result<ProbeResult>, began: Instant) -> Option<bool> {
         let (passed, event) = match answer {
-            Ok(Answer::Passed) => (Some(true), None),
-            Ok(Answer::Doubtful(why)) => (Some(true), Some(("ProbeWarning", format!("{kind} probe warning: {why}")))),
-            Ok(Answer::Failed(why)) => (Some(false), Some(("Unhealthy", format!("{kind} probe failed: {why}")))),
+            Ok(ProbeResult::Passed) => (Some(true), None),
+            Ok(ProbeResult::Warning(why)) => {
+                (Some(true), Some(("ProbeWarning", format!("{kind} probe warning: {why}"))))
+            }
+            Ok(ProbeResult::Failed(why)) => (Some(false), Some(("Unhealthy", format!("{kind} probe failed: {why}")))),
             Err(error) => {
                 (None, Some(("Unhealthy", format!("{kind} probe errored and resulted in unknown state: {error:#}"))))
             }
@@ -146,17 +149,17 @@ impl Prober {
         passed
     }
 
-    fn tell(&self, finding: Finding) {
-        let _ = self.findings.send((self.target.id.clone(), finding));
+    fn report(&self, change: ProbeChange) {
+        let _ = self.probe_changes.send((self.target.id.clone(), change));
     }
 }
 
-struct Tries<'a> {
+struct Schedule<'a> {
     probe: &'a Probe,
     clock: tokio::time::Interval,
 }
 
-impl<'a> Tries<'a> {
+impl<'a> Schedule<'a> {
     /// The first try comes when the container is `least_age` old, and not before the probe's initial delay.
     fn new(probe: &'a Probe, began: Instant, least_age: Duration) -> Self {
         let mut clock = tokio::time::interval_at(began + least_age.max(initial_delay(probe)), period(probe));

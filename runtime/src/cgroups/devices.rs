@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::group::write;
 use super::{Group, bpf, layout};
-use crate::fault::Context;
+use crate::error::Context;
 
 /// Allows some access to a device. Everything that no rule allows is denied.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,10 +13,10 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::layout::{self, Hierarchy};
-use crate::fault::{Context, blocking};
+use crate::error::{Context, blocking};
 
 /// How long killed processes get to leave a group.
-const PATIENCE: Duration = Duration::from_secs(10);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
@@ -126,14 +126,14 @@ impl Group {
 
     /// Kills every member and waits until they are gone.
     pub async fn empty(&self) -> io::Result<()> {
-        self.persist(|group| if group.kill() { Err(ErrorKind::ResourceBusy.into()) } else { Ok(()) })
+        self.retry_while_busy(|group| if group.kill() { Err(ErrorKind::ResourceBusy.into()) } else { Ok(()) })
             .await
             .context(|| format!("end the processes of cgroup /{}", self.path.display()))
     }
 
     /// Removes an empty group and those beneath it.
     pub async fn remove(&self) -> io::Result<()> {
-        self.persist(|group| group.folders().try_for_each(|(_, folder)| remove(&folder)))
+        self.retry_while_busy(|group| group.folders().try_for_each(|(_, folder)| remove(&folder)))
             .await
             .context(|| format!("remove cgroup /{}", self.path.display()))
     }
@@ -146,7 +146,7 @@ impl Group {
     }
 
     /// v1 has no event for a group that has become empty, so this retries while the kernel says busy.
-    async fn persist(&self, attempt: fn(&Self) -> io::Result<()>) -> io::Result<()> {
+    async fn retry_while_busy(&self, attempt: fn(&Self) -> io::Result<()>) -> io::Result<()> {
         if self.is_root() {
             return Err(io::Error::new(ErrorKind::InvalidInput, "it is the root"));
         }
@@ -155,7 +155,7 @@ impl Group {
         loop {
             let group = self.clone();
             match blocking(move || attempt(&group)).await {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy && begun.elapsed() < PATIENCE => {}
+                Err(error) if error.kind() == ErrorKind::ResourceBusy && begun.elapsed() < BUSY_TIMEOUT => {}
                 result => return result,
             }
             tokio::time::sleep(pause).await;
@@ -241,7 +241,7 @@ fn remove(folder: &Path) -> io::Result<()> {
         result = fs::remove_dir(folder).inspect_err(|_| tracing::debug!("emptying {}: {emptied:?}", folder.display()));
     }
     // ENODEV means that someone else is removing it at this moment.
-    crate::fault::unless_missing(result)
+    crate::error::unless_missing(result)
         .or_else(|error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) })
 }
 
@@ -257,7 +257,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_root_is_never_emptied() {
-        let refusal = Group::new("/").unwrap().persist(|_| Ok(())).await.unwrap_err();
-        assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
+        let message = Group::new("/").unwrap().retry_while_busy(|_| Ok(())).await.unwrap_err();
+        assert_eq!(message.kind(), ErrorKind::InvalidInput);
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use super::{Driver, Group, systemd};
-use crate::fault::blocking;
+use crate::error::blocking;
 
 /// Where containers go whose sandbox names no parent.
 const DEFAULT_PARENT: &str = "coracle";
@@ -38,8 +38,8 @@ impl Leaf {
             (Driver::Systemd, "") => Self::scope("system.slice", id),
             (Driver::Systemd, slice) if slice.ends_with(".slice") => Self::scope(slice, id),
             (Driver::Systemd, _) => {
-                let refusal = format!("the cgroup driver is systemd, but the cgroup parent /{parent} is not a slice");
-                return Err(io::Error::new(ErrorKind::InvalidInput, refusal));
+                let message = format!("the cgroup driver is systemd, but the cgroup parent /{parent} is not a slice");
+                return Err(io::Error::new(ErrorKind::InvalidInput, message));
             }
             (Driver::Cgroupfs, "") => Self { path: format!("/{DEFAULT_PARENT}/{id}"), ..Self::default() },
             (Driver::Cgroupfs, _) => Self { path: format!("/{parent}/{id}"), ..Self::default() },
@@ -68,22 +68,21 @@ impl Leaf {
         if self.scope.is_empty() { Some(above) } else { above.parent() }
     }
 
-    /// Makes the group. systemd makes a scope only around a process, so `founder` is moved in under that driver.
+    /// Makes the group. systemd makes a scope only around a process, so `first_pid` is moved in under that driver.
     ///
-    /// runc takes only a group that is empty. With `keep_empty`, the founder goes into a group beside this one.
-    pub async fn create(&self, founder: i32, keep_empty: bool) -> io::Result<Group> {
+    /// runc takes only a group that is empty. With `keep_empty`, that process goes into a group beside this one.
+    pub async fn create(&self, first_pid: i32, keep_empty: bool) -> io::Result<Group> {
         let group = self.group()?;
-        let mut founders_group = None;
+        let mut first_group = None;
         if !self.scope.is_empty() {
-            systemd::start_scope(&self.scope, &self.slice, founder).await?;
-            founders_group =
-                Some(if keep_empty { Group::new(&format!("{}-worker", self.path))? } else { group.clone() });
+            systemd::start_scope(&self.scope, &self.slice, first_pid).await?;
+            first_group = Some(if keep_empty { Group::new(&format!("{}-worker", self.path))? } else { group.clone() });
         }
         blocking(move || {
             group.create()?;
-            if let Some(founders_group) = founders_group {
-                founders_group.create()?;
-                founders_group.add(founder)?;
+            if let Some(first_group) = first_group {
+                first_group.create()?;
+                first_group.add(first_pid)?;
             }
             Ok(group)
         })

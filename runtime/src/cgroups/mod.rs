@@ -15,7 +15,7 @@ mod systemd;
 use std::io;
 use std::path::Path;
 
-use crate::fault::blocking;
+use crate::error::blocking;
 pub(crate) use group::Group;
 pub(crate) use leaf::Leaf;
 pub use limits::Limits;

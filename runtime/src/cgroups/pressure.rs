@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::group::write;
 use super::{Group, layout};
-use crate::fault::Context;
+use crate::error::Context;
 
 /// Wakes its owner to look at the figures. It can wake often under pressure, so pause between looks.
 pub struct MemoryWatch {

@@ -12,7 +12,7 @@ use super::layout;
 use super::limits::{Limits, group_weight};
 
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
-const PATIENCE: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Properties = Vec<(&'static str, Value<'static>)>;
 
@@ -55,7 +55,7 @@ where
         drop(shared);
         work(bus).await
     };
-    let cause = match tokio::time::timeout(PATIENCE, attempt).await {
+    let cause = match tokio::time::timeout(CALL_TIMEOUT, attempt).await {
         Ok(Ok(())) => return Ok(()),
         // systemd has answered, so the connection is sound.
         Ok(Err(error @ zbus::Error::MethodError(..))) => {

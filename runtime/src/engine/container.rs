@@ -9,7 +9,7 @@ use coracle_proto::cri::{self, ContainerState};
 use tokio::sync::watch;
 
 use super::records::Stored;
-use super::stream_ends::{Held, StdioMode};
+use super::stream_ends::{StdioMode, StreamEnds};
 use super::table::{Item, Owner};
 use super::usage::{CpuRate, DiskUse};
 use crate::cgroups::Leaf;
@@ -68,10 +68,10 @@ pub struct Container {
     pod_uid: Option<PodUid>,
     record: Mutex<Record>,
     /// Held while it is started, updated or removed. True once it is removed.
-    pub(super) gate: tokio::sync::Mutex<bool>,
+    pub(super) operation_lock: tokio::sync::Mutex<bool>,
     /// Present while it runs.
     pub(super) process: watch::Sender<Option<Arc<Handle>>>,
-    pub(super) streams: Mutex<Option<Arc<Held>>>,
+    pub(super) streams: Mutex<Option<Arc<StreamEnds>>>,
     /// True once its cgroup is gone and its last hooks have run.
     pub(super) cleaned: tokio::sync::Mutex<bool>,
     pub(super) asked_to_stop: AtomicBool,
@@ -108,7 +108,7 @@ impl Container {
             sandbox_id: record.sandbox_id.as_str().into(),
             pod_uid: record.status.labels.get(cri::label::POD_UID).map(|uid| uid.as_str().into()),
             record: Mutex::new(record),
-            gate: Default::default(),
+            operation_lock: Default::default(),
             process: Default::default(),
             streams: Default::default(),
             cleaned: Default::default(),

@@ -18,7 +18,7 @@ use super::sandbox_files::own_ids;
 use super::settings::Settings;
 use super::stop::ContainerRemover;
 use crate::cgroups::Leaf;
-use crate::fault::{Context, blocking, refusal, status};
+use crate::error::{Context, blocking, invalid_request, status};
 use crate::folders::{Folders, file, new_id};
 use crate::launch::{self, Inputs, accounts, signals};
 use crate::{keeper, process, sys};
@@ -51,7 +51,7 @@ impl ContainerCreator {
         sandbox: Arc<Sandbox>,
         config: ContainerConfig,
     ) -> Result<ContainerId, Status> {
-        let _gate = sandbox.gate.read().await;
+        let _lock = sandbox.operation_lock.read().await;
         sandbox.check_ready()?;
         let asked = config.image.as_ref().map_or("", |image| &image.image);
         let image =
@@ -86,11 +86,11 @@ impl ContainerCreator {
         let id: ContainerId = new_id()?;
         let pod = sandbox.record().clone();
         if security(config).is_some_and(|asked| asked.privileged) && !pod.privileged {
-            return Err(refusal("a privileged container needs a privileged sandbox"));
+            return Err(invalid_request("a privileged container needs a privileged sandbox"));
         }
         let options = security(config).and_then(|asked| asked.namespace_options.clone()).unwrap_or_default();
         if options.userns_options.is_some() && own_ids(&options) != own_ids(&pod.namespaces()) {
-            return Err(refusal("the container's user namespace differs from its sandbox's"));
+            return Err(invalid_request("the container's user namespace differs from its sandbox's"));
         }
         let pids_of = match options.pid() {
             NamespaceMode::Pod if pod.namespaces().pid() == NamespaceMode::Pod => sandbox.id.to_string(),
@@ -100,7 +100,7 @@ impl ContainerCreator {
                 let target = target.filter(|target| target.state() == ContainerState::Running);
                 target
                     .ok_or_else(|| {
-                        refusal(format!("the target container {} does not run in this pod", options.target_id))
+                        invalid_request(format!("the target container {} does not run in this pod", options.target_id))
                     })?
                     .id
                     .to_string()
@@ -123,7 +123,9 @@ impl ContainerCreator {
             pids_of,
             status: cri::ContainerStatus {
                 id: id.into(),
-                metadata: Some(config.metadata.clone().ok_or_else(|| refusal("the container has no metadata"))?),
+                metadata: Some(
+                    config.metadata.clone().ok_or_else(|| invalid_request("the container has no metadata"))?,
+                ),
                 created_at: sys::now(),
                 image_ref: reference(image, &asked),
                 image_id: image.id.to_string(),
@@ -155,7 +157,8 @@ impl ContainerCreator {
             .into_iter()
             .try_for_each(|folder| fs::create_dir(folder).context(|| format!("create {}", folder.display())))?;
         let lease = |name: &str| {
-            let image = self.images.resolve(name).ok_or_else(|| refusal(format!("image {name:?} not found")))?;
+            let image =
+                self.images.resolve(name).ok_or_else(|| invalid_request(format!("image {name:?} not found")))?;
             self.images.lease(&image, &id).map_err(|error| io::Error::other(error.to_string()))
         };
         let namespaces = pod.namespaces();
@@ -188,7 +191,7 @@ impl ContainerCreator {
             keeper::open_log(log)?;
         }
 
-        record.needs_release = launch.handler.is_some() || launch.hooks.iter().any(|hook| hook.moment == "poststop");
+        record.needs_release = launch.handler.is_some() || launch.hooks.iter().any(|hook| hook.stage == "poststop");
         let launch::Process { uid, gid, groups, .. } = launch.process;
         let user = cri::LinuxContainerUser {
             uid: uid.into(),

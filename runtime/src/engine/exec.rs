@@ -15,11 +15,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::container::Container;
 use super::pipes::{output, pipe_pair, resizer};
-use crate::fault::status;
+use crate::error::status;
 use crate::folders::Folders;
-use crate::keeper::{Link, Spares};
-use crate::protocol::{Answer, Exec, Job, OnDisconnect};
-use crate::terminal::{Input, Output, Resize, Session};
+use crate::keeper::{IdleWorkers, KeeperClient};
+use crate::protocol::{Exec, Job, OnDisconnect, Reply};
+use crate::session::{Input, Output, Resize, Session};
 use crate::wire::Channel;
 
 /// How long a command's children may keep its terminal, or an output that is collected, open after it has exited.
@@ -28,8 +28,8 @@ const LINGER: Duration = Duration::from_millis(500);
 const KEPT_BYTES: u64 = 7 << 20;
 
 async fn exit_code(worker: &Channel) -> io::Result<i32> {
-    match worker.answer().await? {
-        (Answer::Exited(code), _) => Ok(code),
+    match worker.reply().await? {
+        (Reply::Exited(code), _) => Ok(code),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }
@@ -55,7 +55,7 @@ struct Command {
 
 /// Where a command's output goes.
 #[derive(Clone, Copy, PartialEq)]
-enum Outlet {
+enum OutputMode {
     Terminal,
     /// To a client, for as long as any process holds the pipes.
     Streamed,
@@ -69,34 +69,34 @@ enum Outlet {
 
 pub struct Executor {
     pub folders: Folders,
-    pub reaper: Arc<Link>,
-    pub spares: Spares,
+    pub reaper: Arc<KeeperClient>,
+    pub idle_workers: IdleWorkers,
 }
 
 impl Executor {
-    async fn spawn(&self, container: &Container, command: Vec<String>, outlet: Outlet) -> Result<Command, Status> {
+    async fn spawn(&self, container: &Container, command: Vec<String>, mode: OutputMode) -> Result<Command, Status> {
         let process = container.running()?;
         if command.is_empty() {
             return Err(Status::invalid_argument("there is no command to execute"));
         }
-        let terminal = outlet == Outlet::Terminal;
-        let on_disconnect = match outlet {
-            Outlet::Terminal | Outlet::Streamed => OnDisconnect::HangUp,
-            Outlet::Limited => OnDisconnect::Kill,
-            Outlet::Unlimited | Outlet::PostStart => OnDisconnect::Continue,
+        let terminal = mode == OutputMode::Terminal;
+        let on_disconnect = match mode {
+            OutputMode::Terminal | OutputMode::Streamed => OnDisconnect::HangUp,
+            OutputMode::Limited => OnDisconnect::Kill,
+            OutputMode::Unlimited | OutputMode::PostStart => OnDisconnect::Continue,
         };
         let folder = self.folders.run_of(&container.id);
-        let job = Exec { folder, command, terminal, on_disconnect, post_start: outlet == Outlet::PostStart };
+        let job = Exec { folder, command, terminal, on_disconnect, post_start: mode == OutputMode::PostStart };
         let exited = CancellationToken::new();
-        let lingering = |source| match outlet {
-            Outlet::Streamed => output(source, std::future::pending().boxed()),
+        let lingering = |source| match mode {
+            OutputMode::Streamed => output(source, std::future::pending().boxed()),
             _ => output(source, exited.clone().cancelled_owned().then(|()| sleep(LINGER)).boxed()),
         };
         let spawned = async {
             if terminal {
-                let worker = self.spares.assign(&self.reaper, job, &[process.as_fd()]).await?;
+                let worker = self.idle_workers.assign(&self.reaper, job, &[process.as_fd()]).await?;
                 let terminal =
-                    worker.answer().await?.1.pop().ok_or_else(|| io::Error::other("no terminal was opened"))?;
+                    worker.reply().await?.1.pop().ok_or_else(|| io::Error::other("no terminal was opened"))?;
                 let input = terminal.try_clone()?;
                 let stdout = lingering(terminal.try_clone()?)?;
                 return Ok(Command {
@@ -117,9 +117,9 @@ impl Executor {
             if on_disconnect == OnDisconnect::Continue {
                 fds.extend([out.as_fd(), errors.as_fd()]);
             }
-            let worker = self.spares.assign(&self.reaper, job, &fds).await?;
+            let worker = self.idle_workers.assign(&self.reaper, job, &fds).await?;
             drop(ends);
-            worker.answer().await?;
+            worker.reply().await?;
             io::Result::Ok(Command {
                 worker,
                 input,
@@ -133,8 +133,9 @@ impl Executor {
     }
 
     pub async fn exec(&self, container: &Container, request: ExecRequest) -> Result<Session, Status> {
-        let Command { worker, input, stdout, stderr, resize, exited } =
-            self.spawn(container, request.cmd, if request.tty { Outlet::Terminal } else { Outlet::Streamed }).await?;
+        let Command { worker, input, stdout, stderr, resize, exited } = self
+            .spawn(container, request.cmd, if request.tty { OutputMode::Terminal } else { OutputMode::Streamed })
+            .await?;
         let wanted = |output: Option<Output>, asked: bool| {
             // A command must not block on, or die of, an output that nobody asked for.
             let (kept, unread) = if asked { (output, None) } else { (None, output) };
@@ -169,26 +170,28 @@ impl Executor {
         seconds: i64,
     ) -> Result<ExecSyncResponse, Status> {
         match u64::try_from(seconds) {
-            Ok(seconds @ 1..) => self.collect(container, command, Outlet::Limited, Duration::from_secs(seconds)).await,
-            _ => self.collect(container, command, Outlet::Unlimited, Duration::MAX).await,
+            Ok(seconds @ 1..) => {
+                self.collect(container, command, OutputMode::Limited, Duration::from_secs(seconds)).await
+            }
+            _ => self.collect(container, command, OutputMode::Unlimited, Duration::MAX).await,
         }
     }
 
     /// Runs the container's postStart hook, or waits for the run that an earlier call began.
     pub async fn post_start(&self, container: &Container, command: Vec<String>) -> Result<ExecSyncResponse, Status> {
-        self.collect(container, command, Outlet::PostStart, Duration::MAX).await
+        self.collect(container, command, OutputMode::PostStart, Duration::MAX).await
     }
 
     async fn collect(
         &self,
         container: &Container,
         command: Vec<String>,
-        outlet: Outlet,
+        mode: OutputMode,
         limit: Duration,
     ) -> Result<ExecSyncResponse, Status> {
         let late = || Status::deadline_exceeded(format!("the command timed out after {limit:?}"));
         let begun = std::time::Instant::now();
-        let spawned = timeout(limit, self.spawn(container, command, outlet)).await.map_err(|_| late())?;
+        let spawned = timeout(limit, self.spawn(container, command, mode)).await.map_err(|_| late())?;
         let Command { worker, input, stdout, stderr, exited, .. } = spawned?;
         drop(input);
         let exit = async {
@@ -207,8 +210,8 @@ impl Executor {
         };
         let (exit_code, stdout, stderr) = tokio::try_join!(exit, read(Some(stdout)), read(stderr))?;
         // Any other worker stays with the outputs for as long as the command's children hold them.
-        if outlet == Outlet::Limited {
-            self.spares.keep(worker);
+        if mode == OutputMode::Limited {
+            self.idle_workers.keep(worker);
         }
         Ok(ExecSyncResponse { stdout, stderr, exit_code })
     }

@@ -12,9 +12,9 @@ use super::container::Container;
 use super::inventory::Inventory;
 use super::records::{Copies, Records};
 use super::stdio::Stdio;
-use crate::fault::{blocking, unless_missing};
+use crate::error::{blocking, unless_missing};
 use crate::folders::{Folders, file};
-use crate::keeper::Link;
+use crate::keeper::KeeperClient;
 use crate::process::{Exit, Handle};
 use crate::protocol::Job;
 use crate::{locked, sys};
@@ -22,10 +22,10 @@ use crate::{locked, sys};
 /// For the hooks and the external runtime's `delete` after an exit.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long an exit waits for the output before it to be written.
-const LAST_OUTPUT: Duration = Duration::from_secs(1);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a container came to its end.
-pub(super) enum Ending {
+pub(super) enum Termination {
     Exited(Exit),
     NeverRan(String),
     /// By a reboot, or unseen by both the daemon and the reaper.
@@ -36,7 +36,7 @@ pub struct ExitWatcher {
     pub folders: Folders,
     pub inventory: Arc<Inventory>,
     pub records: Arc<Records>,
-    pub reaper: Arc<Link>,
+    pub reaper: Arc<KeeperClient>,
     pub stdio: Arc<Stdio>,
 }
 
@@ -70,7 +70,7 @@ impl ExitWatcher {
             // Only a daemon that is shutting down fails here. The next one finds the exit.
             let Ok(exit) = exit else { return };
             // Boxed, so that the waiting task stays small.
-            Box::pin(watcher.finish(&container, exit.map_or(Ending::Unknown, Ending::Exited))).await;
+            Box::pin(watcher.finish(&container, exit.map_or(Termination::Unknown, Termination::Exited))).await;
         });
     }
 
@@ -87,19 +87,19 @@ impl ExitWatcher {
         }
     }
 
-    pub(super) async fn finish(self: &Arc<Self>, container: &Arc<Container>, ending: Ending) {
+    pub(super) async fn finish(self: &Arc<Self>, container: &Arc<Container>, termination: Termination) {
         let mut out_of_memory = false;
-        if let Ending::Exited(Exit { code, .. }) = ending {
+        if let Termination::Exited(Exit { code, .. }) = termination {
             let container = container.clone();
             out_of_memory = blocking(move || Ok(Self::ran_out_of_memory(&container, code))).await.unwrap_or(false);
         }
-        let (code, at, reason, message) = match ending {
-            Ending::Exited(Exit { code, at }) if out_of_memory => (code, at, "OOMKilled", String::new()),
-            Ending::Exited(Exit { code, at }) => {
+        let (code, at, reason, message) = match termination {
+            Termination::Exited(Exit { code, at }) if out_of_memory => (code, at, "OOMKilled", String::new()),
+            Termination::Exited(Exit { code, at }) => {
                 (code, at, if code == 0 { "Completed" } else { "Error" }, String::new())
             }
-            Ending::NeverRan(cause) => (128, sys::now(), "StartError", cause),
-            Ending::Unknown => (255, sys::now(), "Unknown", String::new()),
+            Termination::NeverRan(cause) => (128, sys::now(), "StartError", cause),
+            Termination::Unknown => (255, sys::now(), "Unknown", String::new()),
         };
         // Without a PID namespace of its own, its other processes outlive the main one.
         let group = container.record().leaf.group();
@@ -110,7 +110,8 @@ impl ExitWatcher {
             let stdio = self.stdio.clone();
             let container = container.clone();
             // After the time limit it goes on in the background.
-            let _ = timeout(LAST_OUTPUT, tokio::spawn(async move { stdio.finish_output(&container).await })).await;
+            let _ =
+                timeout(LAST_OUTPUT_TIMEOUT, tokio::spawn(async move { stdio.finish_output(&container).await })).await;
         }
         {
             let mut record = container.record();
@@ -146,7 +147,7 @@ impl ExitWatcher {
         let folder = self.folders.run_of(&container.id);
         let launch = folder.join(file::LAUNCH);
         if record.needs_release && record.attempted_at != 0 && tokio::fs::try_exists(&launch).await? {
-            let release = async { self.reaper.work(&Job::Release { folder }, &[]).await?.answer().await };
+            let release = async { self.reaper.start_worker(&Job::Release { folder }, &[]).await?.reply().await };
             if let Err(error) = timeout(RELEASE_TIMEOUT, release).await.unwrap_or_else(|late| Err(late.into())) {
                 tracing::warn!("container {}: {error}", container.id);
             }

@@ -11,8 +11,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_util::io::StreamReader;
 
+use crate::session::{Output, Resize};
 use crate::sys;
-use crate::terminal::{Output, Resize};
 
 /// What is read at most once a session is over, which is all that a pipe can hold.
 const LAST_BYTES: usize = 1 << 20;

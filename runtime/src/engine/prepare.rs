@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use coracle_base::id::{ContainerId, SandboxId};
 
 use super::sandbox_files::NETWORK_PINS;
-use crate::fault::{Context, remove_tree};
+use crate::error::{Context, remove_tree};
 use crate::folders::{FolderId, Folders, shared};
 
 /// Makes them, and empties those that an earlier boot has left. Blocks.

@@ -13,7 +13,7 @@ use prost::Message;
 use tokio_util::task::TaskTracker;
 
 use super::table::Item;
-use crate::fault::{Context, blocking, remove_tree, unless_missing};
+use crate::error::{Context, blocking, remove_tree, unless_missing};
 use crate::folders::{FolderId, Folders};
 use crate::locked;
 

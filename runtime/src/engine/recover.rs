@@ -15,14 +15,14 @@ use futures::future::join_all;
 use tokio_util::task::TaskTracker;
 
 use super::container::{self, Container};
-use super::exit::{Ending, ExitWatcher};
+use super::exit::{ExitWatcher, Termination};
 use super::inventory::Inventory;
 use super::records::{Copies, Records};
 use super::run_sandbox::watch_init;
 use super::sandbox::{self, Sandbox};
 use super::stop_sandbox::SandboxRemover;
-use super::stream_ends::Held;
-use crate::fault::blocking;
+use super::stream_ends::StreamEnds;
+use crate::error::blocking;
 use crate::folders::{self, Folders, file};
 use crate::process::{self, Exit, Handle, Started};
 use crate::{locked, sys};
@@ -191,7 +191,7 @@ impl Recovery {
             FoundState::Created
         } else {
             record.status.started_at = started.map_or(record.attempted_at, |started| started.at);
-            streams = started.and_then(|_| Held::open(&folder, record.stdio()).ok());
+            streams = started.and_then(|_| StreamEnds::open(&folder, record.stdio()).ok());
             process.map_or_else(
                 || FoundState::JustExited(process::load(&folder.join(file::EXIT)).ok()),
                 FoundState::Running,
@@ -218,7 +218,7 @@ impl Recovery {
             FoundState::Created => warn_of(&id, record.leaf.remove().await),
             FoundState::Running(process) => self.exits.adopt(&container, process),
             FoundState::JustExited(exit) => {
-                self.exits.finish(&container, exit.map_or(Ending::Unknown, Ending::Exited)).await
+                self.exits.finish(&container, exit.map_or(Termination::Unknown, Termination::Exited)).await
             }
             FoundState::Exited { needs_clean_up: true } => self.exits.clean_up_later(&container),
             FoundState::Exited { needs_clean_up: false } => {}

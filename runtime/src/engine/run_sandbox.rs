@@ -15,12 +15,12 @@ use super::sandbox_files::{self, Files, id_map, own_ids};
 use super::settings::Settings;
 use super::stop_sandbox::SandboxRemover;
 use crate::cgroups::{Group, Leaf, Limits, devices};
-use crate::fault::{Context, blocking, refusal, status};
+use crate::error::{Context, blocking, invalid_request, status};
 use crate::folders::{Folders, new_id};
-use crate::keeper::Link;
+use crate::keeper::KeeperClient;
 use crate::launch::apparmor;
 use crate::process::Handle;
-use crate::protocol::{Answer, Job, SandboxPlan};
+use crate::protocol::{Job, Reply, SandboxPlan};
 use crate::{locked, sys};
 
 pub struct SandboxRunner {
@@ -28,7 +28,7 @@ pub struct SandboxRunner {
     pub settings: Arc<Settings>,
     pub inventory: Arc<Inventory>,
     pub records: Arc<Records>,
-    pub reaper: Arc<Link>,
+    pub reaper: Arc<KeeperClient>,
     pub network: Network,
     pub remover: Arc<SandboxRemover>,
 }
@@ -43,7 +43,9 @@ impl SandboxRunner {
         sandbox_files::check_names(config)?;
         apparmor::refuse_selinux(security.selinux_options.as_ref())?;
         if self.settings.handler(&handler)?.is_some() && own_ids(&options).is_some() {
-            return Err(refusal(format!("the runtime handler {handler:?} cannot run a pod in a user namespace")));
+            return Err(invalid_request(format!(
+                "the runtime handler {handler:?} cannot run a pod in a user namespace"
+            )));
         }
         let pins = Files::of(&self.folders, &id).pins(&options);
         linux.sysctls.keys().try_for_each(|name| sandbox_files::check_sysctl(name, &pins))?;
@@ -57,7 +59,7 @@ impl SandboxRunner {
             made: false,
             status: cri::PodSandboxStatus {
                 id: id.into(),
-                metadata: Some(config.metadata.clone().ok_or_else(|| refusal("the sandbox has no metadata"))?),
+                metadata: Some(config.metadata.clone().ok_or_else(|| invalid_request("the sandbox has no metadata"))?),
                 state: PodSandboxState::Ready.into(),
                 created_at: sys::now(),
                 network: Some(Default::default()),
@@ -110,13 +112,13 @@ impl SandboxRunner {
             init_group: shares_pids.then(|| record.leaf.path.clone()),
         };
         let connected = async {
-            let worker = self.reaper.work(&Job::Sandbox(plan), &[]).await?;
-            if let (Answer::NeedsGroup { pid }, true) = (worker.answer().await?.0, shares_pids) {
+            let worker = self.reaper.start_worker(&Job::Sandbox(plan), &[]).await?;
+            if let (Reply::NeedsGroup { pid }, true) = (worker.reply().await?.0, shares_pids) {
                 let group = record.leaf.create(pid, false).await?;
                 blocking(move || confine_init(&group)).await?;
             }
             worker.send(&Job::Proceed, &[]).await?;
-            if let (Answer::Started { process, .. }, mut fds) = worker.answer().await? {
+            if let (Reply::Started { process, .. }, mut fds) = worker.reply().await? {
                 *locked(&sandbox.init) = fds.pop().map(|fd| Handle::new(process, fd)).transpose()?.map(Arc::new);
             }
             let Some(network) = &network else { return Ok(Vec::new()) };
@@ -133,7 +135,7 @@ impl SandboxRunner {
         let mut addresses = files.and(addresses)?.into_iter().map(|ip| ip.to_string());
         // After the network, whose interfaces they may name.
         if !sysctls.is_empty() {
-            self.reaper.work(&Job::Tune { pins, sysctls }, &[]).await?.answer().await?;
+            self.reaper.start_worker(&Job::SetSysctls { pins, sysctls }, &[]).await?.reply().await?;
         }
 
         let ip = addresses.next().unwrap_or_default();
@@ -151,7 +153,7 @@ pub(super) fn watch_init(inventory: &Arc<Inventory>, sandbox: &Arc<Sandbox>) {
     let sandbox = sandbox.clone();
     tokio::spawn(async move {
         init.exited().await;
-        let _gate = sandbox.gate.read().await;
+        let _lock = sandbox.operation_lock.read().await;
         if sandbox.check_ready().is_ok() {
             sandbox.record().status.set_state(PodSandboxState::NotReady);
             inventory.announce_sandbox(&sandbox, ContainerEventType::Stopped);
@@ -160,7 +162,7 @@ pub(super) fn watch_init(inventory: &Arc<Inventory>, sandbox: &Arc<Sandbox>) {
 }
 
 fn pod_network(id: &SandboxId, config: &PodSandboxConfig, netns: std::path::PathBuf) -> io::Result<PodNetwork> {
-    let port = |number: i32| u16::try_from(number).map_err(|_| refusal(format!("{number} is not a port")));
+    let port = |number: i32| u16::try_from(number).map_err(|_| invalid_request(format!("{number} is not a port")));
     let mut ports = Vec::new();
     for mapping in config.port_mappings.iter().filter(|mapping| mapping.host_port != 0) {
         let host_ip = Some(&mapping.host_ip).filter(|ip| !ip.is_empty()).map(|ip| ip.parse());
@@ -174,7 +176,7 @@ fn pod_network(id: &SandboxId, config: &PodSandboxConfig, netns: std::path::Path
             container_port: port(mapping.container_port)?,
             host_ip: host_ip
                 .transpose()
-                .map_err(|_| refusal(format!("the host IP {:?} is invalid", mapping.host_ip)))?,
+                .map_err(|_| invalid_request(format!("the host IP {:?} is invalid", mapping.host_ip)))?,
         });
     }
     let pod = config.metadata.clone().unwrap_or_default();

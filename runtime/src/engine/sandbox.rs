@@ -58,7 +58,7 @@ pub struct Sandbox {
     record: Mutex<Record>,
     pub(super) files: Files,
     /// Shared while a container is created or started, exclusive while the sandbox stops. True once all is released.
-    pub(super) gate: RwLock<bool>,
+    pub(super) operation_lock: RwLock<bool>,
     pub(super) init: Mutex<Option<Arc<Handle>>>,
     pub cpu: CpuRate,
 }
@@ -95,7 +95,7 @@ impl Sandbox {
             pod_uid,
             record,
             files,
-            gate: RwLock::default(),
+            operation_lock: RwLock::default(),
             init: Mutex::default(),
             cpu: Default::default(),
         })

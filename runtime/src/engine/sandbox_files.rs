@@ -9,7 +9,7 @@ use coracle_proto::cri::{DnsConfig, IdMapping, NamespaceMode, NamespaceOption, P
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
-use crate::fault::{Context, refusal, unless_missing};
+use crate::error::{Context, invalid_request, unless_missing};
 use crate::folders::Folders;
 use crate::protocol::Pins;
 use crate::sysctl;
@@ -30,7 +30,7 @@ pub fn check_ids(options: &NamespaceOption) -> io::Result<()> {
     let Some(ids) = &options.userns_options else { return Ok(()) };
     let has_root = |ranges: &[IdMapping]| ranges.iter().any(|range| range.container_id == 0 && range.length > 0);
     let on_host = [options.network(), options.pid(), options.ipc()].contains(&NamespaceMode::Node);
-    Err(refusal(match ids.mode() {
+    Err(invalid_request(match ids.mode() {
         NamespaceMode::Node if ids.uids.is_empty() && ids.gids.is_empty() => return Ok(()),
         NamespaceMode::Node => "the host's user namespace takes no id mappings",
         NamespaceMode::Pod if ids.uids.len() != 1 || ids.gids.len() != 1 => {
@@ -56,7 +56,7 @@ pub fn check_sysctl(name: &str, pins: &Pins) -> io::Result<()> {
     };
     pin.as_ref()
         .map(drop)
-        .ok_or_else(|| refusal(format!("the sysctl {name} is not in a namespace that the pod has to itself")))
+        .ok_or_else(|| invalid_request(format!("the sysctl {name} is not in a namespace that the pod has to itself")))
 }
 
 /// Refuses a word that would add a line to /etc/resolv.conf or /etc/hostname.
@@ -65,11 +65,11 @@ pub fn check_names(config: &PodSandboxConfig) -> io::Result<()> {
     let lists = dns.flat_map(|dns| [("server", &dns.servers), ("search", &dns.searches), ("option", &dns.options)]);
     for (kind, words) in lists {
         if let Some(word) = words.iter().find(|word| word.contains(char::is_control)) {
-            return Err(refusal(format!("the DNS {kind} {word:?} holds a control character")));
+            return Err(invalid_request(format!("the DNS {kind} {word:?} holds a control character")));
         }
     }
     if config.hostname.contains(char::is_control) {
-        return Err(refusal(format!("the host name {:?} holds a control character", config.hostname)));
+        return Err(invalid_request(format!("the host name {:?} holds a control character", config.hostname)));
     }
     Ok(())
 }

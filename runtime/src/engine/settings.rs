@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Mutex;
 
 use crate::cgroups::Driver;
-use crate::fault::refusal;
+use crate::error::invalid_request;
 use crate::launch::Handler;
 use crate::locked;
 
@@ -34,7 +34,9 @@ impl Settings {
     /// `None` is the built-in runtime.
     pub fn handler(&self, name: &str) -> io::Result<Option<Handler>> {
         match self.handlers.get(name) {
-            None if !BUILT_IN.contains(&name) => Err(refusal(format!("no runtime handler {name:?} is configured"))),
+            None if !BUILT_IN.contains(&name) => {
+                Err(invalid_request(format!("no runtime handler {name:?} is configured")))
+            }
             configured => Ok(configured.cloned()),
         }
     }

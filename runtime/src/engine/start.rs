@@ -11,20 +11,20 @@ use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::timeout;
 
 use super::container::Container;
-use super::exit::{Ending, ExitWatcher};
+use super::exit::{ExitWatcher, Termination};
 use super::inventory::Inventory;
 use super::records::{Copies, Records};
 use super::sandbox::Sandbox;
 use super::stdio::Stdio;
-use super::stream_ends::{self, Held};
+use super::stream_ends::{self, StreamEnds};
 use crate::cgroups::{Limits, devices};
-use crate::fault::{Context, blocking};
+use crate::error::{Context, blocking};
 use crate::folders::{Folders, shared};
-use crate::keeper::Link;
+use crate::keeper::KeeperClient;
 use crate::launch::Launch;
 use crate::process::Handle;
-use crate::protocol::{Answer, Job};
-use crate::{blank, locked, sys};
+use crate::protocol::{Job, Reply};
+use crate::{empty_namespace, locked, sys};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -32,20 +32,20 @@ pub struct ContainerStarter {
     pub folders: Folders,
     pub inventory: Arc<Inventory>,
     pub records: Arc<Records>,
-    pub reaper: Arc<Link>,
+    pub reaper: Arc<KeeperClient>,
     pub stdio: Arc<Stdio>,
     pub exits: Arc<ExitWatcher>,
     /// Starts are bound by the processor, so more at once would only delay them all.
     pub permits: Semaphore,
     /// The mount namespace from which containers' own are copied.
-    pub blank: OnceCell<OwnedFd>,
+    pub empty_namespace: OnceCell<OwnedFd>,
 }
 
 impl ContainerStarter {
     pub async fn start_container(self: Arc<Self>, container: Arc<Container>) -> Result<(), Status> {
         let sandbox = self.inventory.sandboxes.get(&container.sandbox_id)?;
-        let _sandbox_gate = sandbox.gate.read().await;
-        let removed = container.gate.lock().await;
+        let _sandbox_lock = sandbox.operation_lock.read().await;
+        let removed = container.operation_lock.lock().await;
         if *removed || container.state() != ContainerState::Created {
             return Err(Status::failed_precondition(format!("container {} is not in the created state", container.id)));
         }
@@ -59,7 +59,7 @@ impl ContainerStarter {
                 Ok(())
             }
             Err(error) => {
-                self.exits.finish(&container, Ending::NeverRan(error.to_string())).await;
+                self.exits.finish(&container, Termination::NeverRan(error.to_string())).await;
                 Err(Status::unknown(error.to_string()))
             }
         }
@@ -74,12 +74,12 @@ impl ContainerStarter {
         container.record().attempted_at = sys::now();
         self.records.save(container, Copies::Both).await?;
         let record = container.record().clone();
-        let neighbour = match record.pids_of.as_str() {
+        let pid_namespace_member = match record.pids_of.as_str() {
             "" => None,
             id if id == &*sandbox.id => Some(locked(&sandbox.init).clone()),
             id => Some(self.inventory.containers.get(id).and_then(|target| target.running()).ok()),
         };
-        let neighbour = neighbour
+        let pid_namespace_member = pid_namespace_member
             .map(|it| it.ok_or_else(|| io::Error::other("the PID namespace to join has ended")))
             .transpose()?;
         let own_folder = folder.clone();
@@ -93,12 +93,13 @@ impl ContainerStarter {
         self.stdio.watch_output(container).await?;
 
         let scratch = self.folders.run.join(shared::STAGE);
-        let blank = self.blank.get_or_try_init(|| blocking(move || blank::make(&scratch))).await?;
-        let fds = [blank].into_iter().chain(&ends).map(AsFd::as_fd);
-        let fds: Vec<_> = fds.chain(neighbour.as_deref().map(AsFd::as_fd)).collect();
-        let worker = self.reaper.work(&Job::Start { folder }, &fds).await?;
+        let empty_namespace =
+            self.empty_namespace.get_or_try_init(|| blocking(move || empty_namespace::make(&scratch))).await?;
+        let fds = [empty_namespace].into_iter().chain(&ends).map(AsFd::as_fd);
+        let fds: Vec<_> = fds.chain(pid_namespace_member.as_deref().map(AsFd::as_fd)).collect();
+        let worker = self.reaper.start_worker(&Job::Start { folder }, &fds).await?;
         drop(ends);
-        let (Answer::NeedsGroup { pid }, _) = worker.answer().await? else {
+        let (Reply::NeedsGroup { pid }, _) = worker.reply().await? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
 
@@ -106,14 +107,14 @@ impl ContainerStarter {
         let limits = Limits::of_container(&record.resources());
         blocking(move || {
             limits.apply(&group)?;
-            // An outside runtime filters devices itself.
+            // An external runtime filters devices itself.
             let rules = launch.device_rules.filter(|_| launch.handler.is_none());
             rules.map_or(Ok(()), |rules| devices::restrict(&group, &rules))
         })
         .await?;
         worker.send(&Job::Proceed, &[]).await?;
 
-        let (Answer::Started { process, oom_score_refused }, fds) = worker.answer().await? else {
+        let (Reply::Started { process, oom_score_refused }, fds) = worker.reply().await? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         if oom_score_refused {
@@ -123,7 +124,7 @@ impl ContainerStarter {
         let mut fds = fds.into_iter();
         let handle = fds.next().ok_or_else(|| io::Error::other("the daemon is out of file descriptors"))?;
         if let Some(terminal) = fds.next() {
-            *locked(&container.streams) = Some(Arc::new(Held::terminal(terminal)));
+            *locked(&container.streams) = Some(Arc::new(StreamEnds::terminal(terminal)));
             self.stdio.watch_output(container).await?;
         }
         Handle::new(process, handle)

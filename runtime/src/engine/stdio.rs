@@ -18,21 +18,21 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::container::Container;
 use super::inventory::Inventory;
 use super::pipes::{output, pipe_pair, resizer};
-use super::stream_ends::{Held, INPUT, open};
-use crate::fault::{blocking, status, unless_missing};
+use super::stream_ends::{INPUT, StreamEnds, open};
+use crate::error::{blocking, status, unless_missing};
 use crate::folders::Folders;
-use crate::keeper::{Link, Report};
+use crate::keeper::{KeeperClient, WriterEvent};
 use crate::locked;
-use crate::protocol::Order;
-use crate::terminal::{Input, Session};
+use crate::protocol::Request;
+use crate::session::{Input, Session};
 
 /// A client's input, whose end is told to `_ended`.
-struct Watched {
+struct AttachedInput {
     pipe: pipe::Sender,
     _ended: DropGuard,
 }
 
-impl AsyncWrite for Watched {
+impl AsyncWrite for AttachedInput {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.pipe).poll_write(context, bytes)
     }
@@ -48,16 +48,20 @@ impl AsyncWrite for Watched {
 
 pub struct Stdio {
     pub folders: Folders,
-    pub writer: Arc<Link>,
+    pub writer: Arc<KeeperClient>,
     pub growth: broadcast::Sender<LogGrowth>,
 }
 
 /// Passes on the growth of logs, and gives each new writer every container's streams.
-pub async fn follow_writer(stdio: Weak<Stdio>, inventory: Arc<Inventory>, mut reported: mpsc::Receiver<Report>) {
-    while let (Some(report), Some(stdio)) = (reported.recv().await, stdio.upgrade()) {
+pub async fn follow_writer(
+    stdio: Weak<Stdio>,
+    inventory: Arc<Inventory>,
+    mut received_events: mpsc::Receiver<WriterEvent>,
+) {
+    while let (Some(report), Some(stdio)) = (received_events.recv().await, stdio.upgrade()) {
         match report {
-            Report::Grown { id, size } => drop(stdio.growth.send(LogGrowth { container_id: id.into(), size })),
-            Report::Connected => {
+            WriterEvent::Grown { id, size } => drop(stdio.growth.send(LogGrowth { container_id: id.into(), size })),
+            WriterEvent::Connected => {
                 let containers = inventory.containers.all();
                 // Apart from this loop, which the connection waits for.
                 tokio::spawn(async move {
@@ -77,7 +81,7 @@ impl Stdio {
     pub(super) async fn finish_output(&self, container: &Container) {
         let finish = async || {
             self.watch_output(container).await?;
-            self.writer.ask(&Order::Finish { id: container.id.clone() }, &[]).await
+            self.writer.call(&Request::Finish { id: container.id.clone() }, &[]).await
         };
         // A writer that dies meanwhile leaves the output in the pipes, for the next one.
         for attempts_left in (0..3).rev() {
@@ -99,23 +103,23 @@ impl Stdio {
             // An earlier daemon made the terminal. With a copy here, it outlives the writer.
             let terminal = self
                 .writer
-                .ask(&Order::Attach { id: container.id.clone() }, &[])
+                .call(&Request::Attach { id: container.id.clone() }, &[])
                 .await
                 .ok()
                 .and_then(|mut fds| fds.pop());
             if let Some((streams, terminal)) = locked(&container.streams).as_mut().zip(terminal) {
-                *streams = Arc::new(Held::terminal(terminal));
+                *streams = Arc::new(StreamEnds::terminal(terminal));
             }
         }
         let log = Some(container.record().status.log_path.clone()).filter(|path| !path.is_empty());
         let input = locked(&held.input).clone();
         let fds: Vec<_> = held.outputs.iter().chain(input.as_deref()).map(AsFd::as_fd).collect();
-        self.writer.send(&Order::Watch { id: container.id.clone(), log: log.map(Into::into) }, &fds).await
+        self.writer.send(&Request::Watch { id: container.id.clone(), log: log.map(Into::into) }, &fds).await
     }
 
     pub async fn reopen_log(&self, container: &Container) -> Result<(), Status> {
         container.running()?;
-        self.writer.ask(&Order::Reopen { id: container.id.clone() }, &[]).await.map(drop).map_err(status)
+        self.writer.call(&Request::Reopen { id: container.id.clone() }, &[]).await.map(drop).map_err(status)
     }
 
     async fn close_input(&self, container: &Container) -> io::Result<()> {
@@ -123,7 +127,7 @@ impl Stdio {
         let path = self.folders.run_of(&container.id).join(INPUT);
         blocking(move || unless_missing(std::fs::remove_file(path))).await?;
         locked(&container.streams).iter().for_each(|held| *locked(&held.input) = None);
-        self.writer.send(&Order::CloseInput { id: container.id.clone() }, &[]).await
+        self.writer.send(&Request::CloseInput { id: container.id.clone() }, &[]).await
     }
 
     /// The end of a client's input ends the container's with `stdinOnce`, and otherwise the session.
@@ -131,8 +135,8 @@ impl Stdio {
         let record = container.record().clone();
         let (out, out_end) = pipe_pair()?;
         let (errors, errors_end) = pipe_pair()?;
-        let order = Order::Attach { id: container.id.clone() };
-        let terminal = self.writer.ask(&order, &[out_end.as_fd(), errors_end.as_fd()]).await?.pop();
+        let attach = Request::Attach { id: container.id.clone() };
+        let terminal = self.writer.call(&attach, &[out_end.as_fd(), errors_end.as_fd()]).await?.pop();
         let input = match &terminal {
             _ if !(request.stdin && record.stdin) => None,
             Some(terminal) => Some(terminal.try_clone()?),
@@ -154,7 +158,7 @@ impl Stdio {
                         tracing::warn!("cannot close the input of container {}: {error}", container.id);
                     }
                 });
-                Some(Box::new(Watched { pipe, _ended: input_ended.drop_guard() }) as Input)
+                Some(Box::new(AttachedInput { pipe, _ended: input_ended.drop_guard() }) as Input)
             }
             None => request.stdin.then(|| Box::new(tokio::io::sink()) as Input),
         };

@@ -14,7 +14,7 @@ use super::container::Container;
 use super::exit::ExitWatcher;
 use super::inventory::Inventory;
 use super::records::Records;
-use crate::fault::{blocking, status};
+use crate::error::{blocking, status};
 use crate::sys;
 
 /// How long SIGKILL gets to take effect.
@@ -22,7 +22,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Sends the stop signal, once, and SIGKILL after `grace` seconds.
 pub async fn stop_container(container: &Container, grace: i64) -> Result<(), Status> {
-    drop(container.gate.lock().await);
+    drop(container.operation_lock.lock().await);
     stop(container, grace).await
 }
 
@@ -51,7 +51,7 @@ pub struct ContainerRemover {
 
 impl ContainerRemover {
     pub async fn remove_container(&self, container: &Container) -> Result<(), Status> {
-        let mut removed = container.gate.lock().await;
+        let mut removed = container.operation_lock.lock().await;
         if *removed {
             return Ok(());
         }

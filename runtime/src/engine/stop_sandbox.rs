@@ -13,7 +13,7 @@ use super::inventory::Inventory;
 use super::records::{Copies, Records};
 use super::sandbox::Sandbox;
 use super::stop::{ContainerRemover, stop_container};
-use crate::fault::{Context, blocking, status, unless_missing};
+use crate::error::{Context, blocking, status, unless_missing};
 use crate::{locked, sys};
 
 pub struct SandboxRemover {
@@ -43,7 +43,7 @@ impl SandboxRemover {
     }
 
     pub async fn stop_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<(), Status> {
-        let mut released = sandbox.gate.write().await;
+        let mut released = sandbox.operation_lock.write().await;
         if *released {
             return Ok(());
         }
@@ -69,7 +69,7 @@ impl SandboxRemover {
 
     pub async fn remove_sandbox(&self, sandbox: &Arc<Sandbox>) -> Result<(), Status> {
         self.stop_sandbox(sandbox).await?;
-        let _gate = sandbox.gate.write().await;
+        let _lock = sandbox.operation_lock.write().await;
         for container in self.inventory.containers_of(&sandbox.id) {
             self.container_remover.remove_container(&container).await?;
         }

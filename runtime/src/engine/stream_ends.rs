@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 
-use crate::fault::unless_missing;
+use crate::error::unless_missing;
 
 #[derive(Clone, Copy)]
 pub struct StdioMode {
@@ -21,7 +21,7 @@ const OUTPUTS: [&str; 2] = ["stdout", "stderr"];
 
 /// The ends that the daemon holds beside the log writer, so that either may die without loss.
 #[derive(Default)]
-pub struct Held {
+pub struct StreamEnds {
     /// Both pipes, or the terminal. Empty for a terminal that only the writer has.
     pub outputs: Vec<OwnedFd>,
     /// Keeps an input open that is to end after the first attach.
@@ -39,7 +39,7 @@ fn make_pipe(path: &Path) -> io::Result<OwnedFd> {
     open(path, OFlags::RDWR)
 }
 
-impl Held {
+impl StreamEnds {
     pub fn terminal(terminal: OwnedFd) -> Self {
         Self { outputs: vec![terminal], ..Self::default() }
     }
@@ -55,7 +55,7 @@ impl Held {
 }
 
 /// Makes the streams: what the daemon holds, and the container's three ends. A terminal comes later.
-pub fn create(folder: &Path, mode: StdioMode) -> io::Result<(Option<Held>, [OwnedFd; 3])> {
+pub fn create(folder: &Path, mode: StdioMode) -> io::Result<(Option<StreamEnds>, [OwnedFd; 3])> {
     let null = || open(Path::new("/dev/null"), OFlags::RDWR);
     if mode.tty {
         return Ok((None, [null()?, null()?, null()?]));
@@ -63,7 +63,7 @@ pub fn create(folder: &Path, mode: StdioMode) -> io::Result<(Option<Held>, [Owne
     let output = make_pipe(&folder.join(OUTPUTS[0]))?;
     let errors = make_pipe(&folder.join(OUTPUTS[1]))?;
     let input = if mode.stdin { make_pipe(&folder.join(INPUT))? } else { null()? };
-    let held = Held::open(folder, mode)?;
+    let held = StreamEnds::open(folder, mode)?;
     let input = if mode.stdin && mode.stdin_once { open(&folder.join(INPUT), OFlags::RDONLY)? } else { input };
     Ok((Some(held), [input, output, errors]))
 }

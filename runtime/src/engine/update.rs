@@ -7,7 +7,7 @@ use coracle_proto::{Status, cri};
 use super::container::Container;
 use super::records::{Copies, Records};
 use crate::cgroups::Limits;
-use crate::fault::{blocking, status, unless_missing};
+use crate::error::{blocking, status, unless_missing};
 
 /// Zero and empty fields stay as they are.
 pub async fn update_container(
@@ -15,7 +15,7 @@ pub async fn update_container(
     container: &Arc<Container>,
     change: cri::LinuxContainerResources,
 ) -> Result<(), Status> {
-    let _gate = container.gate.lock().await;
+    let _lock = container.operation_lock.lock().await;
     let mut resources = container.record().resources();
     let leaf = container.record().leaf.clone();
     let before = Limits::of_container(&resources);

@@ -1,14 +1,14 @@
 //! The keeper: two small single-threaded processes that outlive the daemon.
 //!
 //! The reaper forks a worker for each job and records exits. The log writer copies containers' output to their
-//! logs and to attached clients. Neither knows Kubernetes. `link`, `spawn` and `spares` are the daemon's side.
+//! logs and to attached clients. Neither knows Kubernetes. `link`, `spawn` and `idle_workers` are the daemon's side.
 
-mod link;
-mod port;
+mod client;
+mod daemon_socket;
 
+mod idle_workers;
 mod reaper;
 mod role;
-mod spares;
 mod spawn;
 
 mod writer;
@@ -17,9 +17,9 @@ use std::ffi::CString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-pub use link::{Link, Report, running_version};
+pub use client::{KeeperClient, WriterEvent, running_version};
+pub use idle_workers::IdleWorkers;
 pub use role::Role;
-pub use spares::Spares;
 pub use writer::log::open as open_log;
 
 /// Runs this process as a half of the keeper, if it was started as one. Call it first in `main`, before any thread.
@@ -35,13 +35,13 @@ pub fn helper_process() -> Option<ExitCode> {
     crate::sys::raise_file_limit();
     // Refused without CAP_SYS_RESOURCE.
     let _ = std::fs::write("/proc/self/oom_score_adj", "-999");
-    let mut port = port::Port::new(role, run_root, build);
+    let mut daemon = daemon_socket::DaemonSocket::new(role, run_root, build);
     let result = match role {
-        Role::Reaper => reaper::run(&mut port),
-        Role::Writer => writer::run(&mut port, inherited),
+        Role::Reaper => reaper::run(&mut daemon),
+        Role::Writer => writer::run(&mut daemon, inherited),
     };
     if let Err(error) = &result {
-        port.report_exit(error);
+        daemon.report_exit(error);
     }
     Some(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -11,37 +11,37 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::port::Port;
-use crate::fault::{Context, unless_missing};
+use super::daemon_socket::DaemonSocket;
+use crate::error::{Context, unless_missing};
 use crate::folders::{file, shared};
 use crate::process::{self, Exit};
-use crate::protocol::{Answer, Order};
+use crate::protocol::{Reply, Request};
 use crate::wire;
 use crate::{sys, worker};
 
-pub fn run(port: &mut Port) -> io::Result<()> {
+pub fn run(daemon: &mut DaemonSocket) -> io::Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let deaths = SigSet::from(Signal::SIGCHLD);
     deaths.thread_block()?;
     let deaths = SignalFd::with_flags(&deaths, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let events = port.events()?;
+    let events = daemon.events()?;
     epoll::add(&events, &deaths, EventData::new_u64(0), EventFlags::IN)?;
     // Read once here, for every worker.
     crate::cgroups::layout::get();
 
     loop {
         while let Ok(Some(_)) = deaths.read_signal() {}
-        reap(port);
+        reap(daemon);
         let mut ready = [MaybeUninit::uninit(); 4];
         let ready = match epoll::wait(&events, &mut ready, None) {
             Err(Errno::INTR) => continue,
             result => result?.0,
         };
-        for event in ready.iter().filter(|event| Port::owns(event)) {
-            match port.serve(&events, event) {
-                Some((Order::Fork, sockets)) => sockets.into_iter().for_each(|socket| fork(socket, &port.run_root)),
-                Some((Order::Upgrade { build }, fds)) => port.upgrade(fds.first(), &build, None),
-                Some((Order::Quit, _)) => return Ok(()),
+        for event in ready.iter().filter(|event| DaemonSocket::owns(event)) {
+            match daemon.serve(&events, event) {
+                Some((Request::Fork, sockets)) => sockets.into_iter().for_each(|socket| fork(socket, &daemon.run_root)),
+                Some((Request::Upgrade { build }, fds)) => daemon.upgrade(fds.first(), &build, None),
+                Some((Request::Quit, _)) => return Ok(()),
                 _ => {}
             }
         }
@@ -66,7 +66,7 @@ fn fork(socket: OwnedFd, run_root: &Path) {
 
 fn refuse(socket: OwnedFd, cause: String) {
     // This fails only if the daemon no longer waits for the job.
-    let _ = wire::send(socket, &Answer::Failed(cause), &[]);
+    let _ = wire::send(socket, &Reply::Failed(cause), &[]);
 }
 
 /// A child that has exited, with its exit code, left unreaped.
@@ -80,13 +80,13 @@ fn zombie() -> Option<(i32, i32)> {
     }
 }
 
-fn reap(port: &Port) {
+fn reap(daemon: &DaemonSocket) {
     while let Some((pid, code)) = zombie() {
-        let link = port.run_root.join(shared::PIDS).join(pid.to_string());
+        let link = daemon.run_root.join(shared::PIDS).join(pid.to_string());
         if let Ok(folder) = fs::read_link(&link) {
             // The folder is gone if the daemon was quicker and has removed the container.
-            port.report(unless_missing(process::store(&folder.join(file::EXIT), &Exit { code, at: sys::now() })));
-            port.report(unless_missing(fs::remove_file(&link)).context(|| format!("remove {}", link.display())));
+            daemon.report(unless_missing(process::store(&folder.join(file::EXIT), &Exit { code, at: sys::now() })));
+            daemon.report(unless_missing(fs::remove_file(&link)).context(|| format!("remove {}", link.display())));
         }
         // SAFETY: a null status is allowed.
         unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::__WALL) };

@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Role;
 use crate::cgroups::{Driver, Leaf};
-use crate::fault::{Context, blocking, remove_tree};
+use crate::error::{Context, blocking, remove_tree};
 use crate::folders::shared;
 use crate::sys::{self, MountChange};
 

@@ -11,7 +11,7 @@ use coracle_proto::cri::{LinuxContainerSecurityContext, SupplementalGroupsPolicy
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use crate::fault::{Context, refusal};
+use crate::error::{Context, invalid_request};
 use crate::{locked, overlay};
 
 const FILE_LIMIT: u64 = 4 << 20;
@@ -74,7 +74,7 @@ fn read(root: &OwnedFd, path: &str) -> io::Result<String> {
 /// The kernel reads the highest id as "leave it as it is", which would mean root.
 fn id(value: i64) -> io::Result<u32> {
     let valid = u32::try_from(value).ok().filter(|id| *id != u32::MAX);
-    valid.ok_or_else(|| refusal(format!("{value} is not a valid user or group id")))
+    valid.ok_or_else(|| invalid_request(format!("{value} is not a valid user or group id")))
 }
 
 /// The lines that have a name and a valid id, with that id.
@@ -90,7 +90,7 @@ fn lookup(text: &str, name: &str, kind: &str) -> io::Result<u32> {
         return id(number);
     }
     let found = entries(text).find(|(_, fields)| fields[0] == name).map(|(id, _)| id);
-    found.ok_or_else(|| refusal(format!("the image has no {kind} named {name:?}")))
+    found.ok_or_else(|| invalid_request(format!("the image has no {kind} named {name:?}")))
 }
 
 /// The home of `uid` by the /etc/passwd of the calling process, which may be a volume's or have been changed.
@@ -109,7 +109,9 @@ impl Accounts {
         let wanted = match (&asked.run_as_username, &asked.run_as_user) {
             (name, _) if !name.is_empty() => name.clone(),
             (_, Some(uid)) => uid.value.to_string(),
-            _ if asked.run_as_group.is_some() => return Err(refusal("a group to run as is given without a user")),
+            _ if asked.run_as_group.is_some() => {
+                return Err(invalid_request("a group to run as is given without a user"));
+            }
             _ => image_user.into(),
         };
         let (name, group) = wanted.split_once(':').unwrap_or((&wanted, ""));

@@ -7,7 +7,7 @@ use std::sync::{Mutex, Once};
 
 use coracle_proto::cri::{ProfileType, SeLinuxOption, SecurityProfile};
 
-use crate::fault::{Context, refusal};
+use crate::error::{Context, invalid_request};
 use crate::locked;
 
 const DEFAULT: &str = "coracle-default";
@@ -92,11 +92,13 @@ pub fn choose(asked: Option<&SecurityProfile>, privileged: bool) -> io::Result<O
             }
             loaded => loaded.map(|()| Some(DEFAULT.into())),
         },
-        Some(_) if !enabled() => Err(refusal("an AppArmor profile is asked for, but this host has no AppArmor")),
+        Some(_) if !enabled() => {
+            Err(invalid_request("an AppArmor profile is asked for, but this host has no AppArmor"))
+        }
         Some((ProfileType::RuntimeDefault, _)) => load_default().map(|()| Some(DEFAULT.into())),
         Some((ProfileType::Localhost, name)) => match name.trim_start_matches("localhost/") {
             name if is_loaded(name)? => Ok(Some(name.into())),
-            name => Err(refusal(format!("the AppArmor profile {name:?} is not loaded"))),
+            name => Err(invalid_request(format!("the AppArmor profile {name:?} is not loaded"))),
         },
     }
 }
@@ -105,7 +107,9 @@ pub fn choose(asked: Option<&SecurityProfile>, privileged: bool) -> io::Result<O
 pub fn refuse_selinux(asked: Option<&SeLinuxOption>) -> io::Result<()> {
     let enforcing = || fs::read("/sys/fs/selinux/enforce").is_ok_and(|answer| answer.starts_with(b"1"));
     if asked.is_some_and(|asked| *asked != SeLinuxOption::default()) && enforcing() {
-        return Err(refusal("seLinuxOptions cannot be honoured: SELinux is enforcing, and coracle sets no labels"));
+        return Err(invalid_request(
+            "seLinuxOptions cannot be honoured: SELinux is enforcing, and coracle sets no labels",
+        ));
     }
     Ok(())
 }

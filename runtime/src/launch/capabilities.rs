@@ -5,7 +5,7 @@ use std::io;
 use coracle_proto::cri::Capability;
 use rustix::thread::{self, CapabilitySet};
 
-use crate::fault::refusal;
+use crate::error::invalid_request;
 
 const DEFAULT: u64 = 0xa804_25fb;
 
@@ -43,7 +43,7 @@ pub fn choose(asked: Option<&Capability>, available: u64) -> io::Result<(u64, u6
     let held = (start | mask(&asked.add_capabilities) | ambient) & !mask(&asked.drop_capabilities);
     match held & !available {
         0 => Ok((held, ambient & held)),
-        lacking => Err(refusal(format!("the node itself lacks {}", names(lacking).join(" and ")))),
+        lacking => Err(invalid_request(format!("the node itself lacks {}", names(lacking).join(" and ")))),
     }
 }
 

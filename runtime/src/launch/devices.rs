@@ -10,7 +10,7 @@ use coracle_proto::cri::ContainerConfig;
 use super::{Access, Bind, Hook, Launch, Mount, Node};
 use crate::cdi;
 use crate::cgroups::devices::{self, Rule};
-use crate::fault::{Context, refusal};
+use crate::error::{Context, invalid_request};
 
 /// What each container has of its own, and what only mirrors other entries.
 const NOT_PASSED_ON: [&str; 9] = ["pts", "ptmx", "shm", "fd", "mqueue", "console", ".lxc", ".lxd-mounts", ".udev"];
@@ -76,7 +76,9 @@ impl Launch {
 
 fn check_access(access: &str, path: &str) -> io::Result<()> {
     if access.len() > 3 || !access.chars().all(|letter| "rwm".contains(letter)) {
-        return Err(refusal(format!("the permissions {access:?} of the device {path} are not letters of \"rwm\"")));
+        return Err(invalid_request(format!(
+            "the permissions {access:?} of the device {path} are not letters of \"rwm\""
+        )));
     }
     Ok(())
 }
@@ -97,7 +99,7 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
             None if file.is_dir() => {
                 walk(host, &inside, &mut |host, node| launch.add_device(host, node, &device.permissions))
             }
-            None => return Err(refusal(format!("{} is not a device", host.display()))),
+            None => return Err(invalid_request(format!("{} is not a device", host.display()))),
         }
     }
     let annotated = config.annotations.iter().filter(|(key, _)| key.starts_with("cdi.k8s.io/"));
@@ -106,7 +108,7 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    edit(launch, cdi::edits(&names).map_err(|error| refusal(error.to_string()))?)
+    edit(launch, cdi::edits(&names).map_err(|error| invalid_request(error.to_string()))?)
 }
 
 fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
@@ -127,7 +129,7 @@ fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
                 (if kind == 'b' { 'b' } else { 'c' }, major, number(device.minor).unwrap_or(0))
             }
             (.., Some(found)) => (found.kind, found.major, found.minor),
-            _ => return Err(refusal(format!("the CDI device {} is not on this host", host.display()))),
+            _ => return Err(invalid_request(format!("the CDI device {} is not on this host", host.display()))),
         };
         let file_mode = device.file_mode.or(found.map(|found| found.file_mode)).unwrap_or(0o666);
         let uid = device.uid.unwrap_or(launch.process.uid);
@@ -143,7 +145,7 @@ fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
     }));
     launch.device_mounts.sort_by_key(|mount| Path::new(&mount.destination).components().count());
     launch.hooks.extend(edits.hooks.into_iter().map(|hook| Hook {
-        moment: hook.name,
+        stage: hook.name,
         path: hook.path,
         args: hook.args,
         env: hook.env,

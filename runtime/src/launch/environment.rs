@@ -6,7 +6,7 @@ use std::io;
 use coracle_proto::cri::ContainerConfig;
 use serde::{Deserialize, Serialize};
 
-use crate::fault::refusal;
+use crate::error::invalid_request;
 
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -63,7 +63,7 @@ pub fn merge(variables: impl IntoIterator<Item = Variable>) -> Vec<Variable> {
     merged
 }
 
-/// `text_only` is for an outside runtime, which gets the variables as JSON strings.
+/// `text_only` is for an external runtime, which gets the variables as JSON strings.
 pub fn build(
     config: &ContainerConfig,
     of_image: &[String],
@@ -81,7 +81,7 @@ pub fn build(
             Variable::Bytes(_) if text_only => "is not UTF-8, which only the built-in runtime can pass on",
             _ => continue,
         };
-        return Err(refusal(format!(
+        return Err(invalid_request(format!(
             "the variable {:?} {fault}",
             String::from_utf8_lossy(variable.name().unwrap_or_default())
         )));

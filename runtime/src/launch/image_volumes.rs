@@ -10,7 +10,7 @@ use coracle_base::tree;
 use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, SeekFrom, Stat, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::overlay;
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);

@@ -60,7 +60,7 @@ pub struct Launch {
     pub handler: Option<Handler>,
 }
 
-/// An outside OCI runtime, with runc's command line.
+/// An external OCI runtime, with runc's command line.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Handler {
     pub path: PathBuf,
@@ -150,8 +150,9 @@ pub struct Node {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hook {
-    /// The OCI name of the moment, such as `createContainer`.
-    pub moment: String,
+    /// The OCI name of the stage, such as `createContainer`.
+    #[serde(rename = "moment")]
+    pub stage: String,
     pub path: String,
     pub args: Vec<String>,
     pub env: Vec<String>,

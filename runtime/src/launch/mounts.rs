@@ -10,7 +10,7 @@ use coracle_proto::cri::{self, MountPropagation};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 use super::{Access, Bind, Inputs, Launch, Propagation, Source, image_volumes};
-use crate::fault::{Context, refusal};
+use crate::error::{Context, invalid_request};
 use crate::overlay;
 
 /// Each is a folder and a mount for every container of the image.
@@ -42,13 +42,13 @@ fn check_propagation(path: &Path, propagation: Propagation) -> io::Result<()> {
     if tags.by_ref().take_while(|tag| *tag != "-").any(|tag| accepted.iter().any(|kind| tag.starts_with(kind))) {
         return Ok(());
     }
-    Err(refusal(format!("{} asks for mount propagation, but is not on a shared mount", path.display())))
+    Err(invalid_request(format!("{} asks for mount propagation, but is not on a shared mount", path.display())))
 }
 
 /// `generated` are the targets of volumes that the kubelet has written, and that nobody else uses.
 fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<PathBuf>) -> io::Result<Bind> {
     let target = clean(&mount.container_path);
-    let refuse = |cause: &str| Err(refusal(format!("the mount at {:?} {cause}", mount.container_path)));
+    let refuse = |cause: &str| Err(invalid_request(format!("the mount at {:?} {cause}", mount.container_path)));
     let propagation = match mount.propagation() {
         MountPropagation::Private => Propagation::Private,
         MountPropagation::HostToContainer => Propagation::FromHost,
@@ -90,14 +90,14 @@ fn bind(mount: &cri::Mount, inputs: &Inputs, generated: &BTreeSet<PathBuf>) -> i
     }
     let host = host.canonicalize().context(|| format!("resolve {}", host.display()))?;
     check_propagation(&host, propagation)?;
-    // An outside runtime attaches the binds itself. A recursive change would reach the binds inside this one.
+    // An external runtime attaches the binds itself. A recursive change would reach the binds inside this one.
     let takes_mount_points = inputs.handler.is_none() && access == Access::ReadOnly && generated.contains(&target);
     Ok(Bind { source: Source::Host(host), target, access, propagation, id_mapped, takes_mount_points })
 }
 
 pub fn add(launch: &mut Launch, inputs: &Inputs) -> io::Result<()> {
     if inputs.image.volumes.len() > IMAGE_VOLUME_LIMIT {
-        return Err(refusal(format!("the image declares more than {IMAGE_VOLUME_LIMIT} volumes")));
+        return Err(invalid_request(format!("the image declares more than {IMAGE_VOLUME_LIMIT} volumes")));
     }
     let generated = inputs.config.annotations.get(cri::GENERATED_VOLUMES).map(|list| serde_json::from_str(list));
     let generated: Vec<String> = generated

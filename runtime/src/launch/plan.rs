@@ -9,7 +9,7 @@ use coracle_proto::cri::{self, ContainerConfig, IdMapping, ProfileType, Security
 use super::{
     Handler, Launch, Process, VERSION, accounts, apparmor, capabilities, devices, environment, mounts, seccomp,
 };
-use crate::fault::refusal;
+use crate::error::invalid_request;
 use crate::folders::{Folders, shared};
 use crate::protocol::Pins;
 
@@ -46,7 +46,7 @@ fn command(config: &ContainerConfig, image: &coracle_images::Config) -> io::Resu
         ([], args) => [entrypoint, args].concat(),
         (command, args) => [command, args].concat(),
     };
-    if command.is_empty() { Err(refusal("no command is given, and the image has none")) } else { Ok(command) }
+    if command.is_empty() { Err(invalid_request("no command is given, and the image has none")) } else { Ok(command) }
 }
 
 /// A profile, which older clients give as a string.
@@ -56,7 +56,9 @@ fn profile(given: &Option<SecurityProfile>, older: &str) -> io::Result<Option<Se
         (None, Some(name), _) => (ProfileType::Localhost, name),
         (None, None, "unconfined") => (ProfileType::Unconfined, ""),
         (None, None, "runtime/default" | "docker/default") => (ProfileType::RuntimeDefault, ""),
-        (None, None, other) => return Err(refusal(format!("the profile {other:?} does not start with localhost/"))),
+        (None, None, other) => {
+            return Err(invalid_request(format!("the profile {other:?} does not start with localhost/")));
+        }
     };
     Ok(Some(SecurityProfile { profile_type: kind.into(), localhost_ref: name.into() }))
 }
@@ -66,7 +68,7 @@ fn on_host(id: u32, mappings: Option<&Vec<IdMapping>>) -> io::Result<u32> {
     let mapped = mappings.iter().find_map(|range| {
         range.host_id.checked_add(id.checked_sub(range.container_id).filter(|offset| *offset < range.length)?)
     });
-    mapped.ok_or_else(|| refusal(format!("the pod's user namespace does not map the id {id}")))
+    mapped.ok_or_else(|| invalid_request(format!("the pod's user namespace does not map the id {id}")))
 }
 
 /// Blocks: it reads the image and the host, and makes the image's volumes.

@@ -10,7 +10,7 @@ use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilter
 use serde::{Deserialize, Serialize};
 
 use super::seccomp_default;
-use crate::fault::{Context, refusal};
+use crate::error::{Context, invalid_request};
 use crate::sys;
 
 const PROFILE_LIMIT: u64 = 1 << 20;
@@ -52,7 +52,7 @@ pub struct Condition {
 
 fn action(name: &str, errno: Option<i32>) -> io::Result<ScmpAction> {
     match ScmpAction::from_str(name, Some(errno.unwrap_or(libc::EPERM))) {
-        Ok(ScmpAction::Notify) | Err(_) => Err(refusal(format!("the action {name:?} is not supported"))),
+        Ok(ScmpAction::Notify) | Err(_) => Err(invalid_request(format!("the action {name:?} is not supported"))),
         Ok(action) => Ok(action),
     }
 }
@@ -64,7 +64,7 @@ impl Condition {
                 Ok(ScmpArgCompare::new(self.index, ScmpCompareOp::MaskedEqual(self.value), self.value_two))
             }
             Ok(op) => Ok(ScmpArgCompare::new(self.index, op, self.value)),
-            Err(_) => Err(refusal(format!("the comparison {:?} is unknown", self.op))),
+            Err(_) => Err(invalid_request(format!("the comparison {:?} is unknown", self.op))),
         }
     }
 }
@@ -75,7 +75,7 @@ impl Profile {
         if !fs::metadata(path)?.is_file()
             || File::open(path)?.take(PROFILE_LIMIT + 1).read_to_end(&mut text)? as u64 > PROFILE_LIMIT
         {
-            return Err(refusal("it is not a regular file of at most 1 MiB"));
+            return Err(invalid_request("it is not a regular file of at most 1 MiB"));
         }
         let profile: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?;
         action(&profile.default_action, None)?;
@@ -158,7 +158,9 @@ pub fn choose(asked: Option<&SecurityProfile>, capabilities: u64, cache: &Path) 
             let path = path.strip_prefix("localhost/").unwrap_or(path);
             Profile::read(path).context(|| format!("load the seccomp profile {path}"))?
         }
-        Some((_, path)) if !path.is_empty() => return Err(refusal("only a Localhost seccomp profile may name a file")),
+        Some((_, path)) if !path.is_empty() => {
+            return Err(invalid_request("only a Localhost seccomp profile may name a file"));
+        }
         Some((ProfileType::RuntimeDefault, _)) => seccomp_default::profile(capabilities),
         Some((ProfileType::Unconfined, _)) | None => return Ok(None),
     };

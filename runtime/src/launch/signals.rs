@@ -3,7 +3,7 @@
 use std::io;
 use std::str::FromStr;
 
-use crate::fault::refusal;
+use crate::error::invalid_request;
 
 /// CRI's values from 1 on. The real-time signals follow them.
 const NAMED: [&str; 34] = [
@@ -41,10 +41,13 @@ fn of_cri(value: i32) -> Option<i32> {
 /// The signal's number and its CRI value: the one asked for, else the image's, else SIGTERM.
 pub fn stop_signal(asked: i32, of_image: &str) -> io::Result<(i32, i32)> {
     if asked != 0 {
-        return Ok((of_cri(asked).ok_or_else(|| refusal(format!("the stop signal {asked} is unknown")))?, asked));
+        return Ok((
+            of_cri(asked).ok_or_else(|| invalid_request(format!("the stop signal {asked} is unknown")))?,
+            asked,
+        ));
     }
     let number = if of_image.is_empty() { Some(libc::SIGTERM) } else { parse(of_image) };
-    let number = number.ok_or_else(|| refusal(format!("the image's stop signal {of_image:?} is unknown")))?;
+    let number = number.ok_or_else(|| invalid_request(format!("the image's stop signal {of_image:?} is unknown")))?;
     Ok((number, (1..=65).find(|value| of_cri(*value) == Some(number)).unwrap_or(0)))
 }
 

@@ -22,7 +22,7 @@ use crate::engine::{
     self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, Inventory, Owner, Records, SandboxRemover,
     SandboxRunner, Settings, Stdio,
 };
-use crate::fault::{blocking, status};
+use crate::error::{blocking, status};
 use crate::image_service::Images;
 use crate::{streams, sys};
 
@@ -45,7 +45,7 @@ pub struct Service {
 }
 
 /// Runs a change to its end, even if the caller stops waiting.
-async fn to_the_end<T: Send + 'static>(
+async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Result<T, Status> {
     let change: futures::future::BoxFuture<_> = Box::pin(change);
@@ -144,15 +144,15 @@ impl RuntimeService for Service {
 
     async fn run_pod_sandbox(&self, request: RunPodSandboxRequest) -> Result<RunPodSandboxResponse, Status> {
         // It starts while the sandbox is made, so that the first container does not wait for it.
-        self.stdio.writer.warm();
+        self.stdio.writer.ensure_started();
         let run = self.sandbox_runner.clone().run_sandbox(required(request.config, "config")?, request.runtime_handler);
-        Ok(RunPodSandboxResponse { pod_sandbox_id: to_the_end(run).await?.into() })
+        Ok(RunPodSandboxResponse { pod_sandbox_id: run_to_completion(run).await?.into() })
     }
 
     async fn stop_pod_sandbox(&self, request: StopPodSandboxRequest) -> Result<StopPodSandboxResponse, Status> {
         if let Some(sandbox) = self.inventory.sandboxes.find(&request.pod_sandbox_id)? {
             let remover = self.sandbox_remover.clone();
-            to_the_end(async move { remover.stop_sandbox(&sandbox).await }).await?;
+            run_to_completion(async move { remover.stop_sandbox(&sandbox).await }).await?;
         }
         Ok(StopPodSandboxResponse {})
     }
@@ -160,7 +160,7 @@ impl RuntimeService for Service {
     async fn remove_pod_sandbox(&self, request: RemovePodSandboxRequest) -> Result<RemovePodSandboxResponse, Status> {
         if let Some(sandbox) = self.inventory.sandboxes.find(&request.pod_sandbox_id)? {
             let remover = self.sandbox_remover.clone();
-            to_the_end(async move { remover.remove_sandbox(&sandbox).await }).await?;
+            run_to_completion(async move { remover.remove_sandbox(&sandbox).await }).await?;
         }
         Ok(RemovePodSandboxResponse {})
     }
@@ -195,11 +195,12 @@ impl RuntimeService for Service {
     async fn create_container(&self, request: CreateContainerRequest) -> Result<CreateContainerResponse, Status> {
         let sandbox = self.inventory.sandboxes.get(&request.pod_sandbox_id)?;
         let create = self.creator.clone().create_container(sandbox, required(request.config, "config")?);
-        Ok(CreateContainerResponse { container_id: to_the_end(create).await?.into() })
+        Ok(CreateContainerResponse { container_id: run_to_completion(create).await?.into() })
     }
 
     async fn start_container(&self, request: StartContainerRequest) -> Result<StartContainerResponse, Status> {
-        to_the_end(self.starter.clone().start_container(self.inventory.containers.get(&request.container_id)?)).await?;
+        run_to_completion(self.starter.clone().start_container(self.inventory.containers.get(&request.container_id)?))
+            .await?;
         Ok(StartContainerResponse {})
     }
 
@@ -213,7 +214,7 @@ impl RuntimeService for Service {
     async fn remove_container(&self, request: RemoveContainerRequest) -> Result<RemoveContainerResponse, Status> {
         if let Some(container) = self.inventory.containers.find(&request.container_id)? {
             let remover = self.remover.clone();
-            to_the_end(async move { remover.remove_container(&container).await }).await?;
+            run_to_completion(async move { remover.remove_container(&container).await }).await?;
         }
         Ok(RemoveContainerResponse {})
     }
@@ -243,9 +244,9 @@ impl RuntimeService for Service {
     ) -> Result<UpdateContainerResourcesResponse, Status> {
         let container = self.inventory.containers.get(&request.container_id)?;
         let records = self.records.clone();
-        to_the_end(
-            async move { engine::update_container(&records, &container, request.linux.unwrap_or_default()).await },
-        )
+        run_to_completion(async move {
+            engine::update_container(&records, &container, request.linux.unwrap_or_default()).await
+        })
         .await?;
         Ok(UpdateContainerResourcesResponse {})
     }

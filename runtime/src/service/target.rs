@@ -12,8 +12,8 @@ use nix::sched::CloneFlags;
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::engine::{Executor, Inventory, Stdio};
-use crate::fault::{Context, blocking, status};
-use crate::terminal::{Session, StreamTarget};
+use crate::error::{Context, blocking, status};
+use crate::session::{Session, StreamTarget};
 
 pub struct Target {
     pub inventory: Arc<Inventory>,

@@ -52,14 +52,14 @@ pub struct Sink {
 impl Channel {
     /// Dropping the returned sender ends the channel's input.
     pub fn new(id: u32, queue: &mpsc::Sender<Outgoing>) -> (Self, mpsc::Sender<Bytes>) {
-        let (feed, source) = mpsc::channel(QUEUE);
+        let (input_sender, source) = mpsc::channel(QUEUE);
         (
             Self {
                 source: Source(source),
                 sink: Sink { id, queue: queue.clone(), alive: Arc::default() },
                 reset: CancellationToken::new(),
             },
-            feed,
+            input_sender,
         )
     }
 }

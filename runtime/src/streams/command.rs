@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::channel::{Channel, Connection, Sink, Source};
-use super::handshake::Agreement;
+use super::handshake::Negotiated;
 use super::{spdy, websocket};
-use crate::terminal::{Output, Resize, Session, StreamTarget};
+use crate::session::{Output, Resize, Session, StreamTarget};
 
 /// How long a SPDY client may take to open its streams.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -35,10 +35,10 @@ impl Command {
         [stdin, stdout, stderr && !tty, true, tty]
     }
 
-    pub async fn serve(self, target: &dyn StreamTarget, connection: Connection, agreement: Agreement) {
+    pub async fn serve(self, target: &dyn StreamTarget, connection: Connection, negotiated: Negotiated) {
         let mut wanted = self.wanted();
-        let version = agreement.version();
-        if agreement.websocket {
+        let version = negotiated.version();
+        if negotiated.websocket {
             let work = async |all: Vec<Channel>| {
                 let mut all = all.into_iter();
                 let channels = wanted.map(|wanted| all.next().filter(|_| wanted));
@@ -48,10 +48,10 @@ impl Command {
                 }
                 self.run(target, channels, version).await;
             };
-            return websocket::serve(connection, agreement.base64(), STREAM_TYPES.len() as u32, work).await;
+            return websocket::serve(connection, negotiated.base64(), STREAM_TYPES.len() as u32, work).await;
         }
         wanted[4] &= version >= 3;
-        let work = async |streams| match tokio::time::timeout(OPENING_TIMEOUT, gather(streams, wanted)).await {
+        let work = async |streams| match tokio::time::timeout(OPENING_TIMEOUT, accept_streams(streams, wanted)).await {
             Ok(Some(channels)) => self.run(target, channels, version).await,
             _ => tracing::warn!("a client did not open the streams of its exec or attach"),
         };
@@ -69,7 +69,7 @@ impl Command {
             Self::Attach(request) => target.attach(request).await,
         };
         let outcome = match session {
-            Ok(session) => converse(session, stdin.0, [&stdout, &stderr], resize).await,
+            Ok(session) => relay_session(session, stdin.0, [&stdout, &stderr], resize).await,
             Err(error) => Err(error),
         };
         if let Some((status, text)) = status.as_ref().zip(report(&outcome, version)) {
@@ -81,7 +81,7 @@ impl Command {
     }
 }
 
-async fn gather(mut streams: spdy::Streams, wanted: [bool; 5]) -> Option<Channels> {
+async fn accept_streams(mut streams: spdy::Streams, wanted: [bool; 5]) -> Option<Channels> {
     let mut channels = Channels::default();
     while channels.iter().zip(wanted).any(|(channel, wanted)| wanted && channel.is_none()) {
         let (headers, channel) = streams.recv().await?;
@@ -94,7 +94,7 @@ async fn gather(mut streams: spdy::Streams, wanted: [bool; 5]) -> Option<Channel
 }
 
 /// Returns once all output is sent and the process has ended. Input may still be flowing then.
-async fn converse(
+async fn relay_session(
     session: Session,
     stdin: Option<Source>,
     [stdout, stderr]: [&Option<Sink>; 2],
@@ -111,14 +111,14 @@ async fn converse(
             follow_sizes(sizes, resize).await;
         }
     };
-    let feeding = async {
+    let forwarding_input = async {
         tokio::join!(resizing, input);
         std::future::pending().await
     };
     let ending = async { tokio::join!(drain(session.stdout, stdout), drain(session.stderr, stderr), session.exit).2 };
     tokio::select! {
         biased;
-        never = feeding => never,
+        never = forwarding_input => never,
         outcome = ending => outcome,
     }
 }

@@ -11,9 +11,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::{Channel, Connection, Sink};
-use super::handshake::{Agreement, TUNNEL};
+use super::handshake::{Negotiated, TUNNEL};
 use super::{spdy, websocket};
-use crate::terminal::StreamTarget;
+use crate::session::StreamTarget;
 
 /// A WebSocket numbers its channels in one byte, two for each port.
 pub const PORT_LIMIT: usize = 100;
@@ -31,14 +31,14 @@ pub async fn serve(
     request: PortForwardRequest,
     target: &dyn StreamTarget,
     connection: Connection,
-    agreement: Agreement,
+    negotiated: Negotiated,
 ) {
     let pod = Pod { target, sandbox: &request.pod_sandbox_id };
     let over_spdy = |connection| spdy::serve(connection, |streams| pod.pair_streams(streams));
-    if !agreement.websocket {
+    if !negotiated.websocket {
         return over_spdy(connection).await;
     }
-    if agreement.protocol == TUNNEL {
+    if negotiated.protocol == TUNNEL {
         return websocket::tunnel(connection, over_spdy).await;
     }
     let work = async |channels: Vec<Channel>| {
@@ -52,7 +52,7 @@ pub async fn serve(
         }
         futures::future::join_all(connections).await;
     };
-    websocket::serve(connection, agreement.base64(), 2 * request.port.len() as u32, work).await;
+    websocket::serve(connection, negotiated.base64(), 2 * request.port.len() as u32, work).await;
 }
 
 impl Pod<'_> {

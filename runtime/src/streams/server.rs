@@ -19,15 +19,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::command::Command;
 use super::forward;
-use super::handshake::{self, refusal};
-use crate::terminal::StreamTarget;
+use super::handshake::{self, error_response};
+use crate::session::StreamTarget;
 
 const URL_LIFETIME: Duration = Duration::from_secs(60);
 /// URLs that have been given out and not yet used.
 const URL_LIMIT: usize = 1000;
 const SESSION_LIMIT: usize = 1000;
 /// Connections that have not yet presented a URL. Any local user can make those.
-const STRANGER_LIMIT: usize = 256;
+const UNAUTHENTICATED_LIMIT: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_BYTES: usize = 32 << 10;
 
@@ -96,12 +96,12 @@ impl Server {
 }
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>) {
-    let strangers = Arc::new(Semaphore::new(STRANGER_LIMIT));
-    while let Ok(place) = strangers.clone().acquire_owned().await {
+    let unauthenticated = Arc::new(Semaphore::new(UNAUTHENTICATED_LIMIT));
+    while let Ok(permit) = unauthenticated.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((socket, _)) => {
                 let shared = shared.clone();
-                tokio::spawn(async move { (shared.greet(socket).await, place) });
+                tokio::spawn(async move { (shared.serve_connection(socket).await, permit) });
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a streaming connection");
@@ -118,7 +118,7 @@ impl Shared {
         waiting
     }
 
-    async fn greet(&self, socket: TcpStream) {
+    async fn serve_connection(&self, socket: TcpStream) {
         socket.set_nodelay(true).ok();
         let service =
             hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(self.answer(request))));
@@ -131,25 +131,25 @@ impl Shared {
 
     fn answer(&self, request: Request<Incoming>) -> Response<String> {
         let Some((_, job)) = self.waiting().remove(request.uri().path()) else {
-            return refusal(StatusCode::NOT_FOUND, "this URL is unknown, used or expired");
+            return error_response(StatusCode::NOT_FOUND, "this URL is unknown, used or expired");
         };
-        let Ok(place) = self.sessions.clone().try_acquire_owned() else {
-            return refusal(
+        let Ok(permit) = self.sessions.clone().try_acquire_owned() else {
+            return error_response(
                 StatusCode::TOO_MANY_REQUESTS,
                 &format!("{SESSION_LIMIT} streams are open, which is the limit"),
             );
         };
-        let offer = if matches!(job, Job::Command(_)) { &handshake::COMMAND } else { &handshake::FORWARD };
-        let (answer, agreement) = handshake::negotiate(request.headers(), offer);
-        let Some(agreement) = agreement else { return answer };
+        let protocols = if matches!(job, Job::Command(_)) { &handshake::COMMAND } else { &handshake::FORWARD };
+        let (answer, negotiated) = handshake::negotiate(request.headers(), protocols);
+        let Some(negotiated) = negotiated else { return answer };
         let target = self.target.clone();
         tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
             let connection = Box::new(TokioIo::new(upgraded));
             match job {
-                Job::Command(command) => command.serve(&*target, connection, agreement).await,
-                Job::Forward(ports) => forward::serve(ports, &*target, connection, agreement).await,
+                Job::Command(command) => command.serve(&*target, connection, negotiated).await,
+                Job::Forward(ports) => forward::serve(ports, &*target, connection, negotiated).await,
             }
         });
         answer

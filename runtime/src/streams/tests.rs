@@ -11,7 +11,7 @@ use tokio_tungstenite::tungstenite::protocol::{Message, Role};
 
 use super::Server;
 use super::spdy::tests::{Client, frame};
-use crate::terminal::{Session, StreamTarget};
+use crate::session::{Session, StreamTarget};
 
 /// Its processes echo their input and exit with 3.
 #[derive(Default)]

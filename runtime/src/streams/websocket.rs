@@ -28,7 +28,8 @@ pub async fn serve(connection: Connection, base64: bool, count: u32, work: impl 
     let (mut output, mut input) = accept(connection).await.split();
     let (queue, mut queued) = mpsc::channel(QUEUE);
     let channels = (0..count).map(|id| Channel::new(id, &queue));
-    let (channels, mut feeds): (Vec<_>, Vec<_>) = channels.map(|(channel, feed)| (channel, Some(feed))).unzip();
+    let (channels, mut input_senders): (Vec<_>, Vec<_>) =
+        channels.map(|(channel, input_sender)| (channel, Some(input_sender))).unzip();
     let reading = async {
         while let Some(message) = input.next().await {
             let message = message.map_err(io::Error::other)?;
@@ -39,7 +40,7 @@ pub async fn serve(connection: Connection, base64: bool, count: u32, work: impl 
             let (id, data) = match &message[..] {
                 [] | [_] => continue,
                 [END_OF_CHANNEL, id] => {
-                    feeds.get_mut(usize::from(*id)).map(Option::take);
+                    input_senders.get_mut(usize::from(*id)).map(Option::take);
                     continue;
                 }
                 [digit, text @ ..] if base64 => {
@@ -47,8 +48,8 @@ pub async fn serve(connection: Connection, base64: bool, count: u32, work: impl 
                 }
                 [id, ..] => (*id, message.slice(1..)),
             };
-            if let Some(Some(feed)) = feeds.get(usize::from(id)) {
-                feed.send(data).await.ok();
+            if let Some(Some(input_sender)) = input_senders.get(usize::from(id)) {
+                input_sender.send(data).await.ok();
             }
         }
         Ok(())
@@ -61,7 +62,7 @@ pub async fn serve(connection: Connection, base64: bool, count: u32, work: impl 
                 }
                 Outgoing::Data(id, data) => Message::binary([&[id as u8], &data[..]].concat()),
                 Outgoing::Ping => Message::Ping(Bytes::new()),
-                Outgoing::Close => return output.send(goodbye()).await.map_err(io::Error::other),
+                Outgoing::Close => return output.send(close_message()).await.map_err(io::Error::other),
                 _ => continue,
             };
             output.send(message).await.map_err(io::Error::other)?;
@@ -98,6 +99,6 @@ pub async fn tunnel<F: Future<Output = ()>>(connection: Connection, work: impl F
     }
 }
 
-fn goodbye() -> Message {
+fn close_message() -> Message {
     Message::Close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() }))
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::launch::{Access, Bind, Propagation, Source};
 use crate::overlay::{self, Layers, Stage, open_beneath};
 use crate::sys::MountChange;

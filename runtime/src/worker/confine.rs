@@ -12,7 +12,7 @@ use rustix::fs::{Gid, OFlags, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::write_own;
-use crate::fault::Context;
+use crate::error::Context;
 use crate::launch::{Process, Variable, accounts, seccomp};
 use crate::{overlay, sys};
 

@@ -11,19 +11,21 @@ use rustix::fs::{Dir, Mode, OFlags};
 use rustix::process::{Pid, Signal};
 use rustix::pty::OpenptFlags;
 
+use super::cgroup::CgroupFiles;
 use super::confine::Confinement;
 use super::drain::drain;
 use super::host::Host;
-use super::membership::Membership;
 use super::post_start::{HookFile, HookResult};
 use super::start::Running;
-use super::{await_exec, enter, give_pipes, give_up, missing_descriptor, outside, set_oom_score, take_streams, wait};
-use crate::fault::Context;
+use super::{
+    await_exec, chown_pipes, enter, exit_with_error, external, missing_descriptor, set_oom_score, take_streams, wait,
+};
+use crate::error::Context;
 use crate::folders::file;
 use crate::launch::{Launch, Process};
 use crate::overlay;
 use crate::process::{self, Started};
-use crate::protocol::{Answer, Exec, Job, OnDisconnect};
+use crate::protocol::{Exec, Job, OnDisconnect, Reply};
 use crate::wire;
 
 /// Runs one command after another, for as long as the daemon sends them.
@@ -34,13 +36,13 @@ pub fn serve(daemon: &OwnedFd, first: Exec, fds: Vec<OwnedFd>) -> io::Result<()>
     while let Some((request, mut fds)) = job {
         let mut outputs = fds.split_off(fds.len().min(4));
         let served = exec(daemon, &host, request, fds, &mut outputs);
-        // This also takes an order to kill: a socket that is closed with a message unread would lose our answer.
+        // This also takes a request to kill: a socket that is closed with a message unread would lose our answer.
         job = match served.and_then(|()| wire::receive(daemon)) {
             Ok((Job::Exec(next), fds)) => Some((next, fds)),
             Ok(_) => None,
             Err(error) => {
                 // Nobody reads this if it is the daemon that has gone.
-                let _ = wire::send(daemon, &Answer::Failed(error.to_string()), &[]);
+                let _ = wire::send(daemon, &Reply::Failed(error.to_string()), &[]);
                 None
             }
         };
@@ -58,13 +60,13 @@ fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs
     let hook = request.post_start.then(|| HookFile::lock(&request.folder, daemon)).transpose()?;
     if let Some((result, [_, stdout, _])) = hook.as_ref().and_then(HookFile::result).zip(streams.as_ref()) {
         rustix::io::write(stdout, &result.output)?;
-        wire::send(daemon, &Answer::Running, &[])?;
-        return wire::send(daemon, &Answer::Exited(result.code), &[]);
+        wire::send(daemon, &Reply::Running, &[])?;
+        return wire::send(daemon, &Reply::Exited(result.code), &[]);
     }
     let launch = Launch::load(&request.folder)?;
     let (child, terminal) = start(host, &launch, &request, &container, streams)?;
     // If the daemon is gone, the poll below says so.
-    let _ = wire::send(daemon, &Answer::Running, terminal.as_ref().map(AsFd::as_fd).as_slice());
+    let _ = wire::send(daemon, &Reply::Running, terminal.as_ref().map(AsFd::as_fd).as_slice());
     drop(terminal);
 
     let mut ends = [PollFd::new(&child.handle, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
@@ -72,7 +74,7 @@ fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs
     let mut output = Vec::new();
     if ends[0].revents().is_empty() {
         match request.on_disconnect {
-            OnDisconnect::Kill => kill_family(host.processes(), child.pid),
+            OnDisconnect::Kill => kill_process_tree(host.processes(), child.pid),
             // The reaper adopts a command that outlasts the signal.
             OnDisconnect::HangUp => return hang_up(child.pid),
             OnDisconnect::Continue => output = drain(outputs, Some(&child.handle))?,
@@ -84,7 +86,7 @@ fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs
         rustix::net::shutdown(daemon, rustix::net::Shutdown::Read)?;
     }
     let stored = hook.map_or(Ok(()), |hook| hook.store(&HookResult { code, output }));
-    wire::send(daemon, &Answer::Exited(code), &[]).and(stored)
+    wire::send(daemon, &Reply::Exited(code), &[]).and(stored)
 }
 
 fn hang_up(leader: i32) -> io::Result<()> {
@@ -107,34 +109,34 @@ fn start(
     if request.terminal && !process.env.iter().any(|entry| entry.value_of("TERM").is_some()) {
         process.env.push("TERM=xterm".into());
     }
-    streams.iter().try_for_each(|streams| give_pipes(streams, process.host_uid))?;
+    streams.iter().try_for_each(|streams| chown_pipes(streams, process.host_uid))?;
     if let Some(handler) = &launch.handler {
         set_oom_score(host.processes(), process.oom_score_adj);
-        return outside::exec(handler, launch, &request.folder, &process, streams);
+        return external::exec(handler, launch, &request.folder, &process, streams);
     }
     let main: Started = process::load(&request.folder.join(file::STARTED))?;
-    let membership = Membership::beside(&launch.cgroup, main.pid)?;
+    let cgroup = CgroupFiles::beside(&launch.cgroup, main.pid)?;
     let keep_orphans = request.on_disconnect == OnDisconnect::Kill;
-    spawn(host, launch, Confinement::prepare(process)?, membership, container, streams, keep_orphans)
+    spawn(host, launch, Confinement::prepare(process)?, cgroup, container, streams, keep_orphans)
 }
 
 fn spawn(
     host: &Host,
     launch: &Launch,
     confinement: Confinement,
-    membership: Membership,
+    cgroup: CgroupFiles,
     container: &OwnedFd,
     streams: Option<[OwnedFd; 3]>,
     keep_orphans: bool,
 ) -> io::Result<Running> {
     let (report, reporter) = wire::pair()?;
     // The child must not show in the container's PID namespace while it has the host's root.
-    host.leave_for(container)?;
-    let Some(child) = membership.fork(0)? else {
+    host.enter_container(container)?;
+    let Some(child) = cgroup.fork(0)? else {
         let run = || -> io::Result<Infallible> {
             set_oom_score(host.processes(), launch.process.oom_score_adj);
             confinement.choose_profile(host.processes())?;
-            membership.join()?;
+            cgroup.join()?;
             let user = if launch.pins.user.is_some() { libc::CLONE_NEWUSER } else { 0 };
             enter(container, libc::CLONE_NEWCGROUP | user).context(|| "enter the container")?;
             if user != 0 {
@@ -151,10 +153,10 @@ fn spawn(
             confinement.execute(reporter.as_fd())
         };
         let Err(cause) = run();
-        give_up(&reporter, &cause)
+        exit_with_error(&reporter, &cause)
     };
     drop((reporter, streams));
-    match await_exec(&report).and_then(|terminal| host.come_back().map(|()| terminal)) {
+    match await_exec(&report).and_then(|terminal| host.return_to_host().map(|()| terminal)) {
         Ok(terminal) => Ok((child, terminal)),
         Err(error) => wait(&child.handle).and(Err(error)),
     }
@@ -168,12 +170,12 @@ fn open_terminal(report: &OwnedFd) -> io::Result<()> {
     let slave =
         rustix::pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     rustix::process::ioctl_tiocsctty(&slave)?;
-    wire::send(report, &Answer::Running, &[master.as_fd()])?;
+    wire::send(report, &Reply::Running, &[master.as_fd()])?;
     take_streams([slave.as_fd(); 3])
 }
 
 /// Each process with its parent and its session.
-fn lineage(processes: BorrowedFd) -> Vec<[i32; 3]> {
+fn list_processes(processes: BorrowedFd) -> Vec<[i32; 3]> {
     let read = |pid: i32| {
         let stat = rustix::fs::openat(processes, format!("{pid}/stat"), OFlags::RDONLY, Mode::empty()).ok()?;
         let mut text = [0; 256];
@@ -187,20 +189,20 @@ fn lineage(processes: BorrowedFd) -> Vec<[i32; 3]> {
 }
 
 /// Kills our child `head`, its descendants and its session. Each is stopped first, so that none forks or reaps.
-fn kill_family(processes: BorrowedFd, head: i32) {
+fn kill_process_tree(processes: BorrowedFd, head: i32) {
     let send = |pid, signal| Pid::from_raw(pid).map(|pid| rustix::process::kill_process(pid, signal));
-    let mut family = BTreeSet::new();
+    let mut tree = BTreeSet::new();
     let mut found = vec![head];
     while !found.is_empty() {
         for pid in found {
             send(pid, Signal::STOP);
-            family.insert(pid);
+            tree.insert(pid);
         }
-        let kin =
-            |[pid, parent, session]: &[i32; 3]| !family.contains(pid) && (family.contains(parent) || *session == head);
-        found = lineage(processes).into_iter().filter(kin).map(|[pid, ..]| pid).collect();
+        let belongs =
+            |[pid, parent, session]: &[i32; 3]| !tree.contains(pid) && (tree.contains(parent) || *session == head);
+        found = list_processes(processes).into_iter().filter(belongs).map(|[pid, ..]| pid).collect();
     }
-    for pid in family {
+    for pid in tree {
         send(pid, Signal::KILL);
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::enter;
-use crate::fault::Context;
+use crate::error::Context;
 
 const VISITED: [(&str, libc::c_int); 5] = [
     ("mnt", libc::CLONE_NEWNS),
@@ -32,11 +32,11 @@ impl Host {
     }
 
     /// Enters the namespaces of the process `container`, but for those that only a child may enter: user and cgroup.
-    pub fn leave_for(&self, container: &OwnedFd) -> io::Result<()> {
+    pub fn enter_container(&self, container: &OwnedFd) -> io::Result<()> {
         enter(container, VISITED.iter().fold(0, |all, (_, kind)| all | kind)).context(|| "enter the container")
     }
 
-    pub fn come_back(&self) -> io::Result<()> {
+    pub fn return_to_host(&self) -> io::Result<()> {
         self.namespaces
             .iter()
             .try_for_each(|(namespace, kind)| enter(namespace, *kind))

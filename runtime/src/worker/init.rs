@@ -21,13 +21,13 @@ use libcontainer::process::channel;
 use libcontainer::workload::{Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError};
 use rustix::fs::OFlags;
 
+use super::cgroup::CgroupFiles;
 use super::confine::Confinement;
 use super::masks::Masks;
-use super::membership::Membership;
 use super::start::{Prepared, Running};
-use super::{await_exec, become_namespace_root, binds, enter, enter_pins, give_up, take_streams};
+use super::{await_exec, become_namespace_root, binds, enter, enter_pins, exit_with_error, take_streams};
 use crate::cgroups::layout;
-use crate::fault::{Context, unless_missing};
+use crate::error::{Context, unless_missing};
 use crate::launch::{Bind, Launch, Mount};
 use crate::overlay;
 use crate::sys::{self, MountChange};
@@ -41,7 +41,7 @@ fn flatten(error: impl Error) -> io::Error {
     io::Error::other(causes.join(": "))
 }
 
-struct Finish {
+struct FinalSetup {
     cgroups: Vec<(PathBuf, OwnedFd)>,
     volumes: Vec<(Bind, OwnedFd)>,
     /// The targets of the CDI mounts, which libcontainer has made before the hooks ran.
@@ -54,7 +54,7 @@ struct Finish {
     report: OwnedFd,
 }
 
-impl Finish {
+impl FinalSetup {
     /// Parents come before children. A CDI mount that a volume has covered is attached again, on top.
     fn attach_volumes(&self, root: &OwnedFd) -> io::Result<()> {
         let open = |target: &Path| overlay::open_beneath(root, target, OFlags::PATH);
@@ -101,11 +101,11 @@ impl Finish {
 }
 
 #[derive(Clone)]
-struct LastSteps(Rc<Finish>);
+struct FinalExecutor(Rc<FinalSetup>);
 
-impl Executor for LastSteps {
+impl Executor for FinalExecutor {
     fn validate(&self, _: &Spec) -> Result<(), ExecutorValidationError> {
-        self.0.mount().map_err(|cause| give_up(&self.0.report, &cause))
+        self.0.mount().map_err(|cause| exit_with_error(&self.0.report, &cause))
     }
 
     /// The environment goes straight to `execve`.
@@ -117,12 +117,12 @@ impl Executor for LastSteps {
         let confinement = &self.0.confinement;
         let chosen = overlay::handle("/proc").and_then(|processes| confinement.choose_profile(processes.as_fd()));
         let Err(cause) = chosen.and_then(|()| confinement.execute(self.0.report.as_fd()));
-        give_up(&self.0.report, &cause)
+        exit_with_error(&self.0.report, &cause)
     }
 }
 
-fn hooks(launch: &Launch, moment: &str) -> Option<Vec<oci::Hook>> {
-    let hooks = launch.hooks.iter().filter(|hook| hook.moment == moment).map(|given| {
+fn hooks(launch: &Launch, stage: &str) -> Option<Vec<oci::Hook>> {
+    let hooks = launch.hooks.iter().filter(|hook| hook.stage == stage).map(|given| {
         let mut hook = oci::Hook::default();
         hook.set_path(given.path.clone().into()).set_timeout(given.timeout);
         hook.set_args(Some(given.args.clone())).set_env(Some(given.env.clone()));
@@ -131,17 +131,11 @@ fn hooks(launch: &Launch, moment: &str) -> Option<Vec<oci::Hook>> {
     Some(hooks.collect())
 }
 
-fn run_hooks(
-    launch: &Launch,
-    moment: &str,
-    folder: &Path,
-    status: ContainerStatus,
-    pid: Option<i32>,
-) -> io::Result<()> {
+fn run_hooks(launch: &Launch, stage: &str, folder: &Path, status: ContainerStatus, pid: Option<i32>) -> io::Result<()> {
     let state = State::new(&launch.id, status, pid, folder.into());
-    libcontainer::hooks::run_hooks(hooks(launch, moment).as_ref(), Some(&state), None, None, None)
+    libcontainer::hooks::run_hooks(hooks(launch, stage).as_ref(), Some(&state), None, None, None)
         .map_err(flatten)
-        .context(|| format!("run the {moment} hooks"))
+        .context(|| format!("run the {stage} hooks"))
 }
 
 fn spec(launch: &Launch) -> Spec {
@@ -211,7 +205,7 @@ fn start_signal(folder: &Path) -> io::Result<NotifyListener> {
 }
 
 pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: File) -> io::Result<Running> {
-    let Prepared { launch, folder, root, trees, streams, neighbour, .. } = prepared;
+    let Prepared { launch, folder, root, trees, streams, pid_namespace_member, .. } = prepared;
     // The child takes the staged mount namespace over. In a user namespace, it makes a copy of its own instead.
     let staged = launch.pins.user.is_none().then(|| File::open("/proc/self/ns/mnt")).transpose()?;
     if staged.is_some() {
@@ -224,7 +218,7 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
         crate::process::store(&folder.join("config.json"), &super::oci::config(launch, &root, Vec::new(), None)?)?;
     }
     let confinement = Confinement::prepare(launch.process.clone())?;
-    let membership = Membership::open(&launch.cgroup)?;
+    let cgroup = CgroupFiles::open(&launch.cgroup)?;
     let (report, reporter) = wire::pair()?;
     let (console, console_end) = wire::pair()?;
     let (mut to_worker, mut from_init) = channel::main_channel().map_err(flatten)?;
@@ -232,19 +226,19 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
     let notify_listener = start_signal(folder)?;
     let container = hooked.then(|| Container::new(&launch.id, ContainerStatus::Creating, None, folder, folder));
     let container = container.transpose().map_err(flatten)?;
-    if let Some(neighbour) = neighbour {
-        enter(neighbour, libc::CLONE_NEWPID).context(|| "enter the shared PID namespace")?;
+    if let Some(pid_namespace_member) = pid_namespace_member {
+        enter(pid_namespace_member, libc::CLONE_NEWPID).context(|| "enter the shared PID namespace")?;
     }
     enter_pins(&launch.pins)?;
 
-    let Some(child) = membership.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
+    let Some(child) = cgroup.fork(if launch.own_pids { libc::CLONE_NEWPID } else { 0 })? else {
         let volumes = launch.binds.iter().cloned().zip(trees).collect();
         let device_mounts = launch.device_mounts.iter().map(|mount| Path::new("/").join(&mount.destination)).collect();
         let cwd = launch.process.cwd.clone().into();
         let read_only = launch.read_only;
         let privileged = launch.privileged;
         let masks = Masks { hidden: launch.masked_paths.clone(), read_only: launch.read_only_paths.clone() };
-        let finish = Rc::new(Finish {
+        let setup = Rc::new(FinalSetup {
             cgroups,
             volumes,
             device_mounts,
@@ -272,7 +266,7 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
                 container_name: launch.id.to_string(),
             },
             detached: true,
-            executor: Box::new(LastSteps(finish.clone())),
+            executor: Box::new(FinalExecutor(setup.clone())),
             no_pivot: false,
             stdin: None,
             stdout: None,
@@ -281,7 +275,7 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
             pid_file: None,
         };
         let init = || -> io::Result<Infallible> {
-            membership.join()?;
+            cgroup.join()?;
             take_streams(streams.each_ref().map(AsFd::as_fd))?;
             match &staged {
                 Some(staged) => enter(staged, libc::CLONE_NEWNS)?,
@@ -292,14 +286,14 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
             Err(ended.map_or_else(flatten, |()| io::Error::other("it returned"))).context(|| "set the container up")
         };
         let Err(cause) = init();
-        give_up(&finish.report, &cause)
+        exit_with_error(&setup.report, &cause)
     };
 
     drop((reporter, console_end, streams));
     to_worker.close().map_err(flatten)?;
     if hooked && from_init.wait_for_hook_request().is_ok() {
-        for moment in ["prestart", "createRuntime"] {
-            run_hooks(launch, moment, folder, ContainerStatus::Creating, Some(child.pid))?;
+        for stage in ["prestart", "createRuntime"] {
+            run_hooks(launch, stage, folder, ContainerStatus::Creating, Some(child.pid))?;
         }
         to_init.hook_done().map_err(flatten)?;
     }

@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::overlay;
 use crate::sys::MountChange;
 
@@ -25,10 +25,10 @@ impl Masks {
         for path in &self.read_only {
             cover(root, path, read_only_copy).context(|| format!("make {path} read-only"))?;
         }
-        let blank = |place: &OwnedFd| {
+        let empty = |place: &OwnedFd| {
             if overlay::is_folder(place)? { empty_folder() } else { overlay::clone_tree(null, Path::new("")) }
         };
-        self.hidden.iter().try_for_each(|path| cover(root, path, blank).context(|| format!("mask {path}")))
+        self.hidden.iter().try_for_each(|path| cover(root, path, empty).context(|| format!("mask {path}")))
     }
 }
 

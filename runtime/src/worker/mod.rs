@@ -3,15 +3,15 @@
 //! It has a single thread, so it may fork again, change namespaces and call libcontainer.
 
 mod binds;
+mod cgroup;
 mod confine;
 mod drain;
 mod exec;
+mod external;
 mod host;
 mod init;
 mod masks;
-mod membership;
 pub mod oci;
-mod outside;
 mod post_start;
 mod sandbox;
 mod start;
@@ -24,14 +24,14 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags, Uid};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions};
 
-use crate::fault::Context;
-use crate::protocol::{Answer, Job, Pins};
+use crate::error::Context;
+use crate::protocol::{Job, Pins, Reply};
 use crate::sys;
 use crate::wire;
 
 pub fn run(daemon: OwnedFd, run_root: &Path) {
     if let Err(error) = work(&daemon, run_root) {
-        let _ = wire::send(&daemon, &Answer::Failed(error.to_string()), &[]);
+        let _ = wire::send(&daemon, &Reply::Failed(error.to_string()), &[]);
     }
 }
 
@@ -41,30 +41,30 @@ fn work(daemon: &OwnedFd, run_root: &Path) -> io::Result<()> {
     // Keeps a container's processes out of our children's /proc/PID until these execute their command.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    // Hooks and outside runtimes would inherit the reaper's blocked SIGCHLD.
+    // Hooks and external runtimes would inherit the reaper's blocked SIGCHLD.
     sys::reset_signals();
     match wire::receive(daemon)? {
         (Job::Sandbox(plan), _) => sandbox::create(daemon, run_root, &plan),
-        (Job::Tune { pins, sysctls }, _) => {
-            sandbox::tune(&pins, &sysctls)?;
-            wire::send(daemon, &Answer::Done, &[])
+        (Job::SetSysctls { pins, sysctls }, _) => {
+            sandbox::set_sysctls(&pins, &sysctls)?;
+            wire::send(daemon, &Reply::Done, &[])
         }
         (Job::Start { folder }, fds) => start::start(daemon, run_root, &folder, fds),
         (Job::Exec(first), fds) => exec::serve(daemon, first, fds),
         (Job::Release { folder }, _) => {
             start::release(&folder)?;
-            wire::send(daemon, &Answer::Done, &[])
+            wire::send(daemon, &Reply::Done, &[])
         }
         (Job::Proceed, _) => Err(io::Error::other("the worker was given no job")),
     }
 }
 
 /// Locks `folder` until this worker exits, so that a new daemon waits to see what became of the job.
-fn claim(daemon: &OwnedFd, folder: &Path) -> io::Result<File> {
+fn lock_and_await_cgroup(daemon: &OwnedFd, folder: &Path) -> io::Result<File> {
     let lock = File::open(folder).context(|| format!("open {}", folder.display()))?;
     lock.lock()?;
     // A daemon that died before the lock was taken may have been replaced already.
-    wire::send(daemon, &Answer::NeedsGroup { pid: rustix::process::getpid().as_raw_pid() }, &[])?;
+    wire::send(daemon, &Reply::NeedsGroup { pid: rustix::process::getpid().as_raw_pid() }, &[])?;
     wire::receive::<Job>(daemon)?;
     Ok(lock)
 }
@@ -98,7 +98,7 @@ fn become_namespace_root() -> io::Result<()> {
 }
 
 /// A process can open /dev/stdout and its siblings only if their pipes are its own.
-fn give_pipes(streams: &[OwnedFd], host_uid: u32) -> io::Result<()> {
+fn chown_pipes(streams: &[OwnedFd], host_uid: u32) -> io::Result<()> {
     for stream in streams {
         if FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode) == FileType::Fifo {
             rustix::fs::fchown(stream, Some(Uid::from_raw(host_uid)), None)?;
@@ -118,8 +118,8 @@ fn missing_descriptor<T>(_: T) -> io::Error {
 }
 
 /// Ends a child that could not execute its command, and tells the worker why.
-fn give_up(report: impl AsFd, cause: &io::Error) -> ! {
-    let _ = wire::send(report, &Answer::Failed(cause.to_string()), &[]);
+fn exit_with_error(report: impl AsFd, cause: &io::Error) -> ! {
+    let _ = wire::send(report, &Reply::Failed(cause.to_string()), &[]);
     sys::exit(127)
 }
 
@@ -128,7 +128,7 @@ fn await_exec(report: &OwnedFd) -> io::Result<Option<OwnedFd>> {
     let mut terminal = None;
     loop {
         match wire::receive(report) {
-            Ok((Answer::Failed(cause), _)) => return Err(io::Error::other(cause)),
+            Ok((Reply::Failed(cause), _)) => return Err(io::Error::other(cause)),
             Ok((_, mut fds)) => terminal = fds.pop(),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(terminal),
             Err(error) => return Err(error),

@@ -1,4 +1,4 @@
-//! A launch as an OCI bundle's config.json, for outside runtimes and for hooks.
+//! A launch as an OCI bundle's config.json, for external runtimes and for hooks.
 
 use std::io;
 use std::path::Path;
@@ -80,7 +80,7 @@ pub fn config(launch: &Launch, root: &Path, binds: Vec<Mount>, pids: Option<Stri
     for hook in &launch.hooks {
         let mut entry = json!({"path": hook.path, "args": hook.args, "env": hook.env});
         hook.timeout.into_iter().for_each(|timeout| entry["timeout"] = json!(timeout));
-        match &mut config["hooks"][&hook.moment] {
+        match &mut config["hooks"][&hook.stage] {
             Value::Array(earlier) => earlier.push(entry),
             first => *first = json!([entry]),
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::folders::file;
 
 const LOCK_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };

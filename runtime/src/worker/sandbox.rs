@@ -10,33 +10,35 @@ use nix::sys::signal::{SigHandler, Signal};
 use rustix::mount::MountFlags;
 use rustix::process::DumpableBehavior;
 
-use super::membership::Membership;
-use super::{await_exec, become_namespace_root, claim, confine, enter_pins, give_up, set_oom_score, wait};
-use crate::fault::Context;
+use super::cgroup::CgroupFiles;
+use super::{
+    await_exec, become_namespace_root, confine, enter_pins, exit_with_error, lock_and_await_cgroup, set_oom_score, wait,
+};
+use crate::error::Context;
 use crate::folders::shared;
 use crate::process::Started;
-use crate::protocol::{Answer, Job, Pins, SandboxPlan};
+use crate::protocol::{Job, Pins, Reply, SandboxPlan};
 use crate::wire;
-use crate::{blank, sys, sysctl};
+use crate::{empty_namespace, sys, sysctl};
 
 const NOBODY: u32 = 65535;
 
 /// A child is born in the new namespaces. It stays only if the pod needs a PID 1.
 pub fn create(daemon: &OwnedFd, run_root: &Path, plan: &SandboxPlan) -> io::Result<()> {
-    let _lock = claim(daemon, &plan.folder)?;
-    let mut membership = plan.init_group.as_deref().map(Membership::open).transpose()?;
+    let _lock = lock_and_await_cgroup(daemon, &plan.folder)?;
+    let mut cgroup = plan.init_group.as_deref().map(CgroupFiles::open).transpose()?;
     let namespaces = plan.pins.each().fold(0, |all, (.., kind)| all | kind);
-    let oom_score_refused = membership.is_some() && !set_oom_score(fs::File::open("/proc")?, -998);
+    let oom_score_refused = cgroup.is_some() && !set_oom_score(fs::File::open("/proc")?, -998);
     let (ours, theirs) = wire::pair()?;
-    let forked = match &membership {
-        Some(membership) => membership.fork(namespaces | libc::CLONE_NEWPID | libc::CLONE_NEWNS),
+    let forked = match &cgroup {
+        Some(cgroup) => cgroup.fork(namespaces | libc::CLONE_NEWPID | libc::CLONE_NEWNS),
         // SAFETY: a worker has one thread.
         None => unsafe { sys::clone(namespaces, None) },
     };
     let Some(child) = forked.context(|| "make the pod's namespaces")? else {
         drop(ours);
-        let Err(cause) = furnish(&theirs, plan, membership.take(), run_root);
-        give_up(&theirs, &cause)
+        let Err(cause) = set_up_namespaces(&theirs, plan, cgroup.take(), run_root);
+        exit_with_error(&theirs, &cause)
     };
     drop(theirs);
     for (file, map) in ["uid_map", "gid_map"].into_iter().zip(plan.id_maps.iter().flatten()) {
@@ -49,16 +51,21 @@ pub fn create(daemon: &OwnedFd, run_root: &Path, plan: &SandboxPlan) -> io::Resu
     }
     wire::send(&ours, &Job::Proceed, &[])?;
     await_exec(&ours)?;
-    if membership.is_none() {
-        wire::send(daemon, &Answer::Done, &[])?;
+    if cgroup.is_none() {
+        wire::send(daemon, &Reply::Done, &[])?;
         return wait(&child.handle).map(drop);
     }
     let process = Started::announce(child.pid, sys::now(), run_root, &plan.folder)?;
-    wire::send(daemon, &Answer::Started { process, oom_score_refused }, &[child.handle.as_fd()])
+    wire::send(daemon, &Reply::Started { process, oom_score_refused }, &[child.handle.as_fd()])
 }
 
-fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_root: &Path) -> io::Result<Infallible> {
-    let stays = init.map(Membership::join).transpose()?.is_some();
+fn set_up_namespaces(
+    worker: &OwnedFd,
+    plan: &SandboxPlan,
+    init: Option<CgroupFiles>,
+    run_root: &Path,
+) -> io::Result<Infallible> {
+    let stays = init.map(CgroupFiles::join).transpose()?.is_some();
     wire::receive::<Job>(worker)?;
     if plan.pins.user.is_some() {
         become_namespace_root()?;
@@ -78,8 +85,8 @@ fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_r
     if !stays {
         sys::exit(0);
     }
-    retitle(b"/pause");
-    shed_the_host(&run_root.join(shared::STAGE)).context(|| "confine the pod's first process")?;
+    set_process_title(b"/pause");
+    drop_host_access(&run_root.join(shared::STAGE)).context(|| "confine the pod's first process")?;
     // SAFETY: this process never returns to the owners of its descriptors. With SIGCHLD ignored, the kernel reaps.
     unsafe {
         nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn)?;
@@ -91,7 +98,7 @@ fn furnish(worker: &OwnedFd, plan: &SandboxPlan, init: Option<Membership>, run_r
 }
 
 /// Replaces the reaper's command line, which `ps` in the pod would show.
-fn retitle(title: &[u8]) {
+fn set_process_title(title: &[u8]) {
     let Some(place) = crate::process::own_arguments().filter(|place| place.len() > title.len()) else { return };
     // SAFETY: the kernel put the arguments in this writable range, and nothing in this process reads them again.
     let arguments = unsafe { std::slice::from_raw_parts_mut(place.start as *mut u8, place.len()) };
@@ -104,8 +111,8 @@ fn retitle(title: &[u8]) {
 }
 
 /// Leaves the process an empty root and no privilege, since the pod's containers can see it.
-fn shed_the_host(stage: &Path) -> io::Result<()> {
-    blank::replace_root(stage, MountFlags::RDONLY, || Ok(()))?;
+fn drop_host_access(stage: &Path) -> io::Result<()> {
+    empty_namespace::replace_root(stage, MountFlags::RDONLY, || Ok(()))?;
     rustix::process::setsid()?;
     rustix::thread::set_name(c"pause")?;
     // A small user namespace may not map this id. Its root has no rights on the host either.
@@ -117,7 +124,7 @@ fn shed_the_host(stage: &Path) -> io::Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-pub fn tune(pins: &Pins, sysctls: &[(String, String)]) -> io::Result<()> {
+pub fn set_sysctls(pins: &Pins, sysctls: &[(String, String)]) -> io::Result<()> {
     enter_pins(pins)?;
     if pins.user.is_some() {
         become_namespace_root()?;

@@ -140,7 +140,7 @@ mod tests {
                 objects: &objects.for_pod(&pod),
                 node: &Facts::default(),
                 pod_ips: &[],
-                links: Variables::new(),
+                links: BTreeMap::new(),
             };
             let fault = environment(&pod, &pod.spec().containers[0], around).await.unwrap_err();
             assert!(

@@ -31,7 +31,7 @@ use crate::node::Node;
 use crate::objects::Objects;
 use crate::pod_table::Restart;
 use crate::pod_table::{Pods, Termination};
-use crate::probes::Finding;
+use crate::probes::ProbeChange;
 use crate::series::{POD_WORKER, RELIST};
 use crate::spec::{PodExt, StatusExt, seconds};
 
@@ -59,7 +59,7 @@ pub struct Worker {
     tasks: JoinSet<Result<Done, Failure>>,
     running: HashMap<StepKey, RunningStep>,
     probers: HashMap<ContainerId, AbortOnDropHandle<()>>,
-    findings: mpsc::UnboundedSender<(String, Finding)>,
+    probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
     ending: CancellationToken,
     /// The first reason for which the node ended the pod.
     ended: Option<Termination>,
@@ -82,13 +82,13 @@ pub async fn run(
     checkpoint: &Checkpoint,
     runtime_changed: &Notify,
 ) {
-    let (findings, mut found) = mpsc::unbounded_channel();
+    let (probe_changes, mut found) = mpsc::unbounded_channel();
     let mut cpu_changes = handles.sizer.cpus.changes();
     let desired = desired_changes.borrow_and_update().clone();
     if let Some(status) = checkpoint.final_status(&desired.pod).await {
         actual.send_modify(|actual| actual.status = Arc::new(status));
     }
-    let mut worker = Worker::new(handles, pods, desired, actual, findings);
+    let mut worker = Worker::new(handles, pods, desired, actual, probe_changes);
     Box::pin(worker.first_refresh()).await;
     let mut stale = false;
     loop {
@@ -104,7 +104,7 @@ pub async fn run(
                 }
                 stale = true;
             }
-            Some((id, finding)) = found.recv() => worker.take_finding(id.into(), finding),
+            Some((id, change)) = found.recv() => worker.apply_probe_change(id.into(), change),
             () = runtime_changed.notified() => stale = true,
             Ok(()) = cpu_changes.changed() => {}
             () = tokio::time::sleep_until(wake.unwrap_or(began).into()), if wake.is_some() => {}
@@ -118,7 +118,7 @@ impl Worker {
         pods: Pods,
         desired: DesiredPod,
         actual: watch::Sender<ActualState>,
-        findings: mpsc::UnboundedSender<(String, Finding)>,
+        probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
     ) -> Self {
         let status = actual.borrow().status.clone();
         let arrived = Instant::now();
@@ -140,7 +140,7 @@ impl Worker {
             pods,
             desired,
             actual,
-            findings,
+            probe_changes,
             arrived,
         }
     }

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Worker, instant_of};
 use crate::pod::observed::{State, StopReason};
 use crate::pod::plan::Decision;
-use crate::probes::{Finding, Prober};
+use crate::probes::{ProbeChange, Prober};
 use crate::spec::{PodExt, seconds};
 
 impl Worker {
@@ -30,7 +30,7 @@ impl Worker {
                 pod_uid: pod.pod_uid(),
                 pods: self.pods.clone(),
                 events: self.handles.events.clone(),
-                findings: self.findings.clone(),
+                probe_changes: self.probe_changes.clone(),
                 began: run.began.unwrap_or_else(|| instant_of(since)).into(),
                 ending: self.ending.clone(),
             };
@@ -39,16 +39,16 @@ impl Worker {
         }
     }
 
-    pub(super) fn take_finding(&mut self, id: ContainerId, finding: Finding) {
+    pub(super) fn apply_probe_change(&mut self, id: ContainerId, change: ProbeChange) {
         let pod = self.pod();
         let now = Instant::now();
         let Some(run) = self.seen.run_mut(&id).filter(|run| run.is_running()) else { return };
         let Some(container) = pod.containers().find(|container| container.name == run.name) else { return };
-        let (why, probe) = match finding {
-            Finding::Started => return run.startup_passed = true,
-            Finding::Ready(ready) => return run.readiness_passed = ready,
-            Finding::StartupFailed => (StopReason::Startup, &container.startup_probe),
-            Finding::LivenessFailed => (StopReason::Liveness, &container.liveness_probe),
+        let (why, probe) = match change {
+            ProbeChange::Started => return run.startup_passed = true,
+            ProbeChange::Ready(ready) => return run.readiness_passed = ready,
+            ProbeChange::StartupFailed => (StopReason::Startup, &container.startup_probe),
+            ProbeChange::LivenessFailed => (StopReason::Liveness, &container.liveness_probe),
         };
         let grace =
             probe.as_ref().and_then(|probe| probe.termination_grace_period_seconds).map_or(pod.grace(), seconds);

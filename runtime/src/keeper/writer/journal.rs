@@ -16,7 +16,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 
 use super::format::{self, LINE_LIMIT};
 use super::log::Position;
-use crate::fault::Context;
+use crate::error::Context;
 
 pub const READ_SIZE: usize = 16 << 10;
 /// Fills the buffer before a read, since a killed writer never learns the count. UTF-8 has no such byte.

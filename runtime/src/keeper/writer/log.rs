@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use crate::fault::Context;
+use crate::error::Context;
 
 pub fn open(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();

@@ -29,22 +29,22 @@ use self::log::Log;
 use self::partial::PartialLine;
 use self::recorder::Recorder;
 use self::source::Source;
-use super::port::Port;
-use crate::fault::Context;
+use super::daemon_socket::DaemonSocket;
+use crate::error::Context;
 use crate::folders::{FolderId, shared};
-use crate::protocol::{Answer, Notice, Order};
+use crate::protocol::{Notification, Reply, Request};
 use crate::wire;
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
 
 /// The largest pipe that a container can ask for holds this many reads.
 const LAST_READS: usize = (1 << 20) / READ_SIZE;
-/// The event key of the watcher. No source has it, since feeds are numbered from 1.
+/// The event key of the watcher. No source has it, since containers are numbered from 1.
 const WATCHER: u64 = 0;
 const TICK: Duration = Duration::from_secs(1);
 
 /// One container.
-struct Feed {
+struct ContainerOutput {
     id: ContainerId,
     log: Option<Log>,
     /// The watch on the log's file, until it fires.
@@ -55,7 +55,7 @@ struct Feed {
     input: Option<OwnedFd>,
 }
 
-/// A feed as it crosses an upgrade, with its outputs and input as inherited descriptors.
+/// A container as it crosses an upgrade, with its outputs and input as inherited descriptors.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     id: ContainerId,
@@ -65,31 +65,31 @@ struct Saved {
 }
 
 struct Writer<'a> {
-    port: &'a mut Port,
+    daemon: &'a mut DaemonSocket,
     events: Rc<OwnedFd>,
-    /// A source's event key is twice its feed's number, plus its stream.
-    feeds: BTreeMap<u64, Feed>,
+    /// A source's event key is twice its container's number, plus its stream.
+    containers: BTreeMap<u64, ContainerOutput>,
     next_number: u64,
-    /// The feeds that the next tick must look at.
+    /// The containers that the next tick must look at.
     active: BTreeSet<u64>,
     recorder: Recorder,
     /// Without it, a deleted log is noticed at the container's next output.
     watcher: Option<LogWatcher>,
 }
 
-pub fn run(port: &mut Port, inherited: Option<RawFd>) -> io::Result<()> {
-    let events = Rc::new(port.events()?);
-    let journal = Journal::open(&port.run_root.join(shared::LOG_JOURNAL)).unwrap_or_else(|error| {
-        port.warn(format!("{error}; killing the log writer can lose output"));
+pub fn run(daemon: &mut DaemonSocket, inherited: Option<RawFd>) -> io::Result<()> {
+    let events = Rc::new(daemon.events()?);
+    let journal = Journal::open(&daemon.run_root.join(shared::LOG_JOURNAL)).unwrap_or_else(|error| {
+        daemon.warn(format!("{error}; killing the log writer can lose output"));
         Journal::in_memory()
     });
     let mut recorder = Recorder::new(journal);
-    port.report(recorder.recover());
-    let watcher = port.report(LogWatcher::new(&events, WATCHER).context(|| "watch log files for their deletion"));
+    daemon.report(recorder.recover());
+    let watcher = daemon.report(LogWatcher::new(&events, WATCHER).context(|| "watch log files for their deletion"));
     let mut writer = Writer {
-        port,
+        daemon,
         events: events.clone(),
-        feeds: BTreeMap::new(),
+        containers: BTreeMap::new(),
         next_number: 0,
         active: BTreeSet::new(),
         recorder,
@@ -119,13 +119,13 @@ pub fn run(port: &mut Port, inherited: Option<RawFd>) -> io::Result<()> {
                 writer.take_fired_watches();
                 continue;
             }
-            if !Port::owns(event) {
-                writer.pump(event.data.u64() / 2, (event.data.u64() % 2) as usize, false);
+            if !DaemonSocket::owns(event) {
+                writer.copy_output(event.data.u64() / 2, (event.data.u64() % 2) as usize, false);
                 continue;
             }
-            match writer.port.serve(&events, event) {
-                Some((Order::Quit, _)) => return Ok(()),
-                Some((order, fds)) => writer.obey(order, fds),
+            match writer.daemon.serve(&events, event) {
+                Some((Request::Quit, _)) => return Ok(()),
+                Some((request, fds)) => writer.handle_request(request, fds),
                 None => {}
             }
         }
@@ -134,12 +134,12 @@ pub fn run(port: &mut Port, inherited: Option<RawFd>) -> io::Result<()> {
 
 impl Writer<'_> {
     fn number(&self, id: &ContainerId) -> Option<u64> {
-        self.feeds.iter().find(|(_, feed)| feed.id == *id).map(|(number, _)| *number)
+        self.containers.iter().find(|(_, container)| container.id == *id).map(|(number, _)| *number)
     }
 
-    fn feed(&mut self, id: &ContainerId) -> io::Result<&mut Feed> {
-        let feed = self.feeds.values_mut().find(|feed| feed.id == *id);
-        feed.ok_or_else(|| io::Error::other("the container's output has ended"))
+    fn container(&mut self, id: &ContainerId) -> io::Result<&mut ContainerOutput> {
+        let container = self.containers.values_mut().find(|container| container.id == *id);
+        container.ok_or_else(|| io::Error::other("the container's output has ended"))
     }
 
     fn add(
@@ -150,20 +150,20 @@ impl Writer<'_> {
     ) -> io::Result<u64> {
         self.next_number += 1;
         let source = |stream, output| Source::new(self.events.clone(), self.next_number * 2 + stream, output);
-        let folder = self.port.run_root.join(ContainerId::PARENT).join(&id);
+        let folder = self.daemon.run_root.join(ContainerId::PARENT).join(&id);
         let partial = STREAMS.map(|stream| PartialLine::load(folder.join(format!("{stream}.partial"))));
         let sources = [source(0, out)?, source(1, err)?];
-        let feed = Feed { id, log: log.map(Log::new), watch: None, sources, partial, input };
-        self.feeds.insert(self.next_number, feed);
+        let container = ContainerOutput { id, log: log.map(Log::new), watch: None, sources, partial, input };
+        self.containers.insert(self.next_number, container);
         self.active.insert(self.next_number);
         Ok(self.next_number)
     }
 
     /// Moves one read's worth of a stream, or with `last` all that is left of it.
-    fn pump(&mut self, number: u64, stream: usize, last: bool) {
-        let Some(feed) = self.feeds.get_mut(&number) else { return };
-        let source = &mut feed.sources[stream];
-        let partial = &mut feed.partial[stream];
+    fn copy_output(&mut self, number: u64, stream: usize, last: bool) {
+        let Some(container) = self.containers.get_mut(&number) else { return };
+        let source = &mut container.sources[stream];
+        let partial = &mut container.partial[stream];
         let prefix = format::prefix(STREAMS[stream]);
         for _ in 0..if last { LAST_READS * 4 } else { usize::from(!source.stalled) } {
             let mut count = 0;
@@ -171,8 +171,8 @@ impl Writer<'_> {
                 count = source.read(buffer);
                 count
             };
-            match &mut feed.log {
-                Some(log) => drop(self.port.report(self.recorder.record(log, partial, &prefix, Some(&mut read)))),
+            match &mut container.log {
+                Some(log) => drop(self.daemon.report(self.recorder.record(log, partial, &prefix, Some(&mut read)))),
                 None => drop(read(&mut [0; READ_SIZE])),
             }
             if count == 0 {
@@ -181,21 +181,21 @@ impl Writer<'_> {
         }
         if last || source.output.is_none() {
             source.end();
-            if let Some(log) = &mut feed.log {
-                self.port.report(self.recorder.record(log, partial, &prefix, None));
+            if let Some(log) = &mut container.log {
+                self.daemon.report(self.recorder.record(log, partial, &prefix, None));
             }
         }
         source.deliver();
         self.active.insert(number);
-        if feed.input.is_none() && feed.sources.iter().all(Source::is_over) {
-            self.feeds.remove(&number);
+        if container.input.is_none() && container.sources.iter().all(Source::is_over) {
+            self.containers.remove(&number);
         }
     }
 
     fn take_fired_watches(&mut self) {
         let fired: BTreeSet<_> = self.watcher.iter().flat_map(LogWatcher::fired).collect();
-        for (number, feed) in &mut self.feeds {
-            if feed.watch.take_if(|watch| fired.contains(watch)).is_some() {
+        for (number, container) in &mut self.containers {
+            if container.watch.take_if(|watch| fired.contains(watch)).is_some() {
                 self.active.insert(*number);
             }
         }
@@ -205,59 +205,64 @@ impl Writer<'_> {
     fn tick(&mut self) {
         self.recorder.shrink();
         for number in std::mem::take(&mut self.active) {
-            let Some(feed) = self.feeds.get_mut(&number) else { continue };
-            if let Some(log) = &mut feed.log {
-                let reopened = self.port.report(log.reopen_if_displaced()) == Some(true);
-                if reopened || feed.watch.is_none() {
+            let Some(container) = self.containers.get_mut(&number) else { continue };
+            if let Some(log) = &mut container.log {
+                let reopened = self.daemon.report(log.reopen_if_displaced()) == Some(true);
+                if reopened || container.watch.is_none() {
                     // At the host's limit on watches, the next output leads here all the same.
-                    feed.watch = self.watcher.as_ref().and_then(|watcher| watcher.watch(&log.path).ok());
+                    container.watch = self.watcher.as_ref().and_then(|watcher| watcher.watch(&log.path).ok());
                 }
                 if let size @ 1.. = log.position().size {
-                    self.port.tell(&Notice::Grown { id: feed.id.clone(), size });
+                    self.daemon.notify(&Notification::Grown { id: container.id.clone(), size });
                 }
             }
-            let stalled = feed.sources.each_ref().map(|source| source.stalled);
-            (0..2).filter(|stream| stalled[*stream]).for_each(|stream| self.pump(number, stream, false));
+            let stalled = container.sources.each_ref().map(|source| source.stalled);
+            (0..2).filter(|stream| stalled[*stream]).for_each(|stream| self.copy_output(number, stream, false));
         }
     }
 
-    fn obey(&mut self, order: Order, fds: Vec<OwnedFd>) {
+    fn handle_request(&mut self, request: Request, fds: Vec<OwnedFd>) {
         let mut fds = fds.into_iter();
         let first = fds.next();
-        let result = match order {
-            Order::Watch { id, log } => {
+        let result = match request {
+            Request::Watch { id, log } => {
                 if let Some(number) = self.number(&id) {
                     // A new daemon has not heard of this log's size.
                     self.active.insert(number);
                 } else if let Some(Err(error)) = first.map(|out| self.add(id, log, [Some(out), fds.next(), fds.next()]))
                 {
-                    self.port.warn(format!("cannot follow a container's output: {error}"));
+                    self.daemon.warn(format!("cannot follow a container's output: {error}"));
                 }
                 return;
             }
-            Order::CloseInput { id } => return self.feed(&id).into_iter().for_each(|feed| feed.input = None),
-            Order::Upgrade { build } => return self.upgrade(first, &build),
-            Order::Fork | Order::Quit => return,
-            Order::Reopen { id } => {
-                self.feed(&id).ok().and_then(|feed| feed.log.as_mut()).map_or(Ok(()), Log::reopen).map(|()| None)
+            Request::CloseInput { id } => {
+                return self.container(&id).into_iter().for_each(|container| container.input = None);
             }
-            Order::Finish { id } => {
-                self.feed(&id).into_iter().for_each(|feed| feed.input = None);
+            Request::Upgrade { build } => return self.upgrade(first, &build),
+            Request::Fork | Request::Quit => return,
+            Request::Reopen { id } => self
+                .container(&id)
+                .ok()
+                .and_then(|container| container.log.as_mut())
+                .map_or(Ok(()), Log::reopen)
+                .map(|()| None),
+            Request::Finish { id } => {
+                self.container(&id).into_iter().for_each(|container| container.input = None);
                 self.number(&id)
                     .into_iter()
-                    .for_each(|number| (0..2).for_each(|stream| self.pump(number, stream, true)));
+                    .for_each(|number| (0..2).for_each(|stream| self.copy_output(number, stream, true)));
                 Ok(None)
             }
-            Order::Attach { id } => self.feed(&id).and_then(|feed| {
-                feed.sources.iter_mut().zip(fds).try_for_each(|(source, pipe)| source.attach(pipe))?;
-                let terminal = feed.sources[0].output.as_ref().filter(|output| rustix::termios::isatty(output));
+            Request::Attach { id } => self.container(&id).and_then(|container| {
+                container.sources.iter_mut().zip(fds).try_for_each(|(source, pipe)| source.attach(pipe))?;
+                let terminal = container.sources[0].output.as_ref().filter(|output| rustix::termios::isatty(output));
                 terminal.map(OwnedFd::try_clone).transpose()
             }),
         };
         let Some(socket) = first else { return };
         let _ = match result {
-            Ok(terminal) => wire::send(socket, &Answer::Done, terminal.as_ref().map(AsFd::as_fd).as_slice()),
-            Err(error) => wire::send(socket, &Answer::Failed(error.to_string()), &[]),
+            Ok(terminal) => wire::send(socket, &Reply::Done, terminal.as_ref().map(AsFd::as_fd).as_slice()),
+            Err(error) => wire::send(socket, &Reply::Failed(error.to_string()), &[]),
         };
     }
 
@@ -265,21 +270,21 @@ impl Writer<'_> {
         let pass_on = |fd: &Option<OwnedFd>| {
             fd.as_ref().filter(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()).is_ok()).map(AsRawFd::as_raw_fd)
         };
-        let save = |feed: &Feed| Saved {
-            id: feed.id.clone(),
-            log: feed.log.as_ref().map(|log| log.path.clone()),
-            fds: [&feed.sources[0].output, &feed.sources[1].output, &feed.input].map(pass_on),
-            pending: feed.partial.each_ref().map(|partial| partial.get().to_vec()),
+        let save = |container: &ContainerOutput| Saved {
+            id: container.id.clone(),
+            log: container.log.as_ref().map(|log| log.path.clone()),
+            fds: [&container.sources[0].output, &container.sources[1].output, &container.input].map(pass_on),
+            pending: container.partial.each_ref().map(|partial| partial.get().to_vec()),
         };
         let state = || -> io::Result<File> {
             let mut state = File::from(rustix::fs::memfd_create(c"feeds", MemfdFlags::empty())?);
-            state.write_all(&serde_json::to_vec(&self.feeds.values().map(save).collect::<Vec<_>>())?)?;
+            state.write_all(&serde_json::to_vec(&self.containers.values().map(save).collect::<Vec<_>>())?)?;
             state.rewind()?;
             Ok(state)
         };
         match state() {
-            Ok(state) => self.port.upgrade(executable.as_ref(), build, Some(state.as_raw_fd())),
-            Err(error) => self.port.warn(format!("cannot save its state: {error}")),
+            Ok(state) => self.daemon.upgrade(executable.as_ref(), build, Some(state.as_raw_fd())),
+            Err(error) => self.daemon.warn(format!("cannot save its state: {error}")),
         }
     }
 
@@ -292,9 +297,9 @@ impl Writer<'_> {
             let fds = fds.map(|fd| fd.map(own));
             fds.iter().flatten().try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC))?;
             let number = self.add(id, log, fds)?;
-            let partial = self.feeds.get_mut(&number).into_iter().flat_map(|feed| &mut feed.partial);
+            let partial = self.containers.get_mut(&number).into_iter().flat_map(|container| &mut container.partial);
             for (partial, line) in partial.zip(pending) {
-                self.port.report(partial.set(line));
+                self.daemon.report(partial.set(line));
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use super::format::LINE_LIMIT;
-use crate::fault::{Context, unless_missing};
+use crate::error::{Context, unless_missing};
 
 /// The file holds the line, a newline, and perhaps the rest of a longer, earlier one.
 pub struct PartialLine {

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 /// A client that takes nothing for this long is dropped, and the container goes on.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 const CLIENT_LIMIT: usize = 32;
 
 struct Client {
@@ -98,7 +98,7 @@ impl Source {
                     client.backlog.drain(..count);
                     client.progressed = Instant::now();
                 }
-                Err(Errno::AGAIN) if client.progressed.elapsed() < PATIENCE => {}
+                Err(Errno::AGAIN) if client.progressed.elapsed() < CLIENT_TIMEOUT => {}
                 Err(_) => return false,
             }
             if client.backlog.is_empty() {

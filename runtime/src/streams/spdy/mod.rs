@@ -28,7 +28,7 @@ pub type Streams = mpsc::Receiver<(Headers, Channel)>;
 
 struct Open {
     /// `None` once the client has sent all of its data.
-    feed: Option<mpsc::Sender<Bytes>>,
+    input_sender: Option<mpsc::Sender<Bytes>>,
     reset: CancellationToken,
     in_use: Weak<()>,
 }
@@ -59,20 +59,24 @@ async fn read(
                     queue.send(Outgoing::Refuse(id)).await.ok();
                     continue;
                 }
-                let (channel, feed) = Channel::new(id, queue);
+                let (channel, input_sender) = Channel::new(id, queue);
                 streams.insert(
                     id,
-                    Open { feed: (!last).then_some(feed), reset: channel.reset.clone(), in_use: channel.sink.in_use() },
+                    Open {
+                        input_sender: (!last).then_some(input_sender),
+                        reset: channel.reset.clone(),
+                        in_use: channel.sink.in_use(),
+                    },
                 );
                 queue.send(Outgoing::Accept(id)).await.ok();
                 opened.send((headers, channel)).await.ok();
             }
             Frame::Data { id, data, last } => {
                 let Some(stream) = streams.get_mut(&id) else { continue };
-                if let Some(feed) = stream.feed.as_ref().filter(|_| !data.is_empty()) {
-                    feed.send(data).await.ok();
+                if let Some(input_sender) = stream.input_sender.as_ref().filter(|_| !data.is_empty()) {
+                    input_sender.send(data).await.ok();
                 }
-                stream.feed.take_if(|_| last);
+                stream.input_sender.take_if(|_| last);
             }
             Frame::Reset { id } => streams.remove(&id).iter().for_each(|stream| stream.reset.cancel()),
             Frame::Ping { id } if id % 2 == 1 => drop(queue.send(Outgoing::Pong(id)).await),

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::Link;
+use super::KeeperClient;
 use crate::locked;
 use crate::protocol::{Exec, Job};
 use crate::wire::Channel;
 
-const MOST: usize = 4;
+const IDLE_LIMIT: usize = 4;
 /// A worker that has waited this long is let go within as long again. It is above a probe's default period.
-const WAIT: Duration = Duration::from_secs(15);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
-pub struct Spares(Arc<Mutex<Waiting>>);
+pub struct IdleWorkers(Arc<Mutex<Waiting>>);
 
 #[derive(Default)]
 struct Waiting {
@@ -26,9 +26,9 @@ struct Waiting {
     watched: bool,
 }
 
-impl Spares {
+impl IdleWorkers {
     /// Hands `exec` to a worker that waits, or else to a new one.
-    pub async fn assign(&self, reaper: &Link, exec: Exec, fds: &[BorrowedFd<'_>]) -> io::Result<Channel> {
+    pub async fn assign(&self, reaper: &KeeperClient, exec: Exec, fds: &[BorrowedFd<'_>]) -> io::Result<Channel> {
         let job = Job::Exec(exec);
         let newest = || locked(&self.0).workers.pop();
         while let Some((worker, _)) = newest() {
@@ -36,30 +36,30 @@ impl Spares {
                 return Ok(worker);
             }
         }
-        reaper.work(&job, fds).await
+        reaper.start_worker(&job, fds).await
     }
 
     /// Takes a worker whose command has exited by itself.
     pub fn keep(&self, worker: Channel) {
         let mut waiting = locked(&self.0);
-        if waiting.workers.len() < MOST {
+        if waiting.workers.len() < IDLE_LIMIT {
             waiting.workers.push((worker, Instant::now()));
         }
         if !std::mem::replace(&mut waiting.watched, true) {
-            tokio::spawn(let_go_in_time(self.0.clone()));
+            tokio::spawn(expire_idle_workers(self.0.clone()));
         }
     }
 
-    pub fn dismiss(&self) {
+    pub fn clear(&self) {
         locked(&self.0).workers.clear();
     }
 }
 
-async fn let_go_in_time(waiting: Arc<Mutex<Waiting>>) {
+async fn expire_idle_workers(waiting: Arc<Mutex<Waiting>>) {
     loop {
-        sleep(WAIT).await;
+        sleep(IDLE_TIMEOUT).await;
         let mut waiting = locked(&waiting);
-        waiting.workers.retain(|(_, since)| since.elapsed() < WAIT);
+        waiting.workers.retain(|(_, since)| since.elapsed() < IDLE_TIMEOUT);
         waiting.watched = !waiting.workers.is_empty();
         if !waiting.watched {
             return;

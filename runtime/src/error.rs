@@ -21,7 +21,7 @@ fn described(error: io::Error, action: &dyn Display) -> io::Error {
 }
 
 /// A request that cannot be honoured as it stands.
-pub fn refusal(reason: impl Into<String>) -> io::Error {
+pub fn invalid_request(reason: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, reason.into())
 }
 

@@ -5,28 +5,28 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
 use crate::cgroups::Group;
-use crate::fault::Context;
+use crate::error::Context;
 use crate::sys::{self, Child};
 
 /// A group's files, opened while the host's are still in reach.
-pub struct Membership {
+pub struct CgroupFiles {
     v2: Option<OwnedFd>,
     /// A thread that moves itself through `tasks` takes no machine-wide lock.
     v1: Vec<File>,
 }
 
-impl Membership {
+impl CgroupFiles {
     pub fn open(path: &str) -> io::Result<Self> {
-        let mut membership = Self { v2: None, v1: Vec::new() };
+        let mut cgroup = Self { v2: None, v1: Vec::new() };
         for (hierarchy, folder) in Group::new(path)?.folders() {
             let action = || format!("open the cgroup {}", folder.display());
             if hierarchy.is_v2() {
-                membership.v2 = Some(File::open(&folder).context(action)?.into());
+                cgroup.v2 = Some(File::open(&folder).context(action)?.into());
             } else {
-                membership.v1.push(OpenOptions::new().write(true).open(folder.join("tasks")).context(action)?);
+                cgroup.v1.push(OpenOptions::new().write(true).open(folder.join("tasks")).context(action)?);
             }
         }
-        Ok(membership)
+        Ok(cgroup)
     }
 
     /// The group of the container's main process. A container that runs an init system keeps it in a subgroup,

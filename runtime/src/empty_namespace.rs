@@ -10,7 +10,7 @@ use std::path::Path;
 
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 
-use crate::fault::Context;
+use crate::error::Context;
 use crate::overlay::{OwnMounts, on_own_thread};
 
 /// An empty folder. The namespace has only that and /proc.
@@ -31,12 +31,12 @@ pub fn make(scratch: &Path) -> io::Result<OwnedFd> {
     made.context(|| "make an empty mount namespace")
 }
 
-/// Replaces all the mounts of the caller's own namespace with a new tmpfs, in which `furnish` runs first.
-pub fn replace_root(scratch: &Path, flags: MountFlags, furnish: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+/// Replaces all the mounts of the caller's own namespace with a new tmpfs, in which `populate` runs first.
+pub fn replace_root(scratch: &Path, flags: MountFlags, populate: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     rustix::mount::mount("empty", scratch, "tmpfs", flags, c"mode=555")?;
     rustix::process::chdir(scratch)?;
-    furnish()?;
+    populate()?;
     rustix::process::pivot_root(".", ".")?;
     rustix::mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)

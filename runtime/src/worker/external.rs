@@ -1,4 +1,4 @@
-//! Running a container with an outside OCI runtime, through runc's command line.
+//! Running a container with an external OCI runtime, through runc's command line.
 
 use std::fs;
 use std::io;
@@ -11,20 +11,20 @@ use rustix::process::{Pid, PidfdFlags};
 
 use super::oci;
 use super::start::{Prepared, Running};
-use crate::fault::Context;
+use crate::error::Context;
 use crate::launch::{Access, Handler, Launch, Mount, Process, Propagation};
 use crate::sys::Child;
 use crate::wire;
 use crate::{overlay, process};
 
 /// One worker's calls of the runtime, and the scratch files that they need.
-struct Calls<'a> {
+struct Invocation<'a> {
     handler: &'a Handler,
     folder: &'a Path,
     scratch: PathBuf,
 }
 
-impl<'a> Calls<'a> {
+impl<'a> Invocation<'a> {
     fn new(handler: &'a Handler, folder: &'a Path) -> io::Result<Self> {
         let scratch = folder.join(format!("call-{}", std::process::id()));
         fs::create_dir_all(&scratch)?;
@@ -71,15 +71,15 @@ impl<'a> Calls<'a> {
     }
 }
 
-impl Drop for Calls<'_> {
+impl Drop for Invocation<'_> {
     fn drop(&mut self) {
         // What stays goes with the container's folder.
-        let _ = crate::fault::remove_tree(&self.scratch);
+        let _ = crate::error::remove_tree(&self.scratch);
     }
 }
 
 pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
-    let Prepared { launch, folder, mut stage, root, trees, streams, neighbour } = prepared;
+    let Prepared { launch, folder, mut stage, root, trees, streams, pid_namespace_member } = prepared;
     let mut binds = Vec::new();
     for (bind, tree) in launch.binds.iter().zip(&trees) {
         let access = if bind.access == Access::Writable { "rw" } else { "ro" };
@@ -96,9 +96,9 @@ pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
         });
     }
     // Our own /proc entry names the namespace without trusting another process's number.
-    let pids = neighbour.map(|neighbour| -> io::Result<fs::File> {
+    let pids = pid_namespace_member.map(|pid_namespace_member| -> io::Result<fs::File> {
         let own = fs::File::open("/proc/self/ns/pid")?;
-        super::enter(neighbour, libc::CLONE_NEWPID).context(|| "enter the shared PID namespace")?;
+        super::enter(pid_namespace_member, libc::CLONE_NEWPID).context(|| "enter the shared PID namespace")?;
         let shared = fs::File::open("/proc/self/ns/pid_for_children")?;
         super::enter(own, libc::CLONE_NEWPID)?;
         Ok(shared)
@@ -107,11 +107,11 @@ pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
     let pids_path = pids.as_ref().map(|pids| format!("/proc/{}/fd/{}", std::process::id(), pids.as_raw_fd()));
     process::store(&folder.join("config.json"), &oci::config(launch, &root, binds, pids_path)?)?;
 
-    let calls = Calls::new(handler, folder)?;
-    let mut create = calls.command("create");
+    let invocation = Invocation::new(handler, folder)?;
+    let mut create = invocation.command("create");
     create.arg("--bundle").arg(folder);
-    let running = calls.spawn(create, &launch.id, (!launch.terminal).then_some(streams))?;
-    calls.run(calls.command("start").arg(launch.id.as_str()))?;
+    let running = invocation.spawn(create, &launch.id, (!launch.terminal).then_some(streams))?;
+    invocation.run(invocation.command("start").arg(launch.id.as_str()))?;
     Ok(running)
 }
 
@@ -122,18 +122,18 @@ pub fn exec(
     command: &Process,
     streams: Option<[OwnedFd; 3]>,
 ) -> io::Result<Running> {
-    let calls = Calls::new(handler, folder)?;
-    let description = calls.scratch.join("process.json");
+    let invocation = Invocation::new(handler, folder)?;
+    let description = invocation.scratch.join("process.json");
     process::store(&description, &oci::process(command, streams.is_none()))?;
-    let mut exec = calls.command("exec");
+    let mut exec = invocation.command("exec");
     exec.arg("--detach").arg("--process").arg(description).args(streams.is_none().then_some("--tty"));
-    calls.spawn(exec, &launch.id, streams)
+    invocation.spawn(exec, &launch.id, streams)
 }
 
 pub fn release(handler: &Handler, launch: &Launch, folder: &Path) -> io::Result<()> {
     if !folder.join("state").join(&launch.id).exists() {
         return Ok(());
     }
-    let calls = Calls::new(handler, folder)?;
-    calls.run(calls.command("delete").arg("--force").arg(launch.id.as_str()))
+    let invocation = Invocation::new(handler, folder)?;
+    invocation.run(invocation.command("delete").arg("--force").arg(launch.id.as_str()))
 }

@@ -13,8 +13,8 @@ use rustix::net::SocketFlags;
 use rustix::stdio::stdin;
 
 use super::Role;
-use crate::fault::Context;
-use crate::protocol::{self, Notice, Order};
+use crate::error::Context;
+use crate::protocol::{self, Notification, Request};
 use crate::wire;
 
 const LISTENER: u64 = u64::MAX;
@@ -22,7 +22,7 @@ const DAEMON: u64 = u64::MAX - 1;
 /// How many warnings wait for a daemon that is away. The oldest give way.
 const UNSENT_LIMIT: usize = 32;
 
-pub struct Port {
+pub struct DaemonSocket {
     role: Role,
     pub run_root: PathBuf,
     build: String,
@@ -30,12 +30,12 @@ pub struct Port {
     unsent: RefCell<VecDeque<String>>,
 }
 
-impl Port {
+impl DaemonSocket {
     pub fn new(role: Role, run_root: PathBuf, build: String) -> Self {
         Self { role, run_root, build, daemon: None, unsent: RefCell::default() }
     }
 
-    /// A set of events that includes the port's own.
+    /// A set of events that includes the socket's own.
     pub fn events(&self) -> io::Result<OwnedFd> {
         let events = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&events, stdin(), EventData::new_u64(LISTENER), EventFlags::IN)?;
@@ -46,40 +46,40 @@ impl Port {
         event.data.u64() >= DAEMON
     }
 
-    /// Acts on one of the port's events, which may bring an order.
-    pub fn serve(&mut self, events: &OwnedFd, event: &Event) -> Option<(Order, Vec<OwnedFd>)> {
+    /// Acts on one of the socket's events, which may bring a request.
+    pub fn serve(&mut self, events: &OwnedFd, event: &Event) -> Option<(Request, Vec<OwnedFd>)> {
         if event.data.u64() == LISTENER {
             // Only one daemon holds the runtime's lock, so a new connection replaces the old.
             let daemon = rustix::net::accept_with(stdin(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
             let daemon = self.report(daemon.context(|| "accept the daemon's connection"))?;
-            self.hang_up(events);
+            self.disconnect(events);
             let added = epoll::add(events, &daemon, EventData::new_u64(DAEMON), EventFlags::IN);
             self.report(added.context(|| "watch the daemon's connection"))?;
             self.daemon = Some(daemon);
-            self.tell(&Notice::Hello { protocol: protocol::VERSION, build: self.build.clone() });
+            self.notify(&Notification::Hello { protocol: protocol::VERSION, build: self.build.clone() });
             self.send_warnings();
             return None;
         }
         match wire::receive(self.daemon.as_ref()?) {
-            Ok(order) => return Some(order),
+            Ok(request) => return Some(request),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 self.warn(format!("a request is unreadable: {error}"))
             }
-            Err(_) => self.hang_up(events),
+            Err(_) => self.disconnect(events),
         }
         None
     }
 
-    fn hang_up(&mut self, events: &OwnedFd) {
+    fn disconnect(&mut self, events: &OwnedFd) {
         if let Some(daemon) = self.daemon.take() {
             let _ = epoll::delete(events, daemon);
         }
     }
 
-    /// Tells whether the notice went out. A daemon that is away, or behind with its reading, misses it.
-    pub fn tell(&self, notice: &Notice) -> bool {
-        self.daemon.as_ref().is_some_and(|daemon| wire::send(daemon, notice, &[]).is_ok())
+    /// Tells whether the notification went out. A daemon that is away, or behind with its reading, misses it.
+    pub fn notify(&self, notification: &Notification) -> bool {
+        self.daemon.as_ref().is_some_and(|daemon| wire::send(daemon, notification, &[]).is_ok())
     }
 
     /// The keeper has no log of its own. The daemon writes this to its log, now or when it next connects.
@@ -102,14 +102,14 @@ impl Port {
     pub fn report_exit(&mut self, cause: &io::Error) {
         if self.daemon.is_none() {
             self.daemon = rustix::net::accept_with(stdin(), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).ok();
-            self.tell(&Notice::Hello { protocol: protocol::VERSION, build: self.build.clone() });
+            self.notify(&Notification::Hello { protocol: protocol::VERSION, build: self.build.clone() });
         }
         self.warn(format!("exiting: {cause}"));
     }
 
     fn send_warnings(&self) {
         let mut unsent = self.unsent.borrow_mut();
-        while unsent.front().is_some_and(|text| self.tell(&Notice::Warning(text.clone()))) {
+        while unsent.front().is_some_and(|text| self.notify(&Notification::Warning(text.clone()))) {
             unsent.pop_front();
         }
     }
