@@ -93,8 +93,9 @@ impl Runtime {
         }
         layout::get().check()?;
         sys::raise_file_limit();
-        // Before the claim, which would make a newer `coracle runtime` give way.
-        options.check_format()?;
+        // Before the lock, which would make a newer `coracle runtime` give way.
+        let unchecked = options.clone();
+        blocking(move || Ok(unchecked.check_format())).await??;
         let folders = Folders { data: options.data_root, run: options.run_root };
         let lock = owner::acquire_lock(&folders.run, options.take_over).await?;
         formats::check_keeper(&folders).await?;

@@ -195,7 +195,7 @@ impl Foreground<'_> {
                     continue;
                 }
                 let path = folders::logs(self.config, &entry.pod).join(&container.name).join(format!("{attempt}.log"));
-                let writer = logs::Writer { runtime: self.cri.runtime.clone(), container_id: id.to_owned() };
+                let writer = logs::Writer { runtime: self.cri.runtime.clone(), container_id: id.into() };
                 // A container that could not be started may have no log.
                 let Ok(output) = logs::read(&path, logs::Options::default(), Some(writer)).await else { continue };
                 let prefix = format!("[{}/{}] ", entry.pod.name(), container.name);

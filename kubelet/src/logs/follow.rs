@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use coracle_base::id::ContainerId;
 use coracle_proto::cri::{self, RuntimeService};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
@@ -22,12 +23,12 @@ const OPEN_ATTEMPTS: u32 = 5;
 /// The container to follow.
 pub struct Writer {
     pub runtime: Arc<dyn RuntimeService>,
-    pub container_id: String,
+    pub container_id: ContainerId,
 }
 
 impl Writer {
     async fn may_write(&self) -> bool {
-        let request = cri::ContainerStatusRequest { container_id: self.container_id.clone(), verbose: false };
+        let request = cri::ContainerStatusRequest { container_id: self.container_id.to_string(), verbose: false };
         match self.runtime.container_status(request).await {
             Ok(answer) => answer
                 .status

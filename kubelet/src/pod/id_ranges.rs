@@ -62,7 +62,7 @@ mod tests {
         let first = |uid| claim(pods.path(), uid, FIRST).unwrap().first;
         let base = first("a");
         assert_eq!([first("b"), first("c"), first("a")], [base + FIRST, base + 2 * FIRST, base]);
-        std::fs::remove_dir_all(pods.path().join("b")).unwrap();
+        coracle_base::tree::remove_tree(&pods.path().join("b")).unwrap();
         assert_eq!([first("d"), first("e")], [base + FIRST, base + 3 * FIRST]);
         assert_eq!(pool("other:1:2\nkubelet:131072:65536\n"), (131_072, 196_608));
     }

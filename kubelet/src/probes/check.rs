@@ -50,7 +50,7 @@ fn command(container: &Container, action: &ExecAction) -> Result<Vec<String>> {
 async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<ProbeResult> {
     let cmd = command(&target.container, action)?;
     let request = cri::ExecSyncRequest {
-        container_id: target.id.clone(),
+        container_id: target.id.to_string(),
         cmd: cmd.clone(),
         timeout: limit.as_secs().cast_signed(),
     };

@@ -32,7 +32,7 @@ pub async fn run_hook(target: &Target, which: Hook<'_>, hook: &LifecycleHandler)
         LifecycleHandler { exec: Some(action), .. } => {
             let cmd = action.command.clone().unwrap_or_default();
             let failed = format!("Exec lifecycle hook ([{}]) for Container {name:?} failed", cmd.join(" "));
-            let request = cri::ExecSyncRequest { container_id: target.id.clone(), cmd, timeout: 0 };
+            let request = cri::ExecSyncRequest { container_id: target.id.to_string(), cmd, timeout: 0 };
             let done = match extras {
                 Some(extras) => extras.exec_post_start(request).await,
                 None => target.runtime.exec_sync(request).await,

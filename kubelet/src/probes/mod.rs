@@ -9,6 +9,7 @@ mod schedule;
 use std::sync::Arc;
 
 use anyhow::Context;
+use coracle_base::id::ContainerId;
 use coracle_proto::cri::RuntimeService;
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -20,7 +21,7 @@ pub use schedule::{ProbeChange, Prober};
 #[derive(Clone)]
 pub struct Target {
     pub runtime: Arc<dyn RuntimeService>,
-    pub id: String,
+    pub id: ContainerId,
     pub container: Arc<Container>,
     /// The pod's first address.
     pub ip: String,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coracle_base::id::PodUid;
+use coracle_base::id::{ContainerId, PodUid};
 use coracle_cluster::events::{Kind, Recorder};
 use k8s_openapi::api::core::v1::Probe;
 use tokio::sync::mpsc;
@@ -34,7 +34,7 @@ pub struct Prober {
     pub pod_uid: PodUid,
     pub pods: Pods,
     pub events: Recorder,
-    pub probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
+    pub probe_changes: mpsc::UnboundedSender<(ContainerId, ProbeChange)>,
     /// When the container started.
     pub began: Instant,
     /// Cancelled once the pod is ending, when only readiness still matters.

@@ -44,7 +44,9 @@ pub async fn serve(server: &Server, target: Target<'_>, query: &Query) -> Outcom
             folder.join(container).join(format!("{}.log", run.number))
         }
     };
-    let follow = query.flag("follow").then(|| logs::Writer { runtime: server.cri.runtime.clone(), container_id });
+    let follow = query
+        .flag("follow")
+        .then(|| logs::Writer { runtime: server.cri.runtime.clone(), container_id: container_id.into() });
     let output = logs::read(&path, options, follow).await;
     let output =
         output.map_err(|error| Refusal::bad(format!("unable to retrieve container logs for {}: {error}", run.id)))?;

@@ -56,8 +56,7 @@ fn program(rules: &[Rule]) -> Vec<Instruction> {
 
 fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<i32> {
     // SAFETY: the kernel reads `size_of::<T>()` bytes of a live value, and what it points to outlives the call.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+    crate::sys::check(unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<T>()) }).map(|fd| fd as i32)
 }
 
 /// The program lasts as long as the group.

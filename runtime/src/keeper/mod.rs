@@ -1,7 +1,7 @@
 //! The keeper: two small single-threaded processes that outlive the daemon.
 //!
 //! The reaper forks a worker for each job and records exits. The log writer copies containers' output to their
-//! logs and to attached clients. Neither knows Kubernetes. `link`, `spawn` and `idle_workers` are the daemon's side.
+//! logs and to attached clients. Neither knows Kubernetes. `client`, `spawn` and `idle_workers` are the daemon's side.
 
 mod client;
 mod daemon_socket;

@@ -78,8 +78,12 @@ pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
     let mut child = blocking(move || {
         if role == Role::Reaper {
             // These processes were another reaper's children, so their numbers can be reused unseen.
-            let links = fs::read_dir(run_root.join(shared::PIDS))?;
-            links.flatten().for_each(|link| drop(fs::remove_file(link.path())));
+            let folder = run_root.join(shared::PIDS);
+            for link in fs::read_dir(&folder).context(|| format!("read {}", folder.display()))? {
+                if let Err(error) = remove_tree(&link?.path()) {
+                    tracing::warn!("{error}");
+                }
+            }
         }
         let executable = executable()?;
         let mut command = tokio::process::Command::new(sys::path_of(&executable));
@@ -103,6 +107,10 @@ pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
     if let Err(error) = moved.await {
         tracing::warn!("{} stays in the daemon's cgroup, and ends if that is stopped: {error}", role.name());
     }
-    tokio::spawn(async move { child.wait().await });
+    tokio::spawn(async move {
+        if let Some(status) = child.wait().await.ok().filter(|status| !status.success()) {
+            tracing::warn!("{} has ended: {status}", role.name());
+        }
+    });
     Ok(())
 }

@@ -48,7 +48,7 @@ impl RuntimeClient {
         };
         Target {
             runtime: self.service.clone(),
-            id: id.to_string(),
+            id: id.clone(),
             container: Arc::new(container.clone()),
             ip: ip.unwrap_or_default(),
         }

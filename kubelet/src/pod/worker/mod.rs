@@ -59,7 +59,7 @@ pub struct Worker {
     tasks: JoinSet<Result<Done, Failure>>,
     running: HashMap<StepKey, RunningStep>,
     probers: HashMap<ContainerId, AbortOnDropHandle<()>>,
-    probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
+    probe_changes: mpsc::UnboundedSender<(ContainerId, ProbeChange)>,
     ending: CancellationToken,
     /// The first reason for which the node ended the pod.
     ended: Option<Termination>,
@@ -104,7 +104,7 @@ pub async fn run(
                 }
                 stale = true;
             }
-            Some((id, change)) = found.recv() => worker.apply_probe_change(id.into(), change),
+            Some((id, change)) = found.recv() => worker.apply_probe_change(id, change),
             () = runtime_changed.notified() => stale = true,
             Ok(()) = cpu_changes.changed() => {}
             () = tokio::time::sleep_until(wake.unwrap_or(began).into()), if wake.is_some() => {}
@@ -118,7 +118,7 @@ impl Worker {
         pods: Pods,
         desired: DesiredPod,
         actual: watch::Sender<ActualState>,
-        probe_changes: mpsc::UnboundedSender<(String, ProbeChange)>,
+        probe_changes: mpsc::UnboundedSender<(ContainerId, ProbeChange)>,
     ) -> Self {
         let status = actual.borrow().status.clone();
         let arrived = Instant::now();

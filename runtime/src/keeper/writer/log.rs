@@ -39,14 +39,18 @@ impl Log {
 
     /// Begins a new file if someone has deleted or moved the open one, and tells whether it did.
     pub fn reopen_if_displaced(&mut self) -> io::Result<bool> {
-        if self.file.is_none() || self.path.metadata().is_ok_and(|named| named.ino() == self.position().inode) {
+        if self.path.metadata().is_ok_and(|named| named.ino() == self.position().inode) {
             return Ok(false);
         }
         // Closed first, so that a deleted file's space is freed whatever happens next.
-        self.file = None;
+        let was_open = self.file.take().is_some();
         let folder = self.path.with_file_name("");
-        std::fs::create_dir_all(&folder).context(|| format!("create {}", folder.display()))?;
-        self.reopen().map(|()| true)
+        let made = std::fs::create_dir_all(&folder).context(|| format!("create {}", folder.display()));
+        match made.and_then(|()| self.reopen()) {
+            // The first failure has been reported.
+            Err(_) if !was_open => Ok(false),
+            reopened => reopened.map(|()| true),
+        }
     }
 
     pub fn position(&self) -> Position {

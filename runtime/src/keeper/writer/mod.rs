@@ -36,7 +36,6 @@ use crate::protocol::{Notification, Reply, Request};
 use crate::wire;
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
-
 /// The largest pipe that a container can ask for holds this many reads.
 const LAST_READS: usize = (1 << 20) / READ_SIZE;
 /// The event key of the watcher. No source has it, since containers are numbered from 1.
@@ -277,7 +276,7 @@ impl Writer<'_> {
             pending: container.partial.each_ref().map(|partial| partial.get().to_vec()),
         };
         let state = || -> io::Result<File> {
-            let mut state = File::from(rustix::fs::memfd_create(c"feeds", MemfdFlags::empty())?);
+            let mut state = File::from(rustix::fs::memfd_create(c"containers", MemfdFlags::empty())?);
             state.write_all(&serde_json::to_vec(&self.containers.values().map(save).collect::<Vec<_>>())?)?;
             state.rewind()?;
             Ok(state)

@@ -5,7 +5,7 @@ use std::io;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio_util::codec::{Decoder, Encoder};
 
-use super::headers::{BLOCK_LIMIT, EMPTY_BLOCK, Headers, Inflater, STREAM_START};
+use super::headers::{BLOCK_LIMIT, EMPTY_BLOCK, Headers, Inflater, STREAM_START, invalid};
 use crate::streams::channel::Outgoing;
 
 /// The control bit and the version.
@@ -136,8 +136,4 @@ impl Encoder<Outgoing> for Writer {
         }
         Ok(())
     }
-}
-
-pub fn invalid(why: &'static str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, why)
 }

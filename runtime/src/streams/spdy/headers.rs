@@ -4,8 +4,6 @@ use std::io;
 
 use flate2::{Decompress, FlushDecompress};
 
-use super::frame::invalid;
-
 /// One block, before or after decompression.
 pub const BLOCK_LIMIT: usize = 16 << 10;
 
@@ -79,4 +77,8 @@ fn parse(mut block: &[u8]) -> Option<Headers> {
         headers.0.push((text(&mut block)?, text(&mut block)?));
     }
     Some(headers)
+}
+
+pub fn invalid(why: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
 }

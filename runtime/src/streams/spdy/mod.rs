@@ -50,7 +50,7 @@ async fn read(
     let mut newest = 0;
     while let Some(frame) = frames.next().await {
         match frame? {
-            Frame::Open { id, .. } if id <= newest => return Err(frame::invalid("a stream's number does not rise")),
+            Frame::Open { id, .. } if id <= newest => return Err(headers::invalid("a stream's number does not rise")),
             Frame::Open { id, headers, last } => {
                 newest = id;
                 streams.retain(|_, stream| stream.in_use.strong_count() > 0);
