@@ -28,9 +28,8 @@ def with_libraries(*programs: str) -> bytes:
 
 
 def push_all(agnhost: Path) -> None:
-    # Debian's shell runs its built-in env, which drops variables with names such as data-1. This one knows no such applet.
-    shell = Path("/bin/busybox").read_bytes().replace(b"\0env\0expand\0", b"\0enw\0expand\0")
-    base = [busybox_layer(), layer([entry("bin/sh", shell, mode=0o755), folder("usr"), folder("usr/bin"), folder("var")])]
+    # Debian's busybox shell drops variables with names such as data-1, which the real image's passes on. So does bash.
+    base = [busybox_layer(), with_libraries("/bin/bash", "/usr/bin/printenv"), layer([symlink("bin/sh", "bash"), folder("var")])]
     push(f"{E2E}/busybox:1.37.0-1", base, Cmd=["sh"])
     push(f"{E2E}/nonroot:1.4", base, Cmd=["sh"], User="1234")
     push("authenticated-image-pulling/alpine:3.7", base, Cmd=["sh"])
@@ -38,7 +37,7 @@ def push_all(agnhost: Path) -> None:
          Entrypoint=["/pause", "-P"], User="65535:65535")
     push(f"{E2E}/nonewprivs:1.3", [*base, cri_images.setuid_layer()], Cmd=cri_images.REPORT_EFFECTIVE_UID)
 
-    tools = with_libraries("/bin/bash", "/usr/bin/curl")
+    tools = with_libraries("/usr/bin/curl")
     server = program("serve", "trap 'exit 0' TERM; httpd -f -p 80 -h /www & wait")
     for name, page in {"httpd:2.4.38-4": "It works!", "httpd:2.4.39-4": "It works! ", "nginx:1.14-4": "Welcome to nginx!",
                        "nginx:1.15-4": "Welcome to nginx! ", "nautilus:1.7": "nautilus.jpg", "kitten:1.7": "kitten.jpg"}.items():
