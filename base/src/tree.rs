@@ -102,7 +102,8 @@ pub fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
             }
             let stat = fs::fstat(&here)?;
             visit(Entry { parent: parent.as_fd(), name: &above.entered, file: here.as_fd(), stat: &stat })?;
-            (here, waiting) = (parent, above.waiting);
+            here = parent;
+            waiting = above.waiting;
         } else {
             return Ok(());
         }

@@ -41,7 +41,8 @@ fn frames(wire: &[u8], piece: usize) -> (Vec<Frame>, bool) {
                 (Ok(Frame::Data { id, data, last }), Some(Frame::Data { id: open, data: so_far, last: ended }))
                     if id == *open && !*ended =>
                 {
-                    (*so_far, *ended) = ([so_far.clone(), data].concat().into(), last);
+                    *so_far = [so_far.clone(), data].concat().into();
+                    *ended = last;
                 }
                 (Ok(frame), _) => frames.push(frame),
             }

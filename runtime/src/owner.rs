@@ -40,7 +40,8 @@ pub async fn acquire_lock(run_root: &Path, take_over: bool) -> Result<File, Erro
             Err(TryLockError::WouldBlock) => {}
         }
         if take_over && !asked && UnixStream::connect(run_root.join(HAND_OVER)).is_ok() {
-            (deadline, asked) = (Instant::now() + HAND_OVER_TIMEOUT, true);
+            deadline = Instant::now() + HAND_OVER_TIMEOUT;
+            asked = true;
         }
         if Instant::now() >= deadline {
             return Err(Error::Owned {

@@ -37,7 +37,7 @@ def push_all(agnhost: Path) -> None:
          Entrypoint=["/pause", "-P"], User="65535:65535")
     push(f"{E2E}/nonewprivs:1.3", [*base, cri_images.setuid_layer()], Cmd=cri_images.REPORT_EFFECTIVE_UID)
 
-    tools = with_libraries("/usr/bin/curl")
+    tools = with_libraries("/usr/bin/curl", "/bin/nc.openbsd")
     server = program("serve", "trap 'exit 0' TERM; httpd -f -p 80 -h /www & wait")
     for name, page in {"httpd:2.4.38-4": "It works!", "httpd:2.4.39-4": "It works! ", "nginx:1.14-4": "Welcome to nginx!",
                        "nginx:1.15-4": "Welcome to nginx! ", "nautilus:1.7": "nautilus.jpg", "kitten:1.7": "kitten.jpg"}.items():
@@ -46,7 +46,8 @@ def push_all(agnhost: Path) -> None:
         push(f"{E2E}/{name}", [*base, tools, server, site], Cmd=["serve"])
 
     own = layer([
-        entry("agnhost", agnhost.read_bytes(), mode=0o755), symlink("agnhost-2", "agnhost"), folder("uploads"),
+        entry("agnhost", agnhost.read_bytes(), mode=0o755), symlink("agnhost-2", "agnhost"),
+        symlink("bin/nc", "nc.openbsd"), folder("uploads"),
         entry("localhost.crt", (cluster.PKI / "apiserver.crt").read_bytes()),
         entry("localhost.key", (cluster.PKI / "apiserver.key").read_bytes()),
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n"),

@@ -70,7 +70,8 @@ impl Correlator {
             Some(at) => history.series.remove(at),
             None => Series { key, reason, latest: now, first: event.at, count: 0, combined },
         };
-        (series.count, series.latest) = (series.count + 1, now);
+        series.count = series.count + 1;
+        series.latest = now;
         if history.series.len() == SERIES {
             history.series.remove(0);
         }

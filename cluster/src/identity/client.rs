@@ -75,7 +75,8 @@ impl Identity {
                 }
                 pair.renewal_due("client", fresh).await;
             }
-            (pair, fresh) = (Some(self.renew(pair.is_some()).await), true);
+            pair = Some(self.renew(pair.is_some()).await);
+            fresh = true;
             info!("the node has a new client certificate");
         }
     }

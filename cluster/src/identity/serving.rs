@@ -145,7 +145,8 @@ async fn rotate(
             Ok(new) => {
                 info!("the node has a new serving certificate");
                 key.send_replace(new.key.clone());
-                (pair, asked) = (Some(new), Some(names.clone()));
+                pair = Some(new);
+                asked = Some(names.clone());
             }
             Err(cause) => {
                 warn!("cannot get a serving certificate: {cause:#}");

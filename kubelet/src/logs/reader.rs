@@ -145,14 +145,15 @@ impl Reader {
                 let mut start = Vec::new();
                 file.by_ref().take(HEAD).read_to_end(&mut start)?;
                 if start != head {
-                    (self.input, self.passed) =
-                        (Input::Rotated(Box::new(io::Cursor::new(start).chain(file))), Some(next));
+                    self.input = Input::Rotated(Box::new(io::Cursor::new(start).chain(file)));
+                    self.passed = Some(next);
                     return Ok(true);
                 }
             }
             let Some(live) = if_present(File::open(&self.path))? else { return Ok(false) };
             if Rotated::list(&self.path)?.last() == rotated.last() {
-                (self.input, self.passed) = (Input::Live(live.take(u64::MAX)), rotated.last().copied());
+                self.input = Input::Live(live.take(u64::MAX));
+                self.passed = rotated.last().copied();
                 return Ok(true);
             }
         }

@@ -133,7 +133,8 @@ impl Observer {
 
     async fn ask_runtime(&mut self, config: &Config) -> Result<(), tonic::Status> {
         let version = self.cri.runtime.version(cri::VersionRequest { version: "0.1.0".into() }).await?;
-        (self.local.runtime_name, self.local.runtime_version) = (version.runtime_name, version.runtime_version);
+        self.local.runtime_name = version.runtime_name;
+        self.local.runtime_version = version.runtime_version;
         let answer = self.cri.runtime.status(cri::StatusRequest { verbose: false }).await?;
         let handlers = answer.runtime_handlers.into_iter();
         self.local.handlers = handlers.map(|handler| (handler.name, handler.features.unwrap_or_default())).collect();

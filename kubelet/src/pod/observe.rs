@@ -72,7 +72,8 @@ pub async fn observe(
         let mut run = describe(pod, status, listed.pod_sandbox_id.into(), now).await;
         if let Some(at) = seen.runs.iter().position(|known| known.id == run.id) {
             let known = seen.runs.remove(at);
-            (run.startup_passed, run.readiness_passed) = (known.startup_passed, known.readiness_passed);
+            run.startup_passed = known.startup_passed;
+            run.readiness_passed = known.readiness_passed;
             run.stopping = known.stopping;
         }
         seen.runs.retain(|known| !(known.lost && known.name == run.name && known.attempt == run.attempt));

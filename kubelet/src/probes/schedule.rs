@@ -115,7 +115,8 @@ impl Prober {
             schedule.clock.tick().await;
             let began = Instant::now();
             let Some(passed) = self.record(kind, check(&self.target, schedule.probe).await, began) else { continue };
-            (last, in_a_row) = (passed, if passed == last { in_a_row.saturating_add(1) } else { 1 });
+            in_a_row = if passed == last { in_a_row.saturating_add(1) } else { 1 };
+            last = passed;
             let needed = if passed {
                 schedule.probe.success_threshold.unwrap_or(1)
             } else {

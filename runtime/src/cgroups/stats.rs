@@ -95,12 +95,14 @@ impl Stats {
         let of = |name| field(memory, name).unwrap_or(0);
         self.cpu_usage_ns = field(cpu, "usage_usec").unwrap_or(0) * 1000;
         self.cpu_throttled_ns = field(cpu, "throttled_usec").unwrap_or(0) * 1000;
-        (self.memory_rss, self.memory_cache) = (of("anon"), of("file"));
+        self.memory_rss = of("anon");
+        self.memory_cache = of("file");
         // The root has no memory.current.
         self.memory_usage = number(group, "", "memory.current").unwrap_or(of("anon") + of("file"));
         self.memory_working_set = self.memory_usage.saturating_sub(of("inactive_file"));
         self.memory_limit = number(group, "", "memory.max");
-        (self.page_faults, self.major_page_faults) = (of("pgfault"), of("pgmajfault"));
+        self.page_faults = of("pgfault");
+        self.major_page_faults = of("pgmajfault");
         self.swap_usage = number(group, "", "memory.swap.current").unwrap_or(0);
         self.swap_limit = number(group, "", "memory.swap.max");
         for line in group.read("", "io.stat").unwrap_or_default().lines() {
@@ -117,11 +119,13 @@ impl Stats {
         let of = |name| field(memory, name).unwrap_or(0);
         self.cpu_usage_ns = number(group, "cpuacct", "cpuacct.usage").unwrap_or(0);
         self.cpu_throttled_ns = field(cpu, "throttled_time").unwrap_or(0);
-        (self.memory_rss, self.memory_cache) = (of("total_rss"), of("total_cache"));
+        self.memory_rss = of("total_rss");
+        self.memory_cache = of("total_cache");
         self.memory_usage = number(group, "memory", "memory.usage_in_bytes").unwrap_or(0);
         self.memory_working_set = self.memory_usage.saturating_sub(of("total_inactive_file"));
         self.memory_limit = number(group, "memory", "memory.limit_in_bytes");
-        (self.page_faults, self.major_page_faults) = (of("total_pgfault"), of("total_pgmajfault"));
+        self.page_faults = of("total_pgfault");
+        self.major_page_faults = of("total_pgmajfault");
         self.swap_usage = of("total_swap");
         let both = number(group, "memory", "memory.memsw.limit_in_bytes");
         self.swap_limit = both.zip(self.memory_limit).map(|(both, memory)| both.saturating_sub(memory));

@@ -117,8 +117,10 @@ impl ExitWatcher {
             let mut record = container.record();
             let status = &mut record.status;
             status.set_state(ContainerState::Exited);
-            (status.exit_code, status.finished_at) = (code, at.max(status.started_at));
-            (status.reason, status.message) = (reason.into(), message);
+            status.finished_at = at.max(status.started_at);
+            status.exit_code = code;
+            status.reason = reason.into();
+            status.message = message;
         }
         if let Err(error) = unless_missing(self.records.save(container, Copies::Both).await) {
             tracing::warn!("{error}");

@@ -67,7 +67,8 @@ fn configuration(flags: &Flags, origin: Origin, findings: &mut Vec<Finding>) -> 
     let flags = flags.clone().with("config", "").with("config-dir", "");
     let mut config = Config::load(&flags).map_or_else(|_| Config::default(), |(config, _)| config);
     // Only a node that is given no file is this open.
-    (config.anonymous_auth, config.read_only_port) = (false, 0);
+    config.anonymous_auth = false;
+    config.read_only_port = 0;
     config
 }
 

@@ -65,7 +65,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         if !arguments.watch {
             return Ok(());
         }
-        (before, then) = (summary, now);
+        before = summary;
+        then = now;
     }
 }
 

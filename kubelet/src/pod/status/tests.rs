@@ -29,7 +29,8 @@ fn seen(runs: Vec<Run>) -> Observed {
 
 fn stopped(runs: Vec<Run>, now: Instant) -> Observed {
     let mut seen = Observed { end: Some(now), ..seen(runs) };
-    (seen.sandboxes[0].ready, seen.sandboxes[0].stopped) = (false, true);
+    seen.sandboxes[0].ready = false;
+    seen.sandboxes[0].stopped = true;
     seen
 }
 

@@ -121,7 +121,8 @@ mod tests {
     async fn a_small_spec_cannot_ask_for_a_huge_environment() {
         let objects = Objects::new(None);
         let mut big = ConfigMap { data: Some([("key".into(), "x".repeat(100_000))].into()), ..<_>::default() };
-        (big.metadata.namespace, big.metadata.name) = (Some("shop".into()), Some("big".into()));
+        big.metadata.name = Some("big".into());
+        big.metadata.namespace = Some("shop".into());
         objects.set_local(vec![big], Vec::new());
         let thirty = |item: &dyn Fn(u32) -> String| (1..=30).map(item).collect::<Vec<_>>().join(", ");
         for fields in [

@@ -113,8 +113,8 @@ impl Worker {
         match done {
             Done::Nothing | Done::Started { .. } => {}
             Done::Prepared(placement, limits) => {
-                (self.acquired.placement, self.acquired.pod_limits) =
-                    (Some(Arc::new(placement)), Some(Arc::new(limits)));
+                self.acquired.placement = Some(Arc::new(placement));
+                self.acquired.pod_limits = Some(Arc::new(limits));
             }
             Done::Mounted(volumes) => {
                 volumes.update(self.pod());

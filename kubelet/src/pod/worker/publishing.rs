@@ -65,7 +65,8 @@ impl Worker {
         if self.pods.get(&pod.pod_uid()).is_some_and(outdated) {
             self.pods.edit(|table| {
                 if let Some(entry) = table.entries.get_mut(&pod.pod_uid()) {
-                    (entry.status, entry.history.blocked_by) = (status.clone(), blocked_by);
+                    entry.status = status.clone();
+                    entry.history.blocked_by = blocked_by;
                     entry.history.released = self.seen.released;
                     entry.history.timings.extend(std::mem::take(&mut self.timings));
                 }

@@ -40,7 +40,8 @@ fn decode(mut wire: &[u8], random: &mut fastrand::Rng) -> io::Result<Vec<Frame>>
         while let Some(next) = reader.decode(&mut input)? {
             match (frames.last_mut(), next) {
                 (Some(Frame::Data { data, last: last @ false, .. }), Frame::Data { data: more, last: ends, .. }) => {
-                    (*data, *last) = ([&data[..], &more].concat().into(), ends);
+                    *data = [&data[..], &more].concat().into();
+                    *last = ends;
                 }
                 (_, next) => frames.push(next),
             }
