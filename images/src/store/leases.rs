@@ -7,6 +7,8 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use coracle_base::id::ContainerId;
+
 use super::files::{self, Lock};
 use super::sweep::Unfinished;
 use super::{Image, LEASES, Store};
@@ -14,9 +16,9 @@ use crate::error::{At, Error, Result};
 
 impl Store {
     /// Returns the image's layer folders, top first. They are siblings, and there is at least one.
-    pub fn lease(&self, image: &Image, holder: &str) -> Result<Vec<PathBuf>> {
+    pub fn lease(&self, image: &Image, holder: &ContainerId) -> Result<Vec<PathBuf>> {
         if holder.is_empty() || holder.contains(['/', '@']) {
-            return Err(Error::Invalid(format!("{holder:?} cannot hold a lease")));
+            return Err(Error::Invalid(format!("{:?} cannot hold a lease", holder.as_str())));
         }
         let leased = self.link_layers(image, holder);
         if leased.as_ref().is_err_and(|error| matches!(error.root(), Error::NotFound(_))) {
@@ -26,7 +28,7 @@ impl Store {
         leased
     }
 
-    fn link_layers(&self, image: &Image, holder: &str) -> Result<Vec<PathBuf>> {
+    fn link_layers(&self, image: &Image, holder: &ContainerId) -> Result<Vec<PathBuf>> {
         let _lock = Lock::shared(&self.0.options.root)?;
         let folders = image.content.stack.iter().map(|diff_id| Ok(self.whole_layer(diff_id)?.0));
         let folders =
@@ -42,14 +44,14 @@ impl Store {
     }
 
     /// The containers that hold the image's layers, whether or not they run.
-    pub fn holders(&self, image: &Image) -> Result<Vec<String>> {
+    pub fn holders(&self, image: &Image) -> Result<Vec<ContainerId>> {
         let ending = format!("@{}", short_id(image));
         let leases = files::list(&self.path(LEASES))?;
-        Ok(leases.iter().filter_map(|(name, _)| name.strip_suffix(&ending)).map(str::to_owned).collect())
+        Ok(leases.iter().filter_map(|(name, _)| name.strip_suffix(&ending)).map(ContainerId::from).collect())
     }
 
     /// Ends all leases of `holder`.
-    pub fn release(&self, holder: &str) {
+    pub fn release(&self, holder: &ContainerId) {
         if self
             .end_leases(|other| other == holder)
             .is_some_and(|ended| ended.iter().any(|id| self.resolve(id).is_none()))
@@ -59,19 +61,19 @@ impl Store {
     }
 
     /// Ends the leases of everyone else, as after a reboot.
-    pub fn retain_holders(&self, holders: &HashSet<String>) {
+    pub fn retain_holders(&self, holders: &HashSet<ContainerId>) {
         if self.end_leases(|holder| !holders.contains(holder)).is_some_and(|ended| !ended.is_empty()) {
             self.sweep(Unfinished::Keep);
         }
     }
 
     /// Returns the starts of the IDs of the images concerned.
-    fn end_leases(&self, ends: impl Fn(&str) -> bool) -> Option<Vec<String>> {
+    fn end_leases(&self, ends: impl Fn(&ContainerId) -> bool) -> Option<Vec<String>> {
         let end = || -> Result<Vec<String>> {
             let mut images = Vec::new();
             for (name, path) in files::list(&self.path(LEASES))? {
                 let (holder, image) = name.split_once('@').unwrap_or((&name, ""));
-                if ends(holder) {
+                if ends(&holder.into()) {
                     files::remove(&path)?;
                     images.push(image.to_owned());
                 }

@@ -185,7 +185,7 @@ async fn a_shared_layer_is_fetched_once_and_goes_with_its_last_user() {
     assert!(registry.served().blob_bytes_sent < 250_000);
     assert_eq!((store.list().len(), node.files("l").len(), node.downloads().len()), (2, 3, 0));
 
-    let folders = store.lease(&two, "container").unwrap();
+    let folders = store.lease(&two, &"container".into()).unwrap();
     other_process.remove(&Removal::whole(one)).unwrap();
     other_process.remove(&Removal::of(two.clone(), &two.tags[0])).unwrap();
     assert!(folders[0].join("two").exists() && folders[1].join("base").exists());
@@ -203,7 +203,7 @@ async fn a_moved_tag_leaves_the_old_image_with_its_digest() {
     assert_eq!(store.resolve(&old.tags[0]).unwrap().id, new.id);
     assert_eq!(store.resolve(&old.digests[0]).unwrap().tags, [""; 0]);
     assert_eq!(store.resolve(&old.id.as_str()[7..19]).unwrap().id, old.id);
-    assert_eq!(store.lease(&new, "container").unwrap().len(), 1);
+    assert_eq!(store.lease(&new, &"container".into()).unwrap().len(), 1);
 }
 
 #[tokio::test]
@@ -228,7 +228,7 @@ async fn a_download_with_holes_or_a_server_without_ranges_starts_over() {
         if holes {
             fs::write(&node.downloads()[0], vec![0; 300_000]).unwrap();
         }
-        let folders = store.lease(&pull(&store, &name).await.unwrap(), "container").unwrap();
+        let folders = store.lease(&pull(&store, &name).await.unwrap(), &"container".into()).unwrap();
         assert_eq!(folders[0].join("f").metadata().unwrap().len(), 500_000);
     }
 }
@@ -239,11 +239,11 @@ async fn emptied_records_are_set_aside_and_the_image_is_fetched_again() {
         let registry = Registry::start();
         let (node, store) = Node::new();
         let name = registry.push("1", &[&noise("f", 10)]);
-        let in_use = store.lease(&pull(&store, &name).await.unwrap(), "running").unwrap();
+        let in_use = store.lease(&pull(&store, &name).await.unwrap(), &"running".into()).unwrap();
         node.files(folder).iter().filter(|path| path.is_file()).for_each(|path| fs::write(path, "").unwrap());
         let store = node.open();
         assert!(store.list().is_empty() && in_use[0].join("f").exists());
-        assert!(store.lease(&pull(&store, &name).await.unwrap(), "next").unwrap()[0].join("f").exists());
+        assert!(store.lease(&pull(&store, &name).await.unwrap(), &"next".into()).unwrap()[0].join("f").exists());
     }
 }
 
@@ -270,7 +270,7 @@ async fn a_folder_that_a_layer_only_implies_keeps_its_mode() {
     let lower = Tar::default().folder("var", 0o750).folder("var/tmp", 0o1777);
     let upper = Tar::default().file("var/tmp/f", b"");
     let image = pull(&store, &registry.push("1", &[&lower.0, &upper.0])).await.unwrap();
-    let top = store.lease(&image, "container").unwrap().remove(0);
+    let top = store.lease(&image, &"container".into()).unwrap().remove(0);
     assert_eq!(
         ["var", "var/tmp"].map(|name| top.join(name).metadata().unwrap().permissions().mode() & 0o7777),
         [0o750, 0o1777]
@@ -296,7 +296,7 @@ async fn an_export_keeps_its_digests_only_with_the_registry() {
             [matches!(outcome[0], Exported::Fetched), copy.digests == image.digests, copy.id == image.id],
             [online; 3]
         );
-        assert_eq!(receiver.lease(&copy, "container").unwrap()[0].join("f").metadata().unwrap().len(), 1000);
+        assert_eq!(receiver.lease(&copy, &"container".into()).unwrap()[0].join("f").metadata().unwrap().len(), 1000);
     }
 }
 
@@ -397,7 +397,7 @@ async fn no_file_or_folder_of_the_wrong_kind_stops_the_store() {
             if as_folder { fs::create_dir_all(path.join("inner")) } else { fs::write(&path, "{") }.unwrap();
             let store = node.open();
             let image = pull(&store, &name).await.unwrap_or_else(|error| panic!("{entry}: {error}"));
-            assert!(store.lease(&image, "container").unwrap()[0].join("f").exists(), "{entry}");
+            assert!(store.lease(&image, &"container".into()).unwrap()[0].join("f").exists(), "{entry}");
         }
     }
 }

@@ -100,7 +100,7 @@ impl Recovery {
         let recovery = self.clone();
         blocking(move || {
             let holders = recovery.inventory.containers.all();
-            recovery.images.retain_holders(&holders.iter().map(|container| container.id.to_string()).collect());
+            recovery.images.retain_holders(&holders.iter().map(|container| container.id.clone()).collect());
             Ok(())
         })
         .await?;
