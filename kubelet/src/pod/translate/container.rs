@@ -101,8 +101,8 @@ mod tests {
     #[test]
     fn only_whole_generated_volumes_may_get_mount_points() {
         let pod = crate::spec::pod(
-            "{volumes: [{name: s, secret: {}}, {name: h, hostPath: {path: /etc}}], containers: [{name: a, volumeMounts: \
-             [{name: s, mountPath: /whole}, {name: s, mountPath: /part, subPath: x}, {name: h, mountPath: /host}]}]}",
+            "volumes: [{name: s, secret: {}}, {name: h, hostPath: {path: /etc}}], containers: [{name: a, volumeMounts: \
+             [{name: s, mountPath: /whole}, {name: s, mountPath: /part, subPath: x}, {name: h, mountPath: /host}]}]",
         );
         assert_eq!(generated_volumes(&pod, &pod.spec().containers[0]).unwrap(), r#"["/whole"]"#);
     }
