@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use coracle_base::state_file::check_versions;
+use coracle_base::state_file::{check_version, check_versions};
 use coracle_kubelet::config::{Config, Flags};
 
 use super::STATE;
@@ -17,7 +17,10 @@ pub fn check(flags: &Flags) -> Result<()> {
     coracle_runtime::Options::default().check_format()?;
     let root_dir = flags.path("root-dir").unwrap_or_else(|| Config::default().root_dir);
     for pod in std::fs::read_dir(root_dir.join("pods")).into_iter().flatten().flatten() {
-        check_versions(&pod.path(), 0)?;
+        // A container can write to other files of this folder, such as its /etc/hosts.
+        for name in ["id-range.json", "final-status.json"] {
+            check_version(&pod.path().join(name))?;
+        }
         check_versions(&pod.path().join("plugins/coracle"), 1)?;
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! What a pod takes on the node's disks.
 
+use std::os::unix::fs::MetadataExt;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +11,14 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::pod::folders;
 use crate::spec::PodExt;
-use crate::volumes::Volumes;
-use crate::volumes::{self, Footprint};
+use crate::volumes::{self, Footprint, Volumes};
 
 #[derive(Debug, Default)]
 pub struct DiskUsage {
     /// By volume.
     pub volumes: BTreeMap<String, Footprint>,
+    /// Its /etc/hosts and termination logs, which its containers can write to.
+    pub own_files: Footprint,
     /// By container.
     pub logs: BTreeMap<String, Footprint>,
     /// By container: what it has written to its root file system. That lies with the images.
@@ -25,7 +27,7 @@ pub struct DiskUsage {
 
 impl DiskUsage {
     pub fn total(&self) -> Footprint {
-        let all = || [&self.volumes, &self.logs, &self.layers].into_iter().flat_map(BTreeMap::values);
+        let all = || [&self.volumes, &self.logs, &self.layers].into_iter().flat_map(BTreeMap::values).chain([&self.own_files]);
         Footprint { bytes: all().map(|part| part.bytes).sum(), inodes: all().map(|part| part.inodes).sum() }
     }
 
@@ -69,6 +71,13 @@ impl DiskMeter {
                 [layer.used_bytes, layer.inodes_used].map(|count| count.map_or(0, |count| count.value));
             found.layers.insert(name, Footprint { bytes, inodes });
         }
+        let folder = folders::pod(&self.config, pod.uid());
+        let own_files = move || {
+            let mut own = volumes::measure(&folder.join("containers")).unwrap_or_default();
+            own.bytes += folder.join("etc-hosts").metadata().map_or(0, |file| file.blocks() * 512);
+            own
+        };
+        found.own_files = tokio::task::spawn_blocking(own_files).await.unwrap_or_default();
         let logs = folders::logs(&self.config, pod);
         let names = pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>();
         let measure = move |name: String| volumes::measure(&logs.join(&name)).ok().map(|footprint| (name, footprint));

@@ -1,6 +1,6 @@
 //! Figures that need an earlier reading: the rate of CPU use, and the size of a writable layer.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -42,12 +42,16 @@ pub struct DiskUse(Mutex<Option<Measurement>>);
 
 impl DiskUse {
     /// Blocks.
-    pub fn measure(&self, folder: &Path) -> Measurement {
+    pub fn measure(&self, folders: &[PathBuf]) -> Measurement {
         let mut last = locked(&self.0);
         last.filter(|last| Instant::now() < last.valid_until).unwrap_or_else(|| {
             let begun = Instant::now();
             // A walk fails if the container moves a folder meanwhile. The last figures then hold a little longer.
-            let used = tree::measure(folder).ok().or(last.map(|last| last.used)).unwrap_or_default();
+            let sum = folders.iter().try_fold(Footprint::default(), |sum, folder| {
+let part = tree::measure(folder).ok()?;
+Some(Footprint { bytes: sum.bytes + part.bytes, inodes: sum.inodes + part.inodes })
+});
+let used = sum.or(last.map(|last| last.used)).unwrap_or_default();
             let valid_until = begun + DISK_PERIOD.max(begun.elapsed() * 50);
             *last.insert(Measurement { used, timestamp: sys::now(), valid_until })
         })

@@ -118,11 +118,19 @@ impl KeeperClient {
 
 /// The protocol version of the process in this role, if one runs and answers.
 pub async fn running_version(role: Role, run_root: &std::path::Path) -> Option<u32> {
-    let channel = Channel::new(spawn::connect(role, run_root).ok()?).ok()?;
-    match timeout(HELLO_TIMEOUT, channel.receive()).await {
-        Ok(Ok((Notification::Hello { protocol, .. }, _))) => Some(protocol),
-        _ => None,
+    let socket = spawn::connect(role, run_root).ok()?;
+    // The keeper then hangs up once it has sent the warnings that waited for a daemon.
+    rustix::net::shutdown(&socket, rustix::net::Shutdown::Write).ok()?;
+    let channel = Channel::new(socket).ok()?;
+    let mut version = None;
+    while let Ok(Ok((notification, _))) = timeout(HELLO_TIMEOUT, channel.receive()).await {
+        match notification {
+            Notification::Hello { protocol, .. } => version = Some(protocol),
+            Notification::Warning(text) => tracing::warn!("{}: {text}", role.name()),
+            Notification::Grown { .. } => break,
+        }
     }
+    version
 }
 
 struct Supervisor {

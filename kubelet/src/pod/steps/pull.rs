@@ -187,17 +187,18 @@ impl Puller {
                 Some(extras) => extras.pull_with_progress(request, progress),
                 None => self.images.pull_image(request),
             };
-            tokio::select! {
-                            pulled = pulling => match pulled {
-                                Ok(pulled) => return Ok((pulled.image_ref, login)),
-                                // No other login makes the image smaller.
-                                Err(status) if status.code() == Code::ResourceExhausted && self.extras.is_some() => {
-             return Err(anyhow!("{}", status.message()));
+            let pulled = tokio::select! {
+                pulled = pulling => pulled,
+                () = self.report_progress(job, container, &spec.user_specified_image, reports) => continue,
+            };
+            match pulled {
+                Ok(pulled) => return Ok((pulled.image_ref, login)),
+                // No other login makes the image smaller.
+                Err(status) if status.code() == Code::ResourceExhausted && self.extras.is_some() => {
+                    return Err(anyhow!("{}", status.message()));
+                }
+                Err(status) => faults.push(status.message().to_owned()),
             }
-                                Err(status) => faults.push(status.message().to_owned()),
-                            },
-                            () = self.report_progress(job, container, &spec.user_specified_image, reports) => {}
-                        }
         }
         faults.dedup();
         Err(anyhow!("{}", faults.join("; ")))

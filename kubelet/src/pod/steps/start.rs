@@ -1,5 +1,6 @@
 //! From a container's spec to its running process.
 
+use std::io::Read;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -210,7 +211,10 @@ impl Starter {
 
 /// Writes in place, since running containers have the file itself mounted.
 fn share(file: &Path, text: &[u8], mode: u32, inside: &str) -> anyhow::Result<cri::Mount> {
-    if !fs::read(file).is_ok_and(|present| present == text) {
+    // A container may have made the file any size.
+    let mut present = Vec::new();
+    let read = fs::File::open(file).and_then(|file| file.take(text.len() as u64 + 1).read_to_end(&mut present));
+    if read.is_err() || present != text {
         (file.parent().map_or(Ok(()), fs::create_dir_all))
             .and_then(|()| fs::write(file, text))
             .and_then(|()| fs::set_permissions(file, Permissions::from_mode(mode)))
