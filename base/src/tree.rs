@@ -79,14 +79,10 @@ fn visit_files(folder: BorrowedFd, mounts: Mounts, visit: Visitor) -> io::Result
 /// Visits all that is beneath `top`, each folder after its contents.
 ///
 /// It holds one folder open and climbs back through `..`, so no depth exhausts the stack or the descriptors.
+/// With [`Mounts::Skip`], which is for trees that are in use, it goes on when a folder is moved meanwhile.
 pub fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
-    struct Above {
-        stat: Stat,
-        entered: CString,
-        waiting: Vec<CString>,
-    }
     let mut trail: Vec<Above> = Vec::new();
-    let mut here = top;
+    let mut here = top.try_clone()?;
     let mut waiting = visit_files(here.as_fd(), mounts, visit)?;
     loop {
         if let Some(name) = waiting.pop() {
@@ -94,11 +90,16 @@ pub fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
             trail.push(Above { stat: fs::fstat(&here)?, entered: name, waiting });
             here = inner;
             waiting = visit_files(here.as_fd(), mounts, visit)?;
-        } else if let Some(above) = trail.pop() {
-            let parent = fs::openat(&here, c"..", FOLDER, Mode::empty())?;
+        } else if let Some(mut above) = trail.pop() {
+            let mut parent = fs::openat(&here, c"..", FOLDER, Mode::empty())?;
             let found = fs::fstat(&parent)?;
             if (found.st_dev, found.st_ino) != (above.stat.st_dev, above.stat.st_ino) {
-                return Err(io::Error::other(format!("folder {:?} was moved meanwhile", above.entered)));
+                if !matches!(mounts, Mounts::Skip) {
+                    return Err(io::Error::other(format!("folder {:?} was moved meanwhile", above.entered)));
+                }
+                let depth;
+                (parent, depth) = descend(top.try_clone()?, &trail)?;
+                above = trail.drain(depth..).next().unwrap_or(above);
             }
             let stat = fs::fstat(&here)?;
             visit(Entry { parent: parent.as_fd(), name: &above.entered, file: here.as_fd(), stat: &stat })?;
@@ -108,6 +109,24 @@ pub fn walk(top: OwnedFd, mounts: Mounts, visit: Visitor) -> io::Result<()> {
             return Ok(());
         }
     }
+}
+
+/// A folder that the walk has gone down from.
+struct Above {
+    stat: Stat,
+    entered: CString,
+    waiting: Vec<CString>,
+}
+
+/// The deepest folder that `trail` still leads to, and its depth.
+fn descend(mut here: OwnedFd, trail: &[Above]) -> io::Result<(OwnedFd, usize)> {
+    for (depth, above) in trail.iter().enumerate() {
+        let Some(inner) = open_entry(here.as_fd(), &above.entered, FOLDER, Mounts::Skip)? else {
+            return Ok((here, depth));
+        };
+        here = inner;
+    }
+    Ok((here, trail.len()))
 }
 
 /// Removes a file or a folder with its contents, if it exists. It fails at a mount point, and removes nothing in it.
@@ -198,6 +217,26 @@ mod tests {
         assert_eq!(measure(root.path()).unwrap().inodes, 3001);
         remove_tree(&root.path().join("deep")).unwrap();
         assert_eq!(measure(root.path()).unwrap().inodes, 1);
+    }
+
+    #[test]
+    fn a_folder_that_moves_during_a_walk_hides_no_other() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["a", "b"] {
+            std::fs::create_dir_all(root.path().join("top").join(name)).unwrap();
+            std::fs::write(root.path().join("top").join(name).join(name), "").unwrap();
+        }
+        let mut files = 0;
+        let mut move_away = |entry: Entry| {
+            if !is_folder(entry.stat) {
+                files += 1;
+                let name = entry.name.to_str().unwrap();
+                std::fs::rename(root.path().join("top").join(name), root.path().join(name))?;
+            }
+            Ok(())
+        };
+        walk(open_folder(root.path()).unwrap(), Mounts::Skip, &mut move_away).unwrap();
+        assert_eq!(files, 2);
     }
 
     #[test]

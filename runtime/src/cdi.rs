@@ -3,7 +3,6 @@
 //! Spec files are read when a container names a device, so a driver may write one just before.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::path::{Path, PathBuf};
 
 use coracle_base::yaml::{self, Dialect};

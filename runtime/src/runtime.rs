@@ -17,7 +17,6 @@ use crate::cgroups::{Driver, Leaf, layout};
 use crate::engine::{Settings, formats};
 use crate::error::{Context, blocking, remove_tree};
 use crate::folders::{FolderId, Folders};
-
 use crate::launch::Handler;
 use crate::service::Service;
 use crate::{owner, sys, wiring};

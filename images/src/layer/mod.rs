@@ -34,7 +34,8 @@ pub struct Summary {
     /// Folders that hold entries but have none of their own, so their owner and mode come from the layers below.
     pub implied: Vec<String>,
     /// The layer has an opaque marker at its top. As in overlayfs, that hides nothing.
-    pub hides_lower: bool,
+    #[serde(rename = "hides_lower")]
+    pub has_top_opaque_marker: bool,
 }
 
 /// Unpacks `packed` into the empty `folder`, and verifies it against both of its digests.

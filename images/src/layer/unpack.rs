@@ -99,7 +99,9 @@ impl Layer {
             }
         };
         match name.strip_prefix(WHITEOUT_PREFIX) {
-            Some(_) if name == OPAQUE_ENTRY && current.folder.path.is_empty() => self.summary.hides_lower = true,
+            Some(_) if name == OPAQUE_ENTRY && current.folder.path.is_empty() => {
+                self.summary.has_top_opaque_marker = true
+            }
             Some(_) if name == OPAQUE_ENTRY => tree::make_opaque(current.folder.fd.as_fd())?,
             Some(hidden) => white_out(&current.folder, hidden)?,
             None => self.create(&current.folder, name, entry, data)?,

@@ -107,8 +107,14 @@ impl Endpoint {
 
     /// A registry's blob storage usually shares its CA, so a host with no settings of its own has the endpoint's.
     pub(super) fn tls_for(&self, url: &Url) -> Tls {
-        let hosts = [self.settings.named_host(url.authority()), self.settings.host(self.api.authority())];
-        hosts.into_iter().find_map(|host| host?.tls.clone()).unwrap_or_default()
+        let named = self.settings.named_host(url.authority());
+        let hosts = [named, self.settings.host(self.api.authority())];
+        let mut tls = hosts.into_iter().find_map(|host| host?.tls.clone()).unwrap_or_default();
+        // One host's login never goes out unverified because another host is exempt.
+        if !is_same_server(&self.api, url) && named.is_some_and(|host| host.auth.is_some() && host.tls.is_none()) {
+            tls.insecure_skip_verify = false;
+        }
+        tls
     }
 }
 
@@ -263,6 +269,15 @@ mod tests {
     fn only_loopback_is_tried_without_tls() {
         assert_eq!(places("", "localhost:5000/a"), ["http://localhost:5000/v2/a", "https://localhost:5000/v2/a"]);
         assert_eq!(places("", "localhost.test:5000/a"), ["https://localhost.test:5000/v2/a"]);
+    }
+
+    #[test]
+    fn a_redirect_takes_no_login_past_an_unverified_certificate() {
+        let file = "configs: {r.test: {tls: {insecure_skip_verify: true}}, private.test: {auth: {username: ann}}}";
+        let (settings, _) = Settings::parse(file.as_bytes()).unwrap();
+        let endpoint = settings.endpoints(&Reference::parse("r.test/a").unwrap(), &Login::Anonymous).unwrap().remove(0);
+        let skips = |url: &str| endpoint.tls_for(&url.parse().unwrap()).insecure_skip_verify;
+        assert!(skips("https://r.test/v2") && skips("https://blobs.test/") && !skips("https://private.test/v2"));
     }
 
     #[test]

@@ -16,15 +16,15 @@ use tokio::sync::mpsc;
 
 const FORMAT: u32 = 1;
 /// How long the server gets to answer when the copy could answer in its place.
-const PATIENCE: Duration = Duration::from_secs(2);
+const FALLBACK_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct OfflineCopy {
     folder: Arc<Mutex<Option<PathBuf>>>,
-    chores: mpsc::UnboundedSender<Chore>,
+    changes: mpsc::UnboundedSender<FileChange>,
 }
 
-enum Chore {
+enum FileChange {
     Save(PathBuf, Value),
     /// Removes the files whose names start with none of these.
     Retain(PathBuf, BTreeSet<String>),
@@ -39,15 +39,15 @@ pub(super) fn file_name(prefix: &str, identity: &[&str]) -> String {
 
 impl OfflineCopy {
     pub fn new() -> Self {
-        let (chores, mut queue) = mpsc::unbounded_channel::<Chore>();
+        let (changes, mut queue) = mpsc::unbounded_channel::<FileChange>();
         tokio::spawn(async move {
-            while let Some(chore) = queue.recv().await {
-                if let Ok(Err(error)) = tokio::task::spawn_blocking(|| chore.run()).await {
+            while let Some(change) = queue.recv().await {
+                if let Ok(Err(error)) = tokio::task::spawn_blocking(|| change.run()).await {
                     tracing::warn!("cannot update the offline copy of the pods' objects: {error:#}");
                 }
             }
         });
-        Self { folder: Arc::default(), chores }
+        Self { folder: Arc::default(), changes }
     }
 
     /// Turns the copy on or off. Turning it off removes it. Returns whether it has just been turned on.
@@ -55,25 +55,25 @@ impl OfflineCopy {
         let mut current = self.folder.lock().unwrap_or_else(PoisonError::into_inner);
         let before = std::mem::replace(&mut *current, wanted.then(|| folder.to_owned()));
         if !wanted {
-            let _ = self.chores.send(Chore::Remove(folder.to_owned()));
+            let _ = self.changes.send(FileChange::Remove(folder.to_owned()));
         }
         wanted && before.is_none()
     }
 
     /// The lock is held while the chore is queued, so that nothing is saved after the copy's removal.
-    fn queue(&self, chore: impl FnOnce(&Path) -> Chore) {
+    fn queue(&self, change: impl FnOnce(&Path) -> FileChange) {
         if let Some(folder) = &*self.folder.lock().unwrap_or_else(PoisonError::into_inner) {
-            let _ = self.chores.send(chore(folder));
+            let _ = self.changes.send(change(folder));
         }
     }
 
     pub fn save(&self, name: impl FnOnce() -> String, object: &impl Serialize) {
-        self.queue(|folder| Chore::Save(folder.join(name()), json!({"object": object})));
+        self.queue(|folder| FileChange::Save(folder.join(name()), json!({"object": object})));
     }
 
     /// Keeps the files that are named, and those whose prefix is.
     pub fn retain(&self, names: impl FnOnce() -> BTreeSet<String>) {
-        self.queue(|folder| Chore::Retain(folder.to_owned(), names()));
+        self.queue(|folder| FileChange::Retain(folder.to_owned(), names()));
     }
 
     /// The answer to `request` and `true`, or else what the copy holds and `false`.
@@ -83,7 +83,7 @@ impl OfflineCopy {
         request: impl Future<Output = Result<Option<Value>>>,
     ) -> Result<(Option<Value>, bool)> {
         let mut request = std::pin::pin!(request);
-        let failure = match tokio::time::timeout(PATIENCE, &mut request).await {
+        let failure = match tokio::time::timeout(FALLBACK_AFTER, &mut request).await {
             Ok(Ok(answer)) => return Ok((answer, true)),
             Ok(Err(error)) => Some(error),
             Err(_) => None,
@@ -98,7 +98,7 @@ impl OfflineCopy {
     }
 }
 
-impl Chore {
+impl FileChange {
     fn run(self) -> Result<()> {
         match self {
             Self::Save(file, content) => state_file::save(&file, FORMAT, &content)?,
@@ -129,7 +129,7 @@ mod tests {
         let folder = root.path().join("objects");
         let copy = OfflineCopy::new();
         assert!(copy.keep(&folder, true));
-        Chore::Save(folder.join("a"), json!({"object": {"old": 1}})).run().unwrap();
+        FileChange::Save(folder.join("a"), json!({"object": {"old": 1}})).run().unwrap();
         assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
         let away = || async { anyhow::bail!("away") };
         assert_eq!(copy.unless_answered("a", async { Ok(None) }).await.unwrap(), (None, true));
@@ -141,13 +141,13 @@ mod tests {
     fn files_are_written_on_change_and_kept_by_name_or_prefix() {
         let root = tempfile::tempdir().unwrap();
         let save = |name: &str| {
-            Chore::Save(root.path().join(name), json!({"object": null})).run().unwrap();
+            FileChange::Save(root.path().join(name), json!({"object": null})).run().unwrap();
             root.path().join(name).metadata().unwrap().ino()
         };
         assert_eq!(save("secrets.1"), save("secrets.1"));
         save("secrets.2");
         save("pod.1");
-        Chore::Retain(root.path().into(), ["secrets.1".into(), "pod".into()].into()).run().unwrap();
+        FileChange::Retain(root.path().into(), ["secrets.1".into(), "pod".into()].into()).run().unwrap();
         let left = ["secrets.1", "secrets.2", "pod.1"].map(|name| root.path().join(name).exists());
         assert_eq!(left, [true, false, true]);
     }

@@ -1,7 +1,7 @@
 //! What a pod takes on the node's disks.
 
-use std::os::unix::fs::MetadataExt;
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +27,9 @@ pub struct DiskUsage {
 
 impl DiskUsage {
     pub fn total(&self) -> Footprint {
-        let all = || [&self.volumes, &self.logs, &self.layers].into_iter().flat_map(BTreeMap::values).chain([&self.own_files]);
+        let all = || {
+            [&self.volumes, &self.logs, &self.layers].into_iter().flat_map(BTreeMap::values).chain([&self.own_files])
+        };
         Footprint { bytes: all().map(|part| part.bytes).sum(), inodes: all().map(|part| part.inodes).sum() }
     }
 

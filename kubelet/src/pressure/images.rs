@@ -215,12 +215,24 @@ impl ImageCollector {
         }
     }
 
+    /// The unused images' share of the store. CRI gives only an image's packed size, so this is an estimate.
+    async fn removable_bytes(&self) -> Option<u64> {
+        let info = self.cri.images.image_fs_info(cri::ImageFsInfoRequest {}).await.ok()?;
+        let stored = info.image_filesystems.first()?.used_bytes.as_ref()?.value;
+        let images = self.cri.images.list_images(cri::ListImagesRequest::default()).await.ok()?.images;
+        let in_use = self.images_in_use().await.ok()?;
+        let can_go = |image: &&cri::Image| {
+            !image.pinned && !image.repo_digests.iter().chain([&image.id]).any(|name| in_use.contains(name))
+        };
+        let removable: u128 = images.iter().filter(can_go).map(|image| u128::from(image.size)).sum();
+        let all: u128 = images.iter().map(|image| u128::from(image.size)).sum();
+        u128::from(stored).saturating_mul(removable).checked_div(all)?.try_into().ok()
+    }
+
     /// A pull that is refused never fills the disk to the high threshold, so it has to ask for its room.
     async fn make_room_for_pull(&self, shortfall: u64) {
-        let stored = self.cri.images.image_fs_info(cri::ImageFsInfoRequest {}).await.ok();
-        let stored = stored.and_then(|info| Some(info.image_filesystems.first()?.used_bytes.as_ref()?.value));
-        // An image that could not fit even in place of all others must not cost them.
-        if self.config.image_gc_high_threshold_percent == 100 || stored.is_none_or(|stored| stored < shortfall) {
+        // An image that could not fit even in place of all unused ones must not cost them.
+        if self.config.image_gc_high_threshold_percent == 100 || self.removable_bytes().await < Some(shortfall) {
             return;
         }
         let available = |readings: &Readings| readings.get(&Signal::ImageFs).map(|disk| disk.available);

@@ -152,7 +152,12 @@ mod tests {
         );
         let broken = |volume, log, layer| {
             let part = |name: &str, bytes| [(name.to_owned(), Footprint { bytes, inodes: 1 })].into();
-            let found = DiskUsage { volumes: part("v", volume), logs: part("a", log), layers: part("a", layer), ..DiskUsage::default() };
+            let found = DiskUsage {
+                volumes: part("v", volume),
+                logs: part("a", log),
+                layers: part("a", layer),
+                ..DiskUsage::default()
+            };
             storage_limits(&pod, &found).into_iter().find(|bound| bound.left < 0).map(|bound| bound.message)
         };
         assert_eq!(broken(1000, 500, 500), None);

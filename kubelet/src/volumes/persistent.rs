@@ -29,6 +29,9 @@ const FORMAT: u32 = 1;
 struct Record {
     boot_id: String,
     source: Source,
+    /// The driver put files at the path and mounted nothing, so there is no mount to ask the kernel about.
+    #[serde(default)]
+    is_plain_files: bool,
 }
 
 /// Where the pod's mount of the volume is. A hostPath and a local block device have none.
@@ -51,7 +54,8 @@ fn load_record(pod: &PodFolder, file: &Path, boot_id: &str) -> Result<Option<(So
     let Some(mut record) = state_file::load::<Record>(file, FORMAT) else { return Ok(None) };
     // A record that names no valid place is as good as none.
     let Ok(target) = mount_point(pod, &record.source) else { return Ok(None) };
-    if record.boot_id == boot_id && !target.as_deref().map_or(Ok(true), mount::is_mount_point)? {
+    let is_there = |path: &Path| if record.is_plain_files { path.try_exists() } else { mount::is_mount_point(path) };
+    if record.boot_id == boot_id && !target.as_deref().map_or(Ok(true), is_there)? {
         // Otherwise a crash in the middle of the next set-up would leave a mount that passes for a finished one.
         record.boot_id.clear();
         if let Err(error) = state_file::save(file, FORMAT, &record) {
@@ -97,17 +101,17 @@ pub(super) async fn set_up(context: &Arc<PodContext>, pod: &Pod, volume: &Volume
         (Backing::Nfs { .. } | Backing::FlexVolume(_), None) => bail!("it has no mount point"),
     };
     // Some drivers only put files at the path.
-    if blocking(move || Ok(target.as_deref().map_or(Ok(false), mount::is_mount_point)?)).await? {
+    let is_mounted = blocking(move || Ok(target.as_deref().map(mount::is_mount_point).transpose()?)).await?;
+    if is_mounted == Some(true) {
         ready.expected = Expected::MountPoint;
     }
     ready.read_only = source.read_only;
     ready.extra_group = source.extra_group;
     ready.claim = source.claim.clone();
     if !was_ready {
+        let record = Record { boot_id, source, is_plain_files: is_mounted == Some(false) };
         // The record only spares later questions, so a full disk need not keep the pod from starting.
-        if let Err(error) =
-            context.blocking(move || Ok(state_file::save(&file, FORMAT, &Record { boot_id, source })?)).await
-        {
+        if let Err(error) = context.blocking(move || Ok(state_file::save(&file, FORMAT, &record)?)).await {
             tracing::warn!("volume {} will need the API server after a restart: {error:#}", volume.name);
         }
     }

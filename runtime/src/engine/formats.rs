@@ -1,7 +1,8 @@
 //! Refuses to start on what a newer coracle has left, before anything is changed.
 
-use coracle_base::id::{ContainerId, SandboxId};
 use std::io;
+
+use coracle_base::id::{ContainerId, SandboxId};
 
 use super::records;
 use crate::folders::{FolderId, Folders};

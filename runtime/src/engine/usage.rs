@@ -48,10 +48,10 @@ impl DiskUse {
             let begun = Instant::now();
             // A walk fails if the container moves a folder meanwhile. The last figures then hold a little longer.
             let sum = folders.iter().try_fold(Footprint::default(), |sum, folder| {
-let part = tree::measure(folder).ok()?;
-Some(Footprint { bytes: sum.bytes + part.bytes, inodes: sum.inodes + part.inodes })
-});
-let used = sum.or(last.map(|last| last.used)).unwrap_or_default();
+                let part = tree::measure(folder).ok()?;
+                Some(Footprint { bytes: sum.bytes + part.bytes, inodes: sum.inodes + part.inodes })
+            });
+            let used = sum.or(last.map(|last| last.used)).unwrap_or_default();
             let valid_until = begun + DISK_PERIOD.max(begun.elapsed() * 50);
             *last.insert(Measurement { used, timestamp: sys::now(), valid_until })
         })

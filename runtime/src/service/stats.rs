@@ -26,7 +26,8 @@ fn value(value: u64) -> Option<UInt64Value> {
 /// The image's volumes count too, since they go when the container goes. So do the sandbox's files, such as
 /// /etc/resolv.conf, since the container can write to them and CRI has no other figure for them.
 fn writable_layer(disk: &Disk, container: &Container) -> cri::FilesystemUsage {
-    let Measurement { used, timestamp, .. } = container.disk.measure(&[disk.folders.data_of(&container.id), disk.folders.data_of(&container.sandbox_id)]);
+    let Measurement { used, timestamp, .. } =
+        container.disk.measure(&[disk.folders.data_of(&container.id), disk.folders.data_of(&container.sandbox_id)]);
     let fs_id = Some(cri::FilesystemIdentifier { mountpoint: disk.image_root.to_string_lossy().into() });
     cri::FilesystemUsage { timestamp, fs_id, used_bytes: value(used.bytes), inodes_used: value(used.inodes) }
 }

@@ -12,7 +12,7 @@ use super::clock;
 use super::finding::Finding;
 
 const CHECK: &str = "API server";
-const PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Certificates are backdated by five minutes, and tokens by one.
 const MOST_SKEW: SignedDuration = SignedDuration::from_mins(1);
 const JOIN: &str = "Join the cluster with `kubeadm join`, and a new token from `kubeadm token create`.";
@@ -31,8 +31,8 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         return vec![Finding::fault(CHECK, format!("{cause:#}"), JOIN)];
     }
     let path = if joined { format!("/api/v1/nodes/{}", config.node_name) } else { "/version".to_owned() };
-    let answer = tokio::time::timeout(PATIENCE, login.get_once(&path)).await;
-    match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer within {PATIENCE:?}"))) {
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, login.get_once(&path)).await;
+    match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer within {ANSWER_TIMEOUT:?}"))) {
         Ok(answer) => {
             let date = answer.headers().get(http::header::DATE).and_then(|date| date.to_str().ok());
             let node = serde_json::from_slice(answer.body()).unwrap_or_default();

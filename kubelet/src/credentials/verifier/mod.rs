@@ -4,6 +4,8 @@
 mod tests;
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +43,26 @@ struct State {
     pulls: HashMap<String, usize>,
 }
 
+/// The state, kept from this process's other tasks and from a `coracle run` that shares the file.
+struct Locked {
+    state: OwnedMutexGuard<State>,
+    _folder: Option<File>,
+}
+
+impl Deref for Locked {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
 impl Verifier {
     /// Fails if a later release wrote the file. It blocks.
     pub fn open(config: &Config, images: Arc<dyn cri::ImageService>, path: PathBuf) -> Result<Self> {
@@ -60,9 +82,25 @@ impl Verifier {
         })
     }
 
+    /// Takes in what the other process has recorded, unless a full disk has left changes of our own unsaved.
+    async fn lock(&self) -> Locked {
+        let mut state = self.state.clone().lock_owned().await;
+        let path = self.path.clone();
+        let read = tokio::task::spawn_blocking(move || {
+            let folder = File::open(path.with_file_name("")).and_then(|folder| folder.lock().map(|()| folder));
+            (folder.ok(), state_file::load::<PullRecords>(&path, FORMAT_VERSION))
+        });
+        let (folder, stored) = read.await.unwrap_or_default();
+        if let Some(stored) = stored.filter(|_| state.records == state.saved) {
+            state.saved = stored.clone();
+            state.records = stored;
+        }
+        Locked { state, _folder: folder }
+    }
+
     /// Whether every pod may use `image`, which one has called `name`.
     pub async fn is_open(&self, name: &Reference, image: &cri::Image) -> bool {
-        let records = &self.state.lock().await.records;
+        let records = &self.lock().await.records;
         let is_exempt = match self.policy {
             VerificationPolicy::NeverVerify => true,
             VerificationPolicy::NeverVerifyPreloadedImages => records.is_preloaded(image),
@@ -89,13 +127,13 @@ impl Verifier {
         pod: &Pod,
         secrets: &[Arc<Secret>],
     ) -> bool {
-        let granted = self.state.lock().await.records.grants(image).to_vec();
+        let granted = self.lock().await.records.grants(image).to_vec();
         let own = of_secrets(pod, secrets);
         for login in repositories(name, image).iter().flat_map(|name| own.clone().matching(name)) {
             let shown = Grant::of(&login, &id_of(image));
             if granted.iter().any(|grant| grant.has_same_login(&shown)) {
                 // This secret too may be rotated while the registry is away.
-                let mut state = self.state.clone().lock_owned().await;
+                let mut state = self.lock().await;
                 state.records.grant(image, shown);
                 self.save_or_warn(state).await;
                 return true;
@@ -121,16 +159,21 @@ impl Verifier {
         if !has_own(logins) {
             return Ok(());
         }
-        let mut state = self.state.clone().lock_owned().await;
+        let mut state = self.lock().await;
         self.reconcile(&mut state).await?;
         state.records.intents.insert(name.key());
         *state.pulls.entry(name.key()).or_default() += 1;
-        self.save(state).await.context("cannot note whose image it is")
+        let saved = self.save(state).await.context("cannot note whose image it is");
+        if saved.is_err() && self.policy != VerificationPolicy::NeverVerify {
+            self.end_pull(name, logins, None).await;
+            return saved;
+        }
+        Ok(())
     }
 
     /// `pulled` is the image, and the one of `logins` that got it.
     pub async fn end_pull(&self, name: &Reference, logins: &[Login], pulled: Option<(&cri::Image, &Login)>) {
-        let mut state = self.state.clone().lock_owned().await;
+        let mut state = self.lock().await;
         if let Some((image, login)) = pulled {
             // A node whose pods have no logins of their own needs no file.
             let needs_no_record = login.owner == Owner::Node
@@ -163,7 +206,7 @@ impl Verifier {
         Ok(())
     }
 
-    async fn save(&self, mut state: OwnedMutexGuard<State>) -> Result<()> {
+    async fn save(&self, mut state: Locked) -> Result<()> {
         if state.records == state.saved {
             return Ok(());
         }
@@ -176,7 +219,7 @@ impl Verifier {
         tokio::task::spawn_blocking(write).await?
     }
 
-    async fn save_or_warn(&self, state: OwnedMutexGuard<State>) {
+    async fn save_or_warn(&self, state: Locked) {
         if let Err(error) = self.save(state).await {
             warn!("after a restart, a login that has worked may need its registry again: {error:#}");
         }

@@ -188,3 +188,11 @@ async fn a_damaged_file_opens_no_image() {
     assert!(!node.allows(&image, &[]).await);
     assert!(node.allows(&node.store("r.test/later:1"), &[]).await);
 }
+
+#[tokio::test]
+async fn what_another_process_has_pulled_is_private_too() {
+    let node = Node::new();
+    let daemon = node.verifier();
+    let image = node.pull("r.test/app:1", anns()).await;
+    assert!(!daemon.is_open(&name("r.test/app:1"), &image).await);
+}

@@ -1,7 +1,7 @@
 //! From a container's spec to its running process.
 
-use std::io::Read;
 use std::fs::{self, Permissions};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
