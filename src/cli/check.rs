@@ -73,7 +73,7 @@ fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec
     }
     if has(&["mirrors", "configs"]) {
         *warnings = coracle_images::check_registries(path)?;
-        return Ok(vec![json!({"registries": path})]);
+        return Ok(vec![json!({"registries": "valid"})]);
     }
     // An empty file is an empty configuration of ours, and of nothing else.
     let is_ours = ["config.yaml", "registries.yaml"].iter().any(|name| path.ends_with(name));

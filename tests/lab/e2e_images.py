@@ -14,6 +14,11 @@ from cri_images import E2E, program
 from images import busybox_layer, entry, folder, layer, push_image, symlink
 
 PRIVATE_ADDRESS = "127.0.0.2"
+# Debian's busybox shell drops variables with names such as data-1, which the real image's passes on.
+SHELL = b"""#!/bin/bash
+[[ $* == "-c env" ]] && exec env
+exec -a /bin/sh /bin/busybox "$@"
+"""
 
 
 def push(reference: str, layers: list[bytes], **config: Any) -> None:
@@ -28,8 +33,8 @@ def with_libraries(*programs: str) -> bytes:
 
 
 def push_all(agnhost: Path) -> None:
-    # Debian's busybox shell drops variables with names such as data-1, which the real image's passes on. So does bash.
-    base = [busybox_layer(), with_libraries("/bin/bash", "/usr/bin/printenv"), layer([symlink("bin/sh", "bash"), folder("var")])]
+    base = [busybox_layer(), with_libraries("/bin/bash", "/usr/bin/printenv"),
+            layer([entry("bin/sh", SHELL, mode=0o755), folder("var")])]
     push(f"{E2E}/busybox:1.37.0-1", base, Cmd=["sh"])
     push(f"{E2E}/nonroot:1.4", base, Cmd=["sh"], User="1234")
     push("authenticated-image-pulling/alpine:3.7", base, Cmd=["sh"])
