@@ -9,5 +9,5 @@ runs_new_binary() { cmp -s "/proc/$(pidof "$1")/exe" "$new"; }
 keeper_is_upgraded() { runs_new_binary coracle-reaper && runs_new_binary coracle-logs; }
 # counted: whether standard input is 1, 2, 3 and so on, with nothing missing or repeated.
 counted() { awk '$0 != NR { bad = 1 } END { print (bad || NR < 2) ? "broken" : "whole" }'; }
-# shellcheck disable=SC2016
+# shellcheck disable=SC2016,SC2034
 COUNT='i=0; while :; do i=$((i + 1)); echo $i; sleep 0.1; done'

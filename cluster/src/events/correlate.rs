@@ -70,7 +70,7 @@ impl Correlator {
             Some(at) => history.series.remove(at),
             None => Series { key, reason, latest: now, first: event.at, count: 0, combined },
         };
-        series.count = series.count + 1;
+        series.count += 1;
         series.latest = now;
         if history.series.len() == SERIES {
             history.series.remove(0);

@@ -15,7 +15,7 @@ done >pods/fillers.yaml
 echo '{"version": 2}' >newer
 manifest forger Always "cat /work/newer >/etc/hosts; touch /work/forged; $IDLE" >pods/forger.yaml
 start
-evicted() { coracle pods -o json | jq -er '[.items[] | select(.status.reason == "Evicted").metadata.name] | select(length == 3)[]'; }
+evicted() { coracle pods -o json | jq -er '[.items[] | select(.status.reason == "Evicted").metadata.name] | select(length == 3)[]' | grep .; }
 eventually 60 evicted
 evicted | sed 's/-lab-node/: evicted/'
 eventually 30 test -e forged
