@@ -5,7 +5,7 @@ new=$LAB_NODE
 LAB_NODE=$PWD/bin/coracle
 # As a package does it, by a rename.
 replace_binary() { install "$new" bin/next && mv bin/next bin/coracle; }
-runs_new_binary() { cmp -s "/proc/$(pidof "$1")/exe" "$new"; }
+runs_new_binary() { cmp -s "/proc/$(pgrep -xo "$1")/exe" "$new"; }
 keeper_is_upgraded() { runs_new_binary coracle-reaper && runs_new_binary coracle-logs; }
 # counted: whether standard input is 1, 2, 3 and so on, with nothing missing or repeated.
 counted() { awk '$0 != NR { bad = 1 } END { print (bad || NR < 2) ? "broken" : "whole" }'; }
