@@ -7,9 +7,11 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use http::StatusCode;
 use http_body_util::BodyExt;
-use kube::api::{ListParams, ObjectList, WatchEvent, WatchParams};
+use kube::api::{ListParams, ObjectList, ObjectMeta, WatchParams};
 use kube::client::Body;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
@@ -51,6 +53,30 @@ where
         warned: false,
     };
     futures::stream::unfold(watcher, async |mut watcher| Some((watcher.next().await, watcher))).boxed()
+}
+
+/// One line of a watch. kube's own type would compile a second parser of each kind of object.
+#[derive(Deserialize)]
+struct Line<'a> {
+    #[serde(rename = "type")]
+    kind: LineKind,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum LineKind {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+#[derive(Deserialize)]
+struct Bookmark {
+    metadata: ObjectMeta,
 }
 
 enum State {
@@ -167,21 +193,27 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
                 _ => Ok(()),
             };
         };
-        let (object, event): (K, fn(K) -> Event<K>) = match serde_json::from_str(&line) {
-            Ok(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, Event::Apply),
-            Ok(WatchEvent::Deleted(object)) => (object, Event::Delete),
-            Ok(WatchEvent::Bookmark(bookmark)) => {
-                self.version = bookmark.metadata.resource_version;
-                return Ok(());
-            }
+        let Line { kind, object } = match serde_json::from_str(&line) {
+            Ok(parsed) => parsed,
             // A line that was cut short is sent again by the next watch.
             Err(error) if error.is_eof() => {
                 self.state = State::Listed;
                 return Err(Failure::Interrupted(error.to_string()));
             }
-            // Only a list shows what has been missed.
-            Ok(WatchEvent::Error(_)) | Err(_) => return Err(Failure::Expired),
+            Err(_) => return Err(Failure::Expired),
         };
+        let event = match kind {
+            LineKind::Added | LineKind::Modified => Event::Apply,
+            LineKind::Deleted => Event::Delete,
+            LineKind::Bookmark => {
+                let bookmark: Bookmark = serde_json::from_str(object.get()).or(Err(Failure::Expired))?;
+                self.version = bookmark.metadata.resource_version.ok_or(Failure::Expired)?;
+                return Ok(());
+            }
+            // Only a list shows what has been missed.
+            LineKind::Error => return Err(Failure::Expired),
+        };
+        let object: K = serde_json::from_str(object.get()).or(Err(Failure::Expired))?;
         self.version = object.meta().resource_version.clone().ok_or(Failure::Expired)?;
         self.pending.push_back(event(object));
         Ok(())
@@ -242,9 +274,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_watch_that_ends_or_is_cut_goes_on_from_its_last_version() {
-        let cut = added("2") + &added("3")[..20];
-        let (told, asked) = follow(vec![list("1", ""), (200, cut), (200, String::new()), (200, added("3"))], 5).await;
-        assert_eq!((told.concat(), asked.join(" ")), ("[1]23".into(), "list 1 2 2".into()));
+        let bookmark = added("3").replace("ADDED", "BOOKMARK");
+        let cut = added("2") + &bookmark + &added("4")[..20];
+        let (told, asked) = follow(vec![list("1", ""), (200, cut), (200, String::new()), (200, added("4"))], 5).await;
+        assert_eq!((told.concat(), asked.join(" ")), ("[1]24".into(), "list 1 3 3".into()));
     }
 
     #[tokio::test]

@@ -13,7 +13,10 @@ pub async fn run(store: &Store, names: &[String], force: bool) -> Result<()> {
     let removals = plan(store, names)?;
     if !force {
         // A node that is stopped names no pod, and one that has not reached its cluster yet names too few.
-        let pods: Vec<Pod> = serde_json::from_value(local::pods(None).await.unwrap_or_default().into())?;
+        // From text, since a parser of pods from values would be a second large one.
+        let listed = local::pods(None).await.unwrap_or_default();
+        let pods: Vec<Pod> =
+            listed.iter().map(|pod| serde_json::from_str(&pod.to_string())).collect::<Result<_, _>>()?;
         for removal in &removals {
             let users = users(store, removal, &pods)?;
             if !users.is_empty() {
