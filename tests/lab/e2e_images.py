@@ -52,7 +52,8 @@ def push_all(agnhost: Path) -> None:
 
     own = layer([
         entry("agnhost", agnhost.read_bytes(), mode=0o755), symlink("agnhost-2", "agnhost"),
-        symlink("bin/nc", "nc.openbsd"), folder("uploads"),
+        # Busybox's shell would run its own nc, which has no UDP.
+        symlink("bin/sh", "bash"), symlink("bin/nc", "nc.openbsd"), folder("uploads"),
         entry("localhost.crt", (cluster.PKI / "apiserver.crt").read_bytes()),
         entry("localhost.key", (cluster.PKI / "apiserver.key").read_bytes()),
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n"),
