@@ -8,7 +8,7 @@ use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceFieldSelector};
 
 use crate::resources;
-use crate::spec::{PodExt, lookup};
+use crate::spec::{NEWER_FIELDS, PodExt, UNKNOWN_FIELDS, lookup};
 
 /// The value of a `fieldRef` into the pod's metadata or spec.
 pub fn field(pod: &Pod, path: &str) -> anyhow::Result<String> {
@@ -47,7 +47,8 @@ fn listed(map: &Option<BTreeMap<String, String>>) -> String {
         }
         line + "\""
     };
-    map.iter().flatten().map(line).collect::<Vec<_>>().join("\n")
+    let shown = map.iter().flatten().filter(|(key, _)| ![NEWER_FIELDS, UNKNOWN_FIELDS].contains(&key.as_str()));
+    shown.map(line).collect::<Vec<_>>().join("\n")
 }
 
 /// The value of a `resourceFieldRef`. It is about `own` unless it names a container, and an unset limit is the

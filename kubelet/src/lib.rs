@@ -6,7 +6,7 @@
 //! - `volumes`, `plugins`, `probes`, `admission`, `resources`, `objects`, `credentials` and `logs` serve a pod;
 //! - `node`, `pod_table`, `series`, `spec` and `config` are what all of those read.
 
-mod admission;
+pub mod admission;
 pub mod config;
 pub mod credentials;
 mod downward;
@@ -28,3 +28,5 @@ pub mod shutdown;
 pub mod sources;
 pub mod spec;
 pub mod volumes;
+
+pub use series::ROLLOUTS_FAILED;

@@ -9,9 +9,12 @@ use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::{
     AppArmorProfile, Container, ContainerStatus, EphemeralContainer, Pod, PodSecurityContext, PodSpec, PodStatus,
 };
+use serde_json::Value;
 
 /// Where a pod came from: `api`, `file` or `http`.
 pub const SOURCE: &str = "kubernetes.io/config.source";
+/// That source, on a pod of a lone box's workload.
+pub const APPS: &str = "apps";
 /// A static pod's UID, on itself and on its mirror.
 pub const HASH: &str = "kubernetes.io/config.hash";
 /// On a static pod whose manifest states a UID, which then does not tell its versions apart: a digest of the manifest.
@@ -20,6 +23,14 @@ pub const MANIFEST_HASH: &str = "coracle.io/manifest-hash";
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// When the node first saw a pod.
 pub const SEEN: &str = "kubernetes.io/config.seen";
+/// Lists the fields of the spec that the API server sent and the node does not know. It never leaves the node.
+pub const UNKNOWN_FIELDS: &str = "coracle.io/unknown-fields";
+/// Holds, as JSON, the fields of a newer API server that the node reads and its type of a pod lacks.
+pub const NEWER_FIELDS: &str = "coracle.io/newer-fields";
+
+pub const RESTART_ALL: &str = "RestartAllContainers";
+/// What a rule of `restartPolicyRules` can ask for.
+pub const RESTART_ACTIONS: [&str; 2] = ["Restart", RESTART_ALL];
 
 pub trait PodExt {
     fn uid(&self) -> &str;
@@ -64,11 +75,18 @@ pub trait PodExt {
     }
 
     fn restart_policy(&self) -> RestartPolicy {
-        match self.spec().restart_policy.as_deref() {
-            Some("Never") => RestartPolicy::Never,
-            Some("OnFailure") => RestartPolicy::OnFailure,
-            _ => RestartPolicy::Always,
-        }
+        RestartPolicy::named(self.spec().restart_policy.as_deref().unwrap_or_default())
+    }
+
+    /// Each as a path, such as `spec.containers[0].colour`.
+    fn unknown_fields(&self) -> impl Iterator<Item = &str> {
+        self.annotation(UNKNOWN_FIELDS).into_iter().flat_map(|fields| fields.split(", "))
+    }
+
+    /// One of [`NEWER_FIELDS`], or null.
+    fn newer_field(&self, name: &str) -> Value {
+        let all = self.annotation(NEWER_FIELDS).and_then(|text| serde_json::from_str::<Value>(text).ok());
+        all.map(|all| all[name].clone()).unwrap_or_default()
     }
 
     /// The grace period that the spec asks for.
@@ -153,6 +171,16 @@ pub enum RestartPolicy {
     Never,
 }
 
+impl RestartPolicy {
+    pub fn named(name: &str) -> Self {
+        match name {
+            "Never" => Self::Never,
+            "OnFailure" => Self::OnFailure,
+            _ => Self::Always,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Init,
@@ -178,6 +206,11 @@ impl Member<'_> {
 
 pub fn is_sidecar(init: &Container) -> bool {
     init.restart_policy.as_deref() == Some("Always")
+}
+
+/// Whether the field at this path is meant to confine a pod, which must then not run without it.
+pub fn confines(field: &str) -> bool {
+    field.to_lowercase().contains("securitycontext")
 }
 
 pub fn lookup<'a>(map: &'a Option<BTreeMap<String, String>>, key: &str) -> Option<&'a str> {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ipnet::IpNet;
 
@@ -27,6 +28,10 @@ pub enum Error {
     SubnetFull(IpNet),
     #[error("host port {port} is taken by pod {pod}")]
     PortTaken { port: u16, pod: String },
+    #[error("the node has not yet read the NetworkPolicies, and starts no pod without them{0}")]
+    PoliciesUnknown(String),
+    #[error("NetworkPolicy {policy} selects this pod, and cannot be enforced: {cause}")]
+    Unenforceable { policy: crate::model::Name, cause: String },
     #[error("{what}: {value:?} is not valid")]
     Invalid { what: &'static str, value: String },
     #[error("{}: it has format version {version}, which only a later release of coracle can read", path.display())]
@@ -56,4 +61,8 @@ pub(crate) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     blocking(|| Ok(work())).await.context("run a blocking call")?
+}
+
+pub(crate) fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -18,6 +18,8 @@ pub struct Options {
     pub await_pod_cidr: bool,
     /// Destinations that see a pod's own address.
     pub no_masquerade: Vec<IpNet>,
+    /// The ranges from which every node's pod range is taken, if they are known.
+    pub cluster_subnets: Vec<IpNet>,
     pub mtu: Option<u32>,
 }
 
@@ -31,6 +33,7 @@ impl Default for Options {
             subnets: Vec::new(),
             await_pod_cidr: false,
             no_masquerade: Vec::new(),
+            cluster_subnets: Vec::new(),
             mtu: None,
         }
     }

@@ -20,6 +20,9 @@ pub struct PodNetwork {
     /// Where the network namespace is pinned.
     pub netns: PathBuf,
     pub ports: Vec<PortMapping>,
+    /// For the policies alone, so they are not stored.
+    #[serde(skip)]
+    pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub dns: Dns,
     pub cgroup: String,
@@ -35,12 +38,22 @@ pub struct PortMapping {
     pub host_ip: Option<IpAddr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp = 6,
     Udp = 17,
     Sctp = 132,
+}
+
+impl std::fmt::Display for Protocol {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -95,7 +95,7 @@ struct Device {
 }
 
 impl Edits {
-    fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         const HOOK_STAGES: [&str; 6] =
             ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
         let faults = [

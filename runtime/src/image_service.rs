@@ -188,6 +188,7 @@ fn status(error: Error) -> Status {
     match error.root() {
         Error::InvalidName { .. } => Status::invalid_argument(error.to_string()),
         Error::NotFound(_) => Status::not_found(error.to_string()),
+        Error::Denied(_) => Status::permission_denied(error.to_string()),
         Error::NoSpace { .. } => Status::resource_exhausted(error.to_string()),
         _ => Status::unknown(error.to_string()),
     }

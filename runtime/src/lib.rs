@@ -7,13 +7,16 @@
 
 mod cdi;
 pub mod cgroups;
+mod checkpoint;
 mod empty_namespace;
 mod engine;
 mod error;
 mod folders;
+mod gvisor;
 mod image_service;
 mod keeper;
 mod launch;
+mod nri;
 mod overlay;
 mod owner;
 mod process;
@@ -32,6 +35,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use keeper::helper_process;
 pub use launch::Handler;
+pub use nri::Options as NriOptions;
 pub use runtime::{Error, Options, Runtime};
 
 /// No state here is left half-changed by a panic, so a poisoned lock is as good as any.

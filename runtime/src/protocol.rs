@@ -58,17 +58,48 @@ pub enum Job {
     /// Makes and pins a sandbox's namespaces.
     Sandbox(SandboxPlan),
     /// Writes sysctls in the pinned namespaces.
-    SetSysctls { pins: Pins, sysctls: Vec<(String, String)> },
+    SetSysctls {
+        pins: Pins,
+        sysctls: Vec<(String, String)>,
+    },
     /// Carries an empty mount namespace, the three standard streams, then the process whose PID namespace to join, if any.
-    Start { folder: PathBuf },
+    /// With `pause`, the worker says [`Reply::Paused`] just before the command would run.
+    Start {
+        folder: PathBuf,
+        pause: bool,
+    },
+    /// Starts the gVisor sandbox of the pod that has this folder.
+    BootGvisor {
+        folder: PathBuf,
+    },
+    /// Signals a container that runs in gVisor.
+    Signal {
+        folder: PathBuf,
+        signal: i32,
+    },
+    Checkpoint(Checkpoint),
     /// Carries the container's process, then the three standard streams unless there is a terminal, then, with
     /// [`OnDisconnect::Continue`], the reading ends of both outputs. After [`Reply::Exited`], the worker takes
     /// another such job.
     Exec(Exec),
-    /// Runs an exited container's last hooks.
-    Release { folder: PathBuf },
-    /// The reply to [`Reply::NeedsGroup`].
+    /// Runs an exited container's last hooks, or ends a gVisor sandbox.
+    Release {
+        folder: PathBuf,
+    },
+    /// The reply to [`Reply::NeedsGroup`] and [`Reply::Paused`].
     Proceed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    /// Becomes the archive. The worker removes it.
+    pub scratch: PathBuf,
+    pub location: PathBuf,
+    /// Empty if the container has no log.
+    pub log: PathBuf,
+    pub criu: PathBuf,
+    pub seconds: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -98,6 +129,10 @@ pub enum Reply {
     Failed(String),
     /// The worker waits for the cgroup to be made.
     NeedsGroup {
+        pid: i32,
+    },
+    /// The container's process exists, and waits for the NRI plugins.
+    Paused {
         pid: i32,
     },
     /// Carries a handle of the process, then its terminal, if any.

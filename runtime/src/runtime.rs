@@ -9,17 +9,21 @@ use std::sync::Arc;
 use coracle_base::id::SandboxId;
 use coracle_images::Store;
 use coracle_net::Network;
+use coracle_net::names::{self, NameServer};
 use coracle_proto::cri::{self, Cri};
 use coracle_proto::grpc;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::cgroups::{Driver, Leaf, layout};
-use crate::engine::{Settings, formats};
+use crate::engine::{PluginServer, Settings, formats};
 use crate::error::{Context, blocking, remove_tree};
 use crate::folders::{FolderId, Folders};
 use crate::launch::Handler;
 use crate::service::Service;
-use crate::{owner, sys, wiring};
+use crate::{keeper, nri, owner, sys, wiring};
+
+/// In the run root.
+const NAMES: &str = "names";
 
 #[derive(Clone)]
 pub struct Options {
@@ -32,6 +36,8 @@ pub struct Options {
     pub network: Network,
     /// External OCI runtimes, by RuntimeClass handler.
     pub handlers: BTreeMap<String, Handler>,
+    /// `None` turns NRI off.
+    pub nri: Option<nri::Options>,
     pub cgroup_driver: Driver,
     /// Asks an owner that waits in [`Runtime::takeover_requested`] to give way.
     pub take_over: bool,
@@ -45,6 +51,7 @@ impl Default for Options {
             images: Default::default(),
             network: Network::new(Default::default()),
             handlers: BTreeMap::new(),
+            nri: None,
             cgroup_driver: Driver::of_host(),
             take_over: true,
         }
@@ -82,6 +89,7 @@ pub struct Runtime {
     clean_up: TaskTracker,
     cri: Cri,
     _server: AbortOnDropHandle<()>,
+    plugin_server: Option<PluginServer>,
     _lock: File,
 }
 
@@ -106,11 +114,15 @@ impl Runtime {
         let settings = Settings::new(options.cgroup_driver, options.handlers);
         let (service, clean_up) = wiring::open(&folders, settings, store, network).await?;
         let service = Arc::new(service);
+        let plugin_server = match &options.nri {
+            Some(nri) => Some(PluginServer::start(service.plugins.clone(), nri).await),
+            None => None,
+        };
         let images = service.images.clone();
         let cri = Cri { runtime: service.clone(), images: Arc::new(images), extras: Some(service.clone()) };
         let routes = vec![cri::runtime_routes(cri.runtime.clone()), cri::image_routes(cri.images.clone())];
         let server = AbortOnDropHandle::new(tokio::spawn(grpc::serve(owner::listen(&socket)?, routes)));
-        Ok(Self { folders, service, clean_up, cri, _server: server, _lock: lock })
+        Ok(Self { folders, service, clean_up, cri, _server: server, plugin_server, _lock: lock })
     }
 
     /// The runtime's services, as plain calls.
@@ -123,9 +135,28 @@ impl Runtime {
         self.service.settings.set_driver(driver);
     }
 
+    pub fn network(&self) -> Network {
+        self.service.network.clone()
+    }
+
     /// Whether the built-in bridge serves while there is no CNI configuration.
     pub fn use_builtin_network(&self, wanted: bool) {
         self.service.network.use_builtin(wanted);
+    }
+
+    /// The server of the names under `domain`, for the pods of the built-in bridge. Nothing starts before they ask.
+    pub fn name_server(&self, domain: String, resolv_conf: Option<PathBuf>) -> io::Result<NameServer> {
+        let resolv_conf = resolv_conf.map(std::path::absolute).transpose()?;
+        let settings =
+            names::Settings { folder: self.folders.run.join(NAMES), domain, resolv_conf, build: keeper::build()? };
+        let detach = |pid| Box::pin(keeper::leave_daemons_group(names::PROCESS, pid)) as _;
+        Ok(NameServer::new(self.service.network.clone(), settings, detach))
+    }
+
+    /// Ends that server, which outlives the daemon.
+    pub async fn stop_name_server(&self) -> Result<(), Error> {
+        names::stop_server(&self.folders.run.join(NAMES)).await?;
+        Ok(keeper::plain_group(names::PROCESS)?.group()?.remove().await?)
     }
 
     /// Returns when another process asks to own the runtime. This process should then exit.
@@ -138,7 +169,7 @@ impl Runtime {
         self.service.records.flush().await;
     }
 
-    /// If no sandbox is left, stops the keeper and removes the bridge, its rules, the runtime's cgroups and the run
+    /// If no sandbox is left, stops the keeper and the name server, and removes the bridge, its rules, the runtime's cgroups and the run
     /// root. Tells whether it did. Images stay.
     pub async fn dismantle(&self) -> Result<bool, Error> {
         let Service { records, inventory, executor, stdio, network, .. } = &*self.service;
@@ -150,7 +181,9 @@ impl Runtime {
         executor.idle_workers.clear();
         executor.reaper.stop(&self.folders.run).await?;
         stdio.writer.stop(&self.folders.run).await?;
+        self.stop_name_server().await?;
         network.dismantle().await?;
+        self.plugin_server.iter().try_for_each(PluginServer::remove_socket)?;
         let folders = self.folders.clone();
         blocking(move || {
             Leaf::remove_default_parent();

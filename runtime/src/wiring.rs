@@ -9,8 +9,8 @@ use tokio::sync::{OnceCell, Semaphore, broadcast, mpsc};
 use tokio_util::task::TaskTracker;
 
 use crate::engine::{
-    self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, ExitWatcher, Inventory, Records, Recovery,
-    SandboxRemover, SandboxRunner, Settings, Stdio,
+    self, Checkpointer, ContainerCreator, ContainerRemover, ContainerStarter, Executor, ExitWatcher, Inventory,
+    Plugins, Records, Recovery, SandboxRemover, SandboxRunner, Settings, Stdio,
 };
 use crate::error::blocking;
 use crate::folders::Folders;
@@ -36,12 +36,14 @@ pub async fn open(
     let writer = Arc::new(KeeperClient::new(Role::Writer, folders.run.clone(), Some(writer_events)));
     let stdio =
         Arc::new(Stdio { folders: folders.clone(), writer: writer.clone(), growth: broadcast::Sender::new(256) });
+    let plugins = Arc::new(Plugins::new(folders.clone(), inventory.clone(), records.clone()));
     let exits = Arc::new(ExitWatcher {
         folders: folders.clone(),
         inventory: inventory.clone(),
         records: records.clone(),
         reaper: reaper.clone(),
         stdio: stdio.clone(),
+        plugins: plugins.clone(),
     });
     let remover = Arc::new(ContainerRemover {
         inventory: inventory.clone(),
@@ -53,6 +55,7 @@ pub async fn open(
         inventory: inventory.clone(),
         records: records.clone(),
         network: network.clone(),
+        plugins: plugins.clone(),
         container_remover: remover.clone(),
     });
 
@@ -93,7 +96,10 @@ pub async fn open(
             images: store.clone(),
             accounts: Default::default(),
             remover: remover.clone(),
+            plugins: plugins.clone(),
+            reaper: reaper.clone(),
         }),
+        checkpointer: Checkpointer { folders: folders.clone(), inventory: inventory.clone(), reaper: reaper.clone() },
         starter: Arc::new(ContainerStarter {
             folders: folders.clone(),
             inventory: inventory.clone(),
@@ -113,6 +119,7 @@ pub async fn open(
         network,
         sandbox_remover,
         remover,
+        plugins,
         executor,
         stdio,
     };

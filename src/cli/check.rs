@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use coracle_apps::Kind;
+use coracle_apps::spec::check_in_folder;
 use coracle_base::yaml;
 use coracle_kubelet::config::{self, Config, Flags};
 use coracle_kubelet::sources::Source;
+use coracle_kubelet::sources::applications::Checker;
 use coracle_kubelet::sources::manifest::Reader;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -28,6 +31,9 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let reader = Reader { node: Config::load(&Flags::default())?.0.node_name, standalone: !arguments.in_cluster };
     let mut code = ExitCode::SUCCESS;
+    let mut has_effect = false;
+    let mut has_pods = false;
+    let mut has_ignored = false;
     for path in &arguments.files {
         let mut warnings = Vec::new();
         let copy = (path == Path::new("-") || !path.is_file()).then(|| copy_of(path)).transpose();
@@ -44,13 +50,25 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         };
         warnings.iter().for_each(|warning| eprintln!("warning: {}", named(warning)));
         match outcome {
-            Ok(results) => results.iter().try_for_each(|result| super::print(format_args!("{result:#}\n")))?,
+            Ok(results) => {
+                let kind = |result: &Value| Kind::named(result["kind"].as_str()?);
+                has_effect |= results.iter().any(|result| !kind(result).is_some_and(Kind::is_only_accepted));
+                has_pods |= results.iter().filter_map(kind).any(Kind::is_workload);
+                has_ignored |= warnings.iter().any(|warning| warning.contains("kind: "));
+                results.iter().try_for_each(|result| super::print(format_args!("{result:#}\n")))?
+            }
             Err(error) => {
                 format!("{error:#}").lines().for_each(|fault| eprintln!("error: {}", named(fault)));
                 code = ExitCode::FAILURE;
             }
         }
     }
+    // A file of accounts and roles is in order beside the files of their application.
+    ensure!(
+        has_effect || code != ExitCode::SUCCESS,
+        "nothing would run: there are only comments, accounts, roles or the like"
+    );
+    ensure!(has_pods || !has_ignored || code != ExitCode::SUCCESS, "nothing would run: no workload is left");
     Ok(code)
 }
 
@@ -85,19 +103,18 @@ fn check(path: &Path, reader: &Reader, warnings: &mut Vec<String>) -> Result<Vec
         *warnings = said;
         return Ok(vec![first]);
     }
-    let reading = reader.read(&bytes, Source::File);
+    let reading = reader.read_with(&bytes, Source::File, reader.standalone.then_some(check_in_folder as Checker));
     *warnings = reading.warnings.iter().map(ToString::to_string).collect();
     ensure!(
         reading.faults.is_empty(),
         "{}",
         reading.faults.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
     );
-    let contents = reading.contents;
-    let maps = contents.config_maps.iter().map(|map| json!(map));
+    let mut objects = reading.objects;
     // A Secret's values are not for the screen.
-    let secrets = contents
-        .secrets
-        .iter()
-        .map(|secret| json!({"apiVersion": "v1", "kind": "Secret", "metadata": secret.metadata}));
-    Ok(maps.chain(secrets).chain(contents.pods.iter().map(|pod| json!(pod))).collect())
+    for secret in objects.iter_mut().filter(|object| object["kind"] == "Secret") {
+        *secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": secret["metadata"]});
+    }
+    objects.extend(reading.contents.pods.iter().map(|pod| json!(pod)));
+    Ok(objects)
 }

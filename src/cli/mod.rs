@@ -1,21 +1,26 @@
 //! The command line.
 
 mod check;
+mod complete;
 mod doctor;
+mod help;
 mod images;
+mod join;
 mod local;
+mod login;
 mod manual;
 mod node_flags;
 mod reset;
 mod run;
 mod runtime;
+mod services;
 
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use coracle_kubelet::config::{self, Flags};
 
 use crate::host::footprint;
@@ -35,6 +40,9 @@ struct Line {
     /// Print the version; when called as kubelet, the one of Kubernetes
     #[arg(short = 'V', long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "raw")]
     version: Option<String>,
+    /// Print help with every kubelet flag
+    #[arg(long)]
+    help_all: bool,
     #[command(flatten, next_help_heading = "Kubelet flags")]
     flags: Flags,
 }
@@ -52,9 +60,29 @@ enum Command {
     Check(check::Arguments),
     #[command(flatten)]
     Local(local::Command),
+    /// List the Services and their endpoints, as the kernel has them
+    #[command(after_help = "It needs no running node.\n\nExample:\n  coracle services -n shop")]
+    Services(services::Arguments),
     /// Work with the image store
     #[command(subcommand, after_help = "Example:\n  coracle images list")]
     Images(images::Command),
+    /// Make this box a node of a kubeadm or k3s cluster, start it, and wait until it is Ready
+    #[command(after_help = "The same line again only starts the node.\n\nExamples:\n  \
+                            coracle join 10.0.0.1:6443 --token TOKEN --discovery-token-ca-cert-hash sha256:HEX\n  \
+                            coracle join https://server:6443 --token-file node-token\n  \
+                            coracle join --print-manifest")]
+    Join(Box<join::Arguments>),
+    /// Undo a join: stop the node, and remove the cluster's pods, network and credentials
+    #[command(
+        after_help = "Drain the node first. Images, claims and the data of volumes stay.\n\nExample:\n  coracle leave"
+    )]
+    Leave(join::leave::Arguments),
+    /// Store a registry's login for the node's pulls
+    #[command(after_help = "Example:\n  coracle login -u ann --password-stdin registry.example:5000")]
+    Login(login::Arguments),
+    /// Remove a registry's login
+    #[command(after_help = "Example:\n  coracle logout registry.example:5000")]
+    Logout(login::Registry),
     /// Serve the CRI socket alone, with no kubelet
     #[command(
         after_help = "The socket is /run/coracle/cri.sock.\n\nExample:\n  coracle runtime --cgroup-driver systemd"
@@ -79,7 +107,12 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let line = Line::parse();
+    if std::env::args_os().nth(1).is_some_and(|word| word == complete::COMMAND) {
+        let words = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned()).collect();
+        let offered = footprint::runtime().map(|runtime| runtime.block_on(complete::run(Line::command(), words)));
+        return offered.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let line = Line::from_arg_matches(&help::parse(Line::command)).unwrap_or_else(|error| error.exit());
     if line.version.as_deref().is_some_and(|wanted| wanted != "false") {
         return print_version();
     }
@@ -116,7 +149,12 @@ async fn dispatch(line: Line) -> Result<ExitCode> {
         Some(Command::Run(arguments)) => run::run(arguments).await,
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Local(command)) => local::run(command).await,
+        Some(Command::Services(arguments)) => services::run(&arguments).map(done),
         Some(Command::Images(command)) => images::run(command).await.map(done),
+        Some(Command::Join(arguments)) => Box::pin(join::run(*arguments)).await.map(done),
+        Some(Command::Leave(arguments)) => Box::pin(join::leave::run(arguments)).await.map(done),
+        Some(Command::Login(arguments)) => login::login(arguments).await.map(done),
+        Some(Command::Logout(registry)) => login::logout(&registry).map(done),
         Some(Command::Runtime(arguments)) => runtime::run(arguments).await.map(done),
         Some(Command::Doctor(arguments)) => doctor::run(arguments).await,
         Some(Command::Reset(arguments)) => reset::run(arguments).await,

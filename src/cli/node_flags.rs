@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::Parser;
+use coracle_cluster::join::Membership;
 use coracle_kubelet::config::Flags;
 use coracle_kubelet::server::LOCAL_SOCKET;
 
@@ -34,7 +35,13 @@ pub enum Origin {
 }
 
 impl NodeFlags {
+    /// With what `coracle join` lays over them.
     pub fn resolve(&self) -> Result<(Flags, Origin)> {
+        let (flags, origin) = self.resolve_own()?;
+        Ok((crate::wiring::joined::flags(flags, Membership::load().as_ref()), origin))
+    }
+
+    pub fn resolve_own(&self) -> Result<(Flags, Origin)> {
         if !self.flags.is_empty() {
             return Ok((Given::parse_from(&self.flags).flags, Origin::Given));
         }

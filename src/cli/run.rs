@@ -64,7 +64,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
         Err(error) => return Err(error).context("cannot open the runtime"),
     };
     let live = config.fixed();
-    let kubelet = kubelet::start(&live, &settings, &cri, None, &[Source::Run]).await?;
+    let kubelet = kubelet::start(&live, &settings, &cri, None, &[Source::Run], None).await?;
     tokio::spawn(logs::rotate(live.clone(), cri.clone()));
     let config = live.borrow().clone();
     let code = Foreground {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coracle_runtime::cgroups::Driver;
 use coracle_runtime::{Options, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::settings::Settings;
 use crate::wiring;
@@ -28,7 +28,12 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         None => Driver::of_host(),
     };
     // The kubelet on the other side may be a cluster's, whose pods must wait for its network plugin.
-    let options = Options { cgroup_driver, take_over: false, ..wiring::runtime::options(&Settings::load()?, false) };
+    let settings = Settings::load()?;
+    ensure!(settings.network.policy != Some(true), "network.policy: `coracle runtime` cannot enforce NetworkPolicies");
+    if settings.network.services == Some(true) {
+        warn!("network.services has no effect under `coracle runtime`");
+    }
+    let options = Options { cgroup_driver, take_over: false, ..wiring::runtime::options(&settings, false) };
     let socket = options.run_root.join("cri.sock");
     let runtime = Runtime::open(options).await.context("cannot open the runtime")?;
     info!("serving CRI on {}", socket.display());

@@ -11,8 +11,12 @@ use super::STATE;
 pub fn check(flags: &Flags) -> Result<()> {
     let state = Path::new(STATE);
     check_versions(state, 0)?;
+    check_versions(coracle_cluster::join::FOLDER.as_ref(), 0)?;
+    check_versions(&state.join("net"), 0)?;
     check_versions(&state.join("offline"), 1)?;
+    check_versions(&super::apps::state_folder(), 1)?;
     check_versions(&state.join("offline-objects"), 0)?;
+    check_versions(&state.join(super::kubelet::MANIFEST_PODS), 0)?;
     // Settings move neither the images nor the records of containers and networks.
     coracle_runtime::Options::default().check_format()?;
     let root_dir = flags.path("root-dir").unwrap_or_else(|| Config::default().root_dir);

@@ -8,6 +8,7 @@ use coracle_kubelet::config::{self, Config, Flags};
 use coracle_kubelet::metrics::Metrics;
 use coracle_kubelet::pod_table::{Outcome, Pods};
 use coracle_kubelet::pressure::{self, PressureHandles, StaticPods};
+use coracle_kubelet::sources::applications::Applications;
 use coracle_kubelet::sources::files::{self, Folder};
 use coracle_kubelet::sources::manifest::{Contents, Reader};
 use coracle_kubelet::sources::{Source, url};
@@ -19,7 +20,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info};
 
 use super::kubelet::{self, Kubelet};
-use super::{cluster, runtime, storage};
+use super::network::{self, NodeNetwork};
+use super::{apps, cluster, joined, overlay, runtime, storage};
 use crate::host::{self, footprint};
 use crate::settings::Settings;
 
@@ -41,6 +43,7 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
 
 async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> {
     let settings = Settings::load()?;
+    let flags = joined::flags(flags, settings.membership.as_ref());
     // kubeadm calls the CRI socket before it writes the configuration.
     if flags.path("config").is_some_and(|file| !file.exists()) {
         *runtime = Some(runtime::open(&settings, flags.path("kubeconfig").is_none()).await?);
@@ -59,18 +62,38 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         host::notify_ready();
     }
 
-    let client = cluster::connect(&config)?;
-    let manifests = [Some(Source::File), config.static_pod_url.as_ref().map(|_| Source::Http)];
-    let kubelet =
-        kubelet::start(&live, &settings, &cri, client.clone(), &manifests.into_iter().flatten().collect::<Vec<_>>())
-            .await?;
-    follow_manifests(&config, &kubelet).await;
+    joined::restart_earlier_pods(&cri, runtime.as_ref()).await;
+    let control_plane = cluster::connect(&config, settings.membership.as_ref()).await?;
+    let client = control_plane.as_ref().map(|control_plane| control_plane.client.clone());
+    let network = NodeNetwork::prepare(&config, &settings, runtime.as_ref())?;
+    let is_alone = client.is_none();
+    let manifests =
+        [Some(Source::File), config.static_pod_url.as_ref().map(|_| Source::Http), is_alone.then_some(Source::Apps)];
+    let name_server = runtime::name_server(runtime.as_ref(), &config)?;
+    let kubelet = kubelet::start(
+        &live,
+        &settings,
+        &cri,
+        client.clone(),
+        &manifests.into_iter().flatten().collect::<Vec<_>>(),
+        name_server,
+    )
+    .await?;
+    let clients = network::Clients::of(&config, &settings, control_plane.as_ref())?;
+    network.start(&settings, clients.as_ref(), &kubelet);
+    let own_network = runtime.as_ref().filter(|_| config.external_runtime().is_none()).map(Runtime::network);
+    let logins =
+        client.clone().zip(clients.as_ref()).map(|(own, it)| overlay::Clients { own, watching: it.nodes.clone() });
+    overlay::start(&settings.network, own_network, logins, &kubelet.node);
+    let (commands, applications) =
+        if is_alone { Some(apps::start(&config, &settings, &kubelet, &network).await?) } else { None }.unzip();
+    follow_manifests(&config, &kubelet, applications).await;
     if config.run_once {
         return Ok(run_once(&kubelet.pods).await);
     }
 
-    let Kubelet { pods, events, node, cgroups, cpus, storage, .. } = kubelet;
-    storage::serve_plugins(&storage.devices, &live, &pods, cpus).await;
+    let Kubelet { pods, events, node, cgroups, pinning, storage, manifest_sink, .. } = kubelet;
+    storage::serve_plugins(&storage.devices, &live, &pods, pinning).await;
     pressure::start(PressureHandles {
         config: config.clone(),
         cri: cri.clone(),
@@ -87,9 +110,23 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         let metrics = metrics.clone();
         Box::pin(async move { metrics.serve(&path, &query).await })
     });
-    server::Server { config: live.clone(), cri: cri.clone(), pods: pods.clone(), events: events.clone(), figures }
-        .start(client, certificate)
-        .await?;
+    server::Server {
+        config: live.clone(),
+        cri: cri.clone(),
+        pods: pods.clone(),
+        events: events.clone(),
+        figures,
+        started: std::time::Instant::now(),
+        metrics_token_file: settings.metrics_token_file.clone(),
+        network_policies: network.policies.clone(),
+        refusals: manifest_sink.refusals,
+        applications: commands,
+    }
+    .start(client, certificate)
+    .await?;
+    if let Some(control_plane) = &control_plane {
+        control_plane.serve(&config, &settings, &node).await;
+    }
     shutdown::watch(live.clone(), node, pods.clone());
     tokio::spawn(footprint::trim_when_idle(pods.changes()));
     info!(node = config.node_name, version = config::KUBELET_VERSION, "the node has started");
@@ -111,14 +148,14 @@ async fn open_cri(config: &Config, settings: &Settings, runtime: &mut Option<Run
     Ok(runtime.cri())
 }
 
-async fn follow_manifests(config: &std::sync::Arc<Config>, kubelet: &Kubelet) {
+async fn follow_manifests(config: &std::sync::Arc<Config>, kubelet: &Kubelet, applications: Option<Applications>) {
     let reader = Reader { node: config.node_name.clone(), standalone: config.kubeconfig.is_none() };
     if let Some(address) = config.static_pod_url.clone() {
         tokio::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.manifest_sink.clone()));
     }
     match config.static_pod_path.clone() {
         Some(path) => drop(tokio::spawn(files::follow(
-            Folder::new(path, reader),
+            Folder::new(path, reader).with_applications(applications),
             config.file_check_frequency,
             kubelet.manifest_sink.clone(),
         ))),

@@ -10,8 +10,9 @@ use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::{self};
 use coracle_kubelet::node::Node;
 use coracle_kubelet::objects::Objects;
-use coracle_kubelet::plugins::{Devices, ExclusiveCpus};
+use coracle_kubelet::plugins::Devices;
 use coracle_kubelet::pod_table::Pods;
+use coracle_kubelet::resources::Pinning;
 use coracle_kubelet::volumes::Volumes;
 
 use super::STATE;
@@ -50,11 +51,11 @@ pub async fn open(
 }
 
 /// Opens the sockets for plugins, which a node has and `coracle run` has not. Pods that need none run without them.
-pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods, cpus: Arc<dyn ExclusiveCpus>) {
+pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods, pinning: Arc<Pinning>) {
     let devices = devices.clone();
     let root = config.borrow().root_dir.clone();
     let pods = pods.clone();
-    if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, cpus)).await {
+    if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, pinning)).await {
         tracing::error!("plugins cannot reach this node: {error:#}");
     }
 }

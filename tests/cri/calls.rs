@@ -181,3 +181,16 @@ PY"#);
         assert_eq!(answer, "answered");
     });
 }
+
+#[test]
+fn a_checkpoint_without_criu_names_it() {
+    machine::run(async {
+        sh("for program in $(type -aP criu); do mount --bind /dev/null $program; done");
+        let node = Node::start().await;
+        let container_id = node.run(&node.sandbox("pod").await, script("main", IDLE)).await;
+        let request = CheckpointContainerRequest { container_id, location: "/run/main.tar".into(), timeout: 0 };
+        let error = node.cri.checkpoint_container(request).await.unwrap_err();
+        assert_eq!(error.message(), "a checkpoint needs CRIU, and the program criu is not installed on this node");
+        node.clear().await;
+    });
+}

@@ -40,6 +40,7 @@ fn an_exec_is_confined_as_its_container_is() {
             ("mapped", mapped, ""),
             ("shared", shared, ""),
             ("outside", namespaces(), "crun"),
+            ("runc", namespaces(), "real-runc"),
         ] {
             let id = node.run(&node.try_sandbox(pod(name, options), handler).await.unwrap(), confined(name)).await;
             let main = eventually("the report", async || log(name).pop()).await;
@@ -105,7 +106,7 @@ fn only_the_devices_asked_for_can_be_opened() {
                       {"hookName": "poststop", "path": "/bin/sh", "args": ["sh", "-c", "cat >/run/stopped"]}]}}]}"#;
         std::fs::write("/etc/cdi/thing.json", spec).unwrap();
         let node = Node::start().await;
-        for handler in ["runc", "crun"] {
+        for handler in ["runc", "crun", "real-runc"] {
             let config = ContainerConfig {
                 devices: vec![Device {
                     container_path: "/dev/given".into(),
@@ -164,7 +165,7 @@ fn a_shared_pid_namespace_has_a_harmless_first_process() {
 fn a_container_can_join_a_targets_processes_or_the_hosts() {
     machine::run(async {
         let node = Node::start().await;
-        for handler in ["runc", "crun"] {
+        for handler in ["runc", "crun", "real-runc"] {
             let sandbox = node.try_sandbox(pod(handler, namespaces()), handler).await.unwrap();
             let target_id = node.run(&sandbox, script("target", "exec tail -f /dev/null")).await;
             for (mode, first) in [(NamespaceMode::Target, "tail".into()), (NamespaceMode::Node, sh("cat /proc/1/comm"))]

@@ -8,4 +8,5 @@ mod isolation;
 mod machine;
 mod mounts;
 mod node;
+mod nri;
 mod survival;

@@ -90,7 +90,7 @@ impl Node {
         if !Path::new("/var/lib/coracle").exists() {
             sh(r#"mkdir -p /etc/coracle
                 echo "network: {builtin: true, subnets: [10.88.0.0/24]}" >/etc/coracle/config.yaml
-                echo "runtimeHandlers: {crun: {path: $(command -v crun)}}" >>/etc/coracle/config.yaml
+                echo "runtimeHandlers: {crun: {path: $(command -v crun)}, real-runc: {path: $(command -v runc)}}" >>/etc/coracle/config.yaml
                 "$LAB_HOME/archive.py" /run/busybox.tar; "$LAB_NODE" images import /run/busybox.tar"#);
         }
         let daemon = Command::new(binary).arg("runtime").spawn().unwrap();

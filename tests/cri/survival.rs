@@ -52,6 +52,20 @@ fn a_killed_daemon_loses_no_line_and_no_exit_code() {
     });
 }
 
+/// A kill amid the creation leaves no container, and a kubelet would take a log without one for a lost run.
+#[test]
+fn a_container_has_no_log_until_it_is_started() {
+    machine::run(async {
+        let node = Node::start().await;
+        let id = node.create(&node.sandbox("pod").await, script("main", "true")).await.unwrap();
+        let has_log = || std::fs::exists("/var/log/pods/main.log").unwrap();
+        assert!(!has_log());
+        node.cri.start_container(StartContainerRequest { container_id: id }).await.unwrap();
+        assert!(has_log());
+        node.clear().await;
+    });
+}
+
 #[test]
 fn a_killed_log_writer_is_replaced_and_the_log_goes_on() {
     machine::run(async {

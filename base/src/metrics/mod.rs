@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use self::text::{Text, kind_of};
+pub use self::text::{Labels, Text, kind_of};
 
 /// Declares series as statics, and a function that writes them all.
 #[macro_export]
@@ -63,24 +63,29 @@ impl<T: Default> Family<T> {
         self.lock().retain(|key, _| at.and_then(|at| key.split('\0').nth(at)) != Some(value));
     }
 
-    fn each(&self, text: &mut Text, kind: &str, write: impl Fn(&mut Text, &[(&str, &str)], &T)) {
+    fn each(&self, text: &mut Text, kind: &str, write: impl Fn(&mut Text, &Labels, &T)) {
         let values = self.lock();
         if !values.is_empty() {
             text.family(self.name, kind, self.help);
         }
         for (key, value) in values.iter() {
-            write(text, &self.labels.iter().copied().zip(key.split('\0')).collect::<Vec<_>>(), value);
+            let pairs: Vec<_> = self.labels.iter().copied().zip(key.split('\0')).collect();
+            write(text, &Labels::default().with(&pairs), value);
         }
     }
 }
 
 impl Counter {
     pub fn count(&self, labels: &[&str]) {
-        self.change(labels, |count| *count += 1);
+        self.add(labels, 1);
+    }
+
+    pub fn add(&self, labels: &[&str], more: u64) {
+        self.change(labels, |count| *count += more);
     }
 
     pub fn write(&self, text: &mut Text) {
-        self.each(text, "counter", |text, labels, count| text.sample(self.name, labels, count, None));
+        self.each(text, "counter", |text, labels, count| text.labelled(self.name, labels, count, None));
     }
 }
 
@@ -91,6 +96,10 @@ impl Gauge {
 
     pub fn get(&self) -> Option<f64> {
         self.lock().values().next().copied()
+    }
+
+    pub fn write(&self, text: &mut Text) {
+        self.each(text, "gauge", |text, labels, value| text.labelled(self.name, labels, value, None));
     }
 }
 
@@ -106,13 +115,15 @@ impl Histogram {
 
     pub fn write(&self, text: &mut Text) {
         let [bucket, sum, count] = ["bucket", "sum", "count"].map(|part| format!("{}_{part}", self.name));
+        let bounds = BOUNDS.map(|bound| bound.to_string());
         self.each(text, "histogram", |text, labels, buckets| {
-            let bounds = BOUNDS.iter().map(f64::to_string).zip(buckets.within).chain([("+Inf".into(), buckets.count)]);
-            for (bound, within) in bounds {
-                text.sample(&bucket, &[labels, &[("le", &bound)]].concat(), within, None);
+            for (bound, within) in
+                bounds.iter().map(String::as_str).zip(buckets.within).chain([("+Inf", buckets.count)])
+            {
+                text.labelled(&bucket, &labels.clone().with(&[("le", bound)]), &within, None);
             }
-            text.sample(&sum, labels, buckets.sum, None);
-            text.sample(&count, labels, buckets.count, None);
+            text.labelled(&sum, labels, &buckets.sum, None);
+            text.labelled(&count, labels, &buckets.count, None);
         });
     }
 }

@@ -5,22 +5,43 @@ use std::fmt::{Display, Write};
 #[derive(Default)]
 pub struct Text(pub String);
 
+/// Labels as text, for those that many samples share.
+#[derive(Clone, Default)]
+pub struct Labels(String);
+
+impl Labels {
+    pub fn with(mut self, labels: &[(&str, &str)]) -> Self {
+        for (label, value) in labels {
+            self.0.extend([if self.0.is_empty() { "" } else { "," }, label, "=\""]);
+            if value.contains(['\\', '"', '\n']) {
+                self.0.push_str(&value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
+            } else {
+                self.0.push_str(value);
+            }
+            self.0.push('"');
+        }
+        self
+    }
+}
+
 impl Text {
     pub fn family(&mut self, name: &str, kind: &str, help: &str) {
         let _ = write!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}\n");
     }
 
-    /// `millis` is the time of the reading.
     pub fn sample(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display, millis: Option<i64>) {
+        self.labelled(name, &Labels::default().with(labels), &value, millis);
+    }
+
+    /// `millis` is the time of the reading.
+    pub fn labelled(&mut self, name: &str, Labels(labels): &Labels, value: &dyn Display, millis: Option<i64>) {
         self.0.push_str(name);
-        for (at, (label, value)) in labels.iter().enumerate() {
-            let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-            let _ = write!(self.0, "{}{label}=\"{value}\"", if at == 0 { '{' } else { ',' });
+        if !labels.is_empty() {
+            self.0.extend(["{", labels, "}"]);
         }
-        let _ = write!(self.0, "{} {value}", if labels.is_empty() { "" } else { "}" });
         let _ = match millis {
-            Some(millis) => writeln!(self.0, " {millis}"),
-            None => writeln!(self.0),
+            Some(millis) => writeln!(self.0, " {value} {millis}"),
+            None => writeln!(self.0, " {value}"),
         };
     }
 

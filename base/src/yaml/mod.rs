@@ -66,6 +66,11 @@ pub fn documents(bytes: &[u8]) -> anyhow::Result<Vec<Value>> {
     Ok(parse(bytes)?.into_iter().map(Node::into_value).collect())
 }
 
+/// One document, for people.
+pub fn to_text(value: &Value) -> String {
+    serde_saphyr::to_string(value).unwrap_or_else(|_| format!("{value:#}\n"))
+}
+
 /// As in Go, a byte order mark selects UTF-16, which is what PowerShell's `>` writes.
 fn text_of(bytes: &[u8]) -> anyhow::Result<std::borrow::Cow<'_, str>> {
     ensure!(bytes.len() <= SIZE_LIMIT, "it is larger than the limit of {} MiB", SIZE_LIMIT >> 20);

@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
-use super::Purpose;
-use super::dial::{Link, Login, Sender};
+use super::dial::{Link, Sender};
+use super::{Purpose, Route};
 use crate::series;
 
 /// The server allows 100 streams on a connection, and makes further requests wait for one to end.
@@ -35,7 +35,7 @@ const PERMIT_TIME: Duration = Duration::from_millis(100);
 type Answer = Response<UnsyncBoxBody<bytes::Bytes, BoxError>>;
 
 pub struct Connections {
-    login: watch::Sender<Option<Login>>,
+    login: watch::Sender<Option<Route>>,
     rate_limit: RateLimit,
     in_flight: Semaphore,
     state: Mutex<State>,
@@ -60,10 +60,10 @@ impl Connections {
     }
 
     /// New requests use `login`. Those in progress, watches too, finish on their old connections.
-    pub async fn sign_in(&self, login: Login) {
+    pub async fn sign_in(&self, login: impl Into<Route>) {
         let mut state = self.state.lock().await;
         state.links.clear();
-        self.login.send_replace(Some(login));
+        self.login.send_replace(Some(login.into()));
     }
 
     pub fn client(self: &Arc<Self>) -> kube::Client {
@@ -107,7 +107,14 @@ impl Connections {
         let prompt = tokio::time::timeout(PERMIT_TIME, &mut answer).await;
         drop(permit);
         let answer = if let Ok(answer) = prompt { answer } else { answer.await };
-        if !matches!(&answer, Ok(Ok(response)) if response.status() != StatusCode::UNAUTHORIZED) {
+        let is_usable = |status| match status {
+            StatusCode::UNAUTHORIZED => false,
+            // A k3s server answers so while its API server is down, and another may be up.
+            StatusCode::SERVICE_UNAVAILABLE => link.server.is_none(),
+            _ => true,
+        };
+        if !matches!(&answer, Ok(Ok(response)) if is_usable(response.status())) {
+            link.try_other_servers_first();
             self.state.lock().await.links.retain(|other| !Arc::ptr_eq(other, &link));
         }
         let late = || format!("the API server did not answer in {:?}", purpose.deadline());

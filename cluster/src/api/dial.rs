@@ -8,7 +8,6 @@ use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coracle_base::{proxy, tls};
 use http::{Request, Response, Uri};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
@@ -22,6 +21,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+use super::{Address, Servers};
 
 /// A dead peer or path is noticed within the sum of these.
 const PING_AFTER: Duration = Duration::from_secs(30);
@@ -41,6 +42,8 @@ pub struct Link {
     pub sender: Sender,
     /// None for HTTP/1, whose connection carries one request.
     pub shared: Option<http2::SendRequest<Body>>,
+    /// Which of several servers it leads to.
+    pub server: Option<(Servers, Address)>,
 }
 
 impl Login {
@@ -57,51 +60,47 @@ impl Login {
         };
         read.await.with_context(|| format!("kubeconfig {}", self.kubeconfig.display()))
     }
+}
 
-    /// One request on a connection of its own, with no retry.
-    pub async fn get_once(&self, path: &str) -> Result<Response<bytes::Bytes>> {
-        let answer = self.dial().await?.sender.oneshot(Request::get(path).body(Body::empty())?).await;
-        let (head, body) = answer.map_err(anyhow::Error::from_boxed)?.into_parts();
-        let body =
-            Limited::new(body, coracle_base::yaml::SIZE_LIMIT).collect().await.map_err(anyhow::Error::from_boxed)?;
-        Ok(Response::from_parts(head, body.to_bytes()))
-    }
-
-    pub(super) async fn dial(&self) -> Result<Link> {
-        let config = self.read().await?;
-        let url = config.cluster_url.clone();
-        connect(config).await.with_context(|| url.to_string())
+impl Link {
+    /// For a server that has failed although it could be reached.
+    pub fn try_other_servers_first(&self) {
+        if let Some((servers, own)) = &self.server {
+            servers.try_last(own);
+        }
     }
 }
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-async fn connect(config: kube::Config) -> Result<Link> {
-    let tcp = reach(&config).await?;
-    // Either may run a credential plugin.
-    let (config, tls, auth) = tokio::task::spawn_blocking(move || {
-        let secure = config.cluster_url.scheme_str() == Some("https");
-        let tls = secure.then(|| tls_config(&config)).transpose()?;
-        let auth = config.auth_layer()?;
-        anyhow::Ok((config, tls, auth))
-    })
-    .await??;
-
-    let (stream, h2): (Box<dyn Stream>, bool) = match tls {
-        None => (Box::new(tcp), false),
-        Some(mut tls) => {
-            tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-            let name = config.tls_server_name.as_deref().unwrap_or(host(&config.cluster_url));
-            let connector = tokio_rustls::TlsConnector::from(Arc::new(tls));
-            let stream = connector.connect(ServerName::try_from(name.to_owned())?, tcp).await.map_err(explain_clock)?;
-            let h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            (Box::new(stream), h2)
-        }
+pub async fn connect(config: kube::Config) -> Result<Link> {
+    let url = config.cluster_url.to_string();
+    let connect = async {
+        let (stream, h2) = open(config.clone(), &["h2", "http/1.1"]).await?;
+        let base_uri = config.base_uri_layer();
+        // It may run a credential plugin.
+        let auth = tokio::task::spawn_blocking(move || config.auth_layer()).await??;
+        let link = if h2 { multiplexed(stream).await? } else { single(stream).await? };
+        let layers = ServiceBuilder::new().layer(base_uri).option_layer(auth);
+        anyhow::Ok(Link { sender: Sender::new(layers.service(link.sender)), ..link })
     };
-    let Link { sender, shared } = if h2 { multiplexed(stream).await? } else { single(stream).await? };
-    let layers = ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(auth);
-    Ok(Link { sender: Sender::new(layers.service(sender)), shared })
+    Box::pin(connect).await.context(url)
+}
+
+/// Also says whether the server has chosen HTTP/2 among `protocols`.
+pub async fn open(config: kube::Config, protocols: &[&str]) -> Result<(Box<dyn Stream>, bool)> {
+    let tcp = reach(&config).await?;
+    if config.cluster_url.scheme_str() != Some("https") {
+        return Ok((Box::new(tcp), false));
+    }
+    let name = ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host(&config.cluster_url)).to_owned())?;
+    // It may run a credential plugin.
+    let mut tls = tokio::task::spawn_blocking(move || tls_config(&config)).await??;
+    tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+    let stream = tokio_rustls::TlsConnector::from(Arc::new(tls)).connect(name, tcp).await.map_err(explain_clock)?;
+    let h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+    Ok((Box::new(stream), h2))
 }
 
 fn tls_config(config: &kube::Config) -> Result<rustls::ClientConfig> {
@@ -110,6 +109,7 @@ fn tls_config(config: &kube::Config) -> Result<rustls::ClientConfig> {
     let certificate = inline_or_file(user.client_certificate_data.as_deref(), user.client_certificate.as_deref());
     let key = inline_or_file(key, user.client_key.as_deref());
     let identity = match (certificate.context("client-certificate")?, key.context("client-key")?) {
+        (Some(pem), Some(same)) if pem == same => Some(tls::certified_key(&pem).context("client-certificate")?),
         (Some(certificate), Some(key)) => {
             Some(tls::certified_key(&[certificate, key].join(&b'\n')).context("client-certificate")?)
         }
@@ -199,7 +199,7 @@ async fn multiplexed(stream: Box<dyn Stream>) -> Result<Link> {
         let mut sender = sender.clone();
         async move { Ok(sender.send_request(request).await?) }
     };
-    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: Some(shared) })
+    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: Some(shared), server: None })
 }
 
 async fn single(stream: Box<dyn Stream>) -> Result<Link> {
@@ -215,5 +215,5 @@ async fn single(stream: Box<dyn Stream>) -> Result<Link> {
             Ok(sender.lock().await.send_request(request).await?)
         }
     };
-    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: None })
+    Ok(Link { sender: Sender::new(tower::service_fn(send)), shared: None, server: None })
 }

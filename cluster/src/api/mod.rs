@@ -1,12 +1,15 @@
 //! The way to the API server.
 //!
 //! `Connections` is the transport behind a `Client`; it gives each request the deadline of its `Purpose`, and waits
-//! out a 429. `watch` follows objects.
+//! out a 429. A `Route` says where it leads, and `Servers` fails over. `watch` follows objects.
 
+mod address;
 mod backoff;
 mod connections;
 mod dial;
 mod purpose;
+mod route;
+mod servers;
 mod watch;
 
 use http::Method;
@@ -14,11 +17,14 @@ pub use kube::Client;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::address::Address;
 pub use self::backoff::Backoff;
 pub use self::connections::Connections;
-pub use self::dial::Login;
+pub use self::dial::{Login, Stream};
 pub use self::purpose::Purpose;
-pub use self::watch::{Event, watch};
+pub use self::route::{Credentials, Route};
+pub use self::servers::Servers;
+pub use self::watch::{Event, Query, Versioned, watch, watch_query};
 
 pub const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 

@@ -42,10 +42,38 @@ pub fn watch<K>(api: kube::Api<K>, field_selector: &str) -> BoxStream<'static, E
 where
     K: kube::Resource + Clone + DeserializeOwned + Send + 'static,
 {
+    let query =
+        Query { path: api.resource_url().into(), fields: field_selector.into(), labels: "", page_size: PAGE_SIZE };
+    watch_query(api.into_client(), query).filter_map(async |told| told.ok()).boxed()
+}
+
+/// What a watch asks for.
+pub struct Query {
+    pub path: String,
+    pub fields: String,
+    pub labels: &'static str,
+    pub page_size: u32,
+}
+
+/// An object that can be watched.
+pub trait Versioned: Clone + DeserializeOwned + Send + 'static {
+    fn version(&self) -> Option<&str>;
+}
+
+impl<K: kube::Resource + Clone + DeserializeOwned + Send + 'static> Versioned for K {
+    fn version(&self) -> Option<&str> {
+        self.meta().resource_version.as_deref()
+    }
+}
+
+/// Like [`watch`], and also tells the server's words when it begins to refuse. The watch goes on trying.
+pub fn watch_query<K: Versioned>(client: Client, query: Query) -> BoxStream<'static, Result<Event<K>, String>> {
     let watcher = Watcher {
-        requests: kube::core::Request::new(api.resource_url()),
-        client: api.into_client(),
-        selector: field_selector.to_owned(),
+        requests: kube::core::Request::new(query.path),
+        client,
+        selector: query.fields,
+        labels: query.labels,
+        page_size: query.page_size,
         state: State::Listing { next_page: None },
         version: String::new(),
         pending: VecDeque::new(),
@@ -107,6 +135,8 @@ struct Watcher<K> {
     client: Client,
     requests: kube::core::Request,
     selector: String,
+    labels: &'static str,
+    page_size: u32,
     state: State,
     /// Where the next watch begins.
     version: String,
@@ -115,11 +145,11 @@ struct Watcher<K> {
     warned: bool,
 }
 
-impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
-    async fn next(&mut self) -> Event<K> {
+impl<K: Versioned> Watcher<K> {
+    async fn next(&mut self) -> Result<Event<K>, String> {
         loop {
             if let Some(event) = self.pending.pop_front() {
-                return event;
+                return Ok(event);
             }
             self.pending.shrink_to_fit();
             let outcome = match &mut self.state {
@@ -135,7 +165,9 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
                 }
             };
             if let Err(failure) = outcome {
-                self.note(failure);
+                if let Some(refusal) = self.note(failure) {
+                    return Err(refusal);
+                }
                 self.backoff.wait().await;
             }
         }
@@ -143,7 +175,8 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
 
     async fn list(&mut self, continue_token: Option<String>) -> Result<(), Failure> {
         let is_first = continue_token.is_none();
-        let parameters = ListParams { continue_token, ..ListParams::default().fields(&self.selector).limit(PAGE_SIZE) };
+        let parameters = ListParams::default().fields(&self.selector).labels(self.labels).limit(self.page_size);
+        let parameters = ListParams { continue_token, ..parameters };
         let mut request = self.requests.list(&parameters).map_err(kube::Error::BuildRequest)?;
         request.extensions_mut().insert(Purpose::List);
         let ObjectList { metadata, items, .. } = self.client.request::<ObjectList<K>>(request).await?;
@@ -161,7 +194,8 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
     }
 
     async fn start_watch(&mut self) -> Result<(), Failure> {
-        let parameters = WatchParams::default().fields(&self.selector).timeout(LONGEST_WATCH.as_secs() as u32);
+        let parameters = WatchParams::default().fields(&self.selector).labels(self.labels);
+        let parameters = parameters.timeout(LONGEST_WATCH.as_secs() as u32);
         let mut request = self.requests.watch(&parameters, &self.version).map_err(kube::Error::BuildRequest)?;
         request.extensions_mut().insert(Purpose::Watch);
         let answer = self.client.send(request.map(Body::from)).await?;
@@ -214,16 +248,18 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
             LineKind::Error => return Err(Failure::Expired),
         };
         let object: K = serde_json::from_str(object.get()).or(Err(Failure::Expired))?;
-        self.version = object.meta().resource_version.clone().ok_or(Failure::Expired)?;
+        self.version = object.version().ok_or(Failure::Expired)?.into();
         self.pending.push_back(event(object));
         Ok(())
     }
 
-    fn note(&mut self, failure: Failure) {
+    /// Returns a refusal that is news.
+    fn note(&mut self, failure: Failure) -> Option<String> {
         let what = format!("{} {}", self.requests.url_path, self.selector);
         match failure {
             Failure::Refused(cause) if !std::mem::replace(&mut self.warned, true) => {
-                warn!("cannot watch {what}: {cause}")
+                warn!("cannot watch {what}: {cause}");
+                return Some(cause);
             }
             Failure::Refused(cause) | Failure::Interrupted(cause) => debug!("watch of {what}: {cause}"),
             Failure::Expired => {
@@ -231,6 +267,7 @@ impl<K: kube::Resource + Clone + DeserializeOwned> Watcher<K> {
                 self.state = State::Listing { next_page: None };
             }
         }
+        None
     }
 }
 

@@ -93,7 +93,7 @@ mod tests {
 
     fn event(kind: Kind, message: &str) -> Event {
         let subject = subject(&crate::events::test_pod(), String::new());
-        Event { subject, kind, reason: "Unhealthy".into(), message: message.into(), at: Timestamp::now() }
+        Event { subject, kind, reason: "Unhealthy".into(), message: message.into(), at: Timestamp::now(), count: 1 }
     }
 
     #[test]

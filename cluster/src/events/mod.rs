@@ -14,7 +14,7 @@ use tokio::sync::broadcast;
 
 use self::outbox::Outbox;
 
-/// Events that `coracle describe` can still show.
+/// Events that `coracle events` and `describe` can still show.
 const RECENT: usize = 256;
 /// A message may quote a pod's spec, and many are kept. This leaves room for all that a probe may print.
 const MESSAGE_LIMIT: usize = 12 << 10;
@@ -42,6 +42,8 @@ pub struct Event {
     pub reason: String,
     pub message: String,
     pub at: Timestamp,
+    /// How often it has happened while it was remembered, this time included.
+    pub count: u32,
 }
 
 #[derive(Clone)]
@@ -50,6 +52,7 @@ pub struct Recorder {
     outbox: Option<Arc<Outbox>>,
     recent: Arc<Mutex<VecDeque<Arc<Event>>>>,
     live: broadcast::Sender<Arc<Event>>,
+    watched: broadcast::Sender<Arc<Event>>,
 }
 
 impl Recorder {
@@ -61,12 +64,24 @@ impl Recorder {
             tokio::spawn(send::run(client, node.clone(), outbox.clone(), per_second, burst));
             outbox
         });
-        Self { node, outbox, recent: Arc::default(), live: broadcast::Sender::new(64) }
+        Self {
+            node,
+            outbox,
+            recent: Arc::default(),
+            live: broadcast::Sender::new(64),
+            watched: broadcast::Sender::new(RECENT),
+        }
     }
 
     /// The events from now on.
     pub fn follow(&self) -> broadcast::Receiver<Arc<Event>> {
         self.live.subscribe()
+    }
+
+    /// The events that are remembered, and those from now on. Unlike a follower, a watcher does not replace the log.
+    pub fn watch(&self) -> (Vec<Arc<Event>>, broadcast::Receiver<Arc<Event>>) {
+        let recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        (recent.iter().cloned().collect(), self.watched.subscribe())
     }
 
     pub fn pod(&self, pod: &Pod, kind: Kind, reason: &str, message: impl Into<String>) {
@@ -102,29 +117,34 @@ impl Recorder {
     }
 
     /// Drops what is remembered of a pod that is gone. Strewn over the heap, it would keep far more than its size in use.
+    /// Its warnings stay, since they may be all that tells why it went.
     pub fn forget(&self, uid: &str) {
-        self.recent.lock().unwrap_or_else(PoisonError::into_inner).retain(|event| event.subject.uid != uid);
+        let stays = |event: &Arc<Event>| event.subject.uid != uid || event.kind == Kind::Warning;
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner).retain(stays);
         self.outbox.iter().for_each(|outbox| outbox.forget(uid));
     }
 
-    fn record(&self, subject: Subject, kind: Kind, reason: &str, mut message: String) {
+    pub fn record(&self, subject: Subject, kind: Kind, reason: &str, mut message: String) {
         if message.len() > MESSAGE_LIMIT {
             message = format!("{}…", &message[..message.floor_char_boundary(MESSAGE_LIMIT)]);
         }
         let object = format!("{}/{}", subject.namespace, subject.name);
         let object = object.trim_start_matches('/');
         let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        // A probe that fails for days is not to wear the disk that holds the log, and a follower shows events itself.
-        let repeated =
-            || recent.iter().any(|old| old.subject == subject && old.reason == reason && old.message == message);
-        if kind == Kind::Warning && self.live.receiver_count() == 0 && !repeated() {
+        // A probe that fails for days is neither to push all other events out, nor to wear the disk that holds the log.
+        let same =
+            recent.iter().position(|old| old.subject == subject && old.reason == reason && old.message == message);
+        let count = same.and_then(|at| recent.remove(at)).map_or(1, |old| old.count.saturating_add(1));
+        // A follower shows events itself.
+        if kind == Kind::Warning && self.live.receiver_count() == 0 && count == 1 {
             tracing::warn!(object, reason, detail = message.as_str(), "event");
         } else {
             tracing::debug!(object, reason, detail = message.as_str(), "event");
         }
-        let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now() });
+        let event = Arc::new(Event { subject, kind, reason: reason.to_owned(), message, at: Timestamp::now(), count });
         self.outbox.iter().for_each(|outbox| outbox.put(&event));
         let _ = self.live.send(event.clone());
+        let _ = self.watched.send(event.clone());
         if recent.len() == RECENT {
             recent.pop_front();
         }
@@ -157,5 +177,14 @@ mod tests {
         assert_eq!(events.recent("u1").len(), 1);
         events.forget("u1");
         assert_eq!((events.recent("u1").len(), events.recent("edge").len()), (0, 1));
+    }
+
+    #[test]
+    fn a_repeated_warning_is_counted_and_outlives_its_pod() {
+        let events = Recorder::new(None, "edge", 0, 0);
+        events.node(Kind::Normal, "Starting", "it runs");
+        (0..1000).for_each(|_| events.pod(&test_pod(), Kind::Warning, "Unhealthy", "it does not answer"));
+        events.forget("u1");
+        assert_eq!(events.watch().0.iter().map(|event| event.count).collect::<Vec<_>>(), [1, 1000]);
     }
 }

@@ -91,7 +91,14 @@ mod tests {
     fn event(uid: usize, message: &str) -> Event {
         let mut subject = subject(&crate::events::test_pod(), String::new());
         subject.uid = uid.to_string();
-        Event { subject, kind: Kind::Warning, reason: "Failed".into(), message: message.into(), at: Timestamp::now() }
+        Event {
+            subject,
+            kind: Kind::Warning,
+            reason: "Failed".into(),
+            message: message.into(),
+            at: Timestamp::now(),
+            count: 1,
+        }
     }
 
     fn drain(outbox: &Outbox) -> Vec<QueuedEvent> {

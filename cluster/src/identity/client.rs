@@ -11,7 +11,7 @@ use super::kubeconfig;
 use super::pair::Pair;
 use super::request::{Purpose, RETRY_AFTER, request};
 use super::store::Store;
-use crate::api::{Client, Connections, Login};
+use crate::api::{Client, Connections, Login, Route, Servers};
 use crate::series;
 
 /// The credentials that made a request may expire while it waits.
@@ -21,6 +21,8 @@ pub struct ClientSettings {
     pub node_name: String,
     pub kubeconfig: PathBuf,
     pub bootstrap_kubeconfig: Option<PathBuf>,
+    /// In place of the kubeconfig's one server.
+    pub servers: Option<Servers>,
     pub cert_dir: PathBuf,
     pub rotate_certificates: bool,
     /// Zero is no limit.
@@ -35,6 +37,7 @@ pub fn connect(settings: ClientSettings) -> Result<Client> {
         node: settings.node_name,
         kubeconfig: settings.kubeconfig,
         bootstrap: settings.bootstrap_kubeconfig,
+        servers: settings.servers,
         rotate: settings.rotate_certificates,
         store: Store::new(&settings.cert_dir, "client"),
         connections: Connections::new(settings.requests_per_second, settings.request_burst),
@@ -53,6 +56,7 @@ struct Identity {
     node: String,
     kubeconfig: PathBuf,
     bootstrap: Option<PathBuf>,
+    servers: Option<Servers>,
     rotate: bool,
     store: Store,
     connections: Arc<Connections>,
@@ -63,7 +67,7 @@ impl Identity {
         let this = self.clone();
         let Ok((as_it_is, mut pair)) = tokio::task::spawn_blocking(move || this.starting_point()).await else { return };
         if as_it_is {
-            return self.connections.sign_in(Login { kubeconfig: self.kubeconfig, certificate: None }).await;
+            return self.sign_in(Login { kubeconfig: self.kubeconfig.clone(), certificate: None }).await;
         }
         let mut fresh = false;
         loop {
@@ -79,6 +83,10 @@ impl Identity {
             fresh = true;
             info!("the node has a new client certificate");
         }
+    }
+
+    async fn sign_in(&self, login: Login) {
+        self.connections.sign_in(self.servers.iter().cloned().fold(Route::from(login), Route::over)).await;
     }
 
     fn can_bootstrap(&self) -> Option<&PathBuf> {
@@ -121,7 +129,7 @@ impl Identity {
             }
         };
         if let Ok(kubeconfig) = tokio::task::spawn_blocking(write).await {
-            self.connections.sign_in(Login { kubeconfig, certificate: Some(self.store.current()) }).await;
+            self.sign_in(Login { kubeconfig, certificate: Some(self.store.current()) }).await;
         }
     }
 

@@ -50,6 +50,11 @@ pub fn write(path: &Path, bootstrap: &Path, certificate: &Path) -> Result<()> {
         cluster["certificate-authority"] =
             json!(std::path::absolute(bootstrap)?.with_file_name("").join(file).to_string_lossy());
     }
+    write_for(path, &cluster, certificate)
+}
+
+/// Like [`write`], given the fields of the kubeconfig's `cluster`.
+pub fn write_for(path: &Path, cluster: &Value, certificate: &Path) -> Result<()> {
     let fields = cluster.as_object().into_iter().flatten();
     let cluster: Vec<_> = fields
         .map(|(key, value)| format!("    {}: {value}", key.replace(|c: char| !c.is_alphanumeric(), "-")))

@@ -78,7 +78,10 @@ fn stamps(files: &[PathBuf; 2]) -> Stamps {
 }
 
 fn read([certificate, key]: &[PathBuf; 2]) -> Result<Pair> {
-    let read = || Pair::parse([std::fs::read(certificate)?, std::fs::read(key)?].join(&b'\n'));
+    let read = || match certificate == key {
+        true => Pair::parse(std::fs::read(certificate)?),
+        false => Pair::parse([std::fs::read(certificate)?, std::fs::read(key)?].join(&b'\n')),
+    };
     read().with_context(|| format!("serving certificate {} with key {}", certificate.display(), key.display()))
 }
 

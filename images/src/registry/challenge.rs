@@ -75,7 +75,9 @@ async fn fetch_token(
     let own_scope = format!("repository:{repository}:pull");
     let mut fields: Vec<_> =
         challenge.get("service").map(|service| ("service", service.as_str())).into_iter().collect();
-    fields.extend(challenge.get("scope").unwrap_or(&own_scope).split(' ').map(|scope| ("scope", scope)));
+    if !repository.is_empty() {
+        fields.extend(challenge.get("scope").unwrap_or(&own_scope).split(' ').map(|scope| ("scope", scope)));
+    }
     let mut form = String::new();
     if let Login::IdentityToken(token) = login {
         fields.extend([("grant_type", "refresh_token"), ("client_id", "coracle"), ("refresh_token", token)]);

@@ -62,11 +62,20 @@ impl Repository {
         }
     }
 
+    /// Asks for the root of the API, as `docker login` does.
+    pub async fn sign_in(&self) -> Result<()> {
+        let url = Url::parse(&format!("{}/", self.endpoint.api)).map_err(|error| Error::Invalid(error.to_string()))?;
+        self.follow(Method::GET, url, 0).await.map(drop)
+    }
+
     async fn request(&self, method: Method, path: &str, offset: u64) -> Result<Response> {
         let Endpoint { api, repository, mirror_of, .. } = &self.endpoint;
         let query = mirror_of.as_ref().map(|registry| format!("?ns={registry}")).unwrap_or_default();
         let url = Url::parse(&format!("{api}/{repository}/{path}{query}"));
-        let mut url = url.map_err(|error| Error::Invalid(error.to_string()))?;
+        self.follow(method, url.map_err(|error| Error::Invalid(error.to_string()))?, offset).await
+    }
+
+    async fn follow(&self, method: Method, mut url: Url, offset: u64) -> Result<Response> {
         for _ in 0..=limits::REDIRECTS {
             let response = self.ask_one_server(&method, &url, offset).await?;
             match answer::redirect_target(&response)? {

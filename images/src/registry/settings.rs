@@ -89,6 +89,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// The same place, with no repository to ask rights for.
+    pub fn for_login(self) -> Self {
+        Self { repository: String::new(), ..self }
+    }
+
     /// Where a redirect has led, only a login that the file gives for that very host counts.
     pub(super) fn login_for(&self, url: &Url) -> Result<Login> {
         let host = if !is_same_server(&self.api, url) {

@@ -39,6 +39,8 @@ pub struct Options {
     pub registries_file: PathBuf,
     /// Archives in this folder are loaded and pinned. Empty: there is none.
     pub import_folder: PathBuf,
+    /// Read like the import folder, such as k3s's.
+    pub further_import_folders: Vec<PathBuf>,
 }
 
 impl Default for Options {
@@ -47,6 +49,7 @@ impl Default for Options {
             root: "/var/lib/coracle/images".into(),
             registries_file: "/etc/coracle/registries.yaml".into(),
             import_folder: "/var/lib/coracle/import".into(),
+            further_import_folders: Vec::new(),
         }
     }
 }
@@ -123,6 +126,22 @@ impl Store {
         }
         let mut matching = index.images.iter().filter(|image| image.id.digest().hex().starts_with(start));
         matching.next().filter(|_| matching.next().is_none()).cloned()
+    }
+
+    /// Gives an image one more name, which leaves any image that had it.
+    pub fn tag(&self, id: &ImageId, name: &Reference) -> Result<Arc<Image>> {
+        if name.digest.is_some() {
+            return Err(Error::InvalidName {
+                name: name.to_string(),
+                why: "only a registry gives an image its digest",
+            });
+        }
+        self.change(|index| {
+            if let Some(image) = index.get(id).cloned() {
+                index.add(Image::clone(&image), &[name.key()]);
+            }
+        })?;
+        self.get(id).ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
     /// The image's configuration document, byte for byte.

@@ -3,9 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use containerd_client::Client;
-use containerd_client::services::v1::{ListImagesRequest, ReadContentRequest};
-use containerd_client::tonic::{Code, Request, Status};
+use coracle_proto::containerd::{Content, Images, NAMESPACE_HEADER, ReadContentRequest};
+use coracle_proto::{Code, Status, grpc};
 use futures::StreamExt;
 
 use super::import::names_for;
@@ -18,13 +17,9 @@ use crate::manifest::Descriptor;
 use crate::source::{Body, Source};
 use crate::store::{Image, Store};
 
-const MESSAGE_LIMIT: usize = 64 << 20;
 const PINNED_LABEL: &str = "io.cri-containerd.pinned";
 
-struct Containerd<'a> {
-    client: Client,
-    namespace: &'a str,
-}
+struct Containerd(grpc::Client);
 
 struct ContainerdImage {
     target: Descriptor,
@@ -42,8 +37,7 @@ impl Store {
         report: &Report,
     ) -> Result<Vec<Result<Arc<Image>>>> {
         let about = |error: Error| error.about(format!("containerd at {}", socket.display()));
-        let client = Client::from_path(socket).await.map_err(|error| about(Error::unavailable(&error)))?;
-        let containerd = Containerd { client, namespace };
+        let containerd = Containerd(grpc::Client::new(socket).with_header(NAMESPACE_HEADER, namespace));
         let mut outcomes = Vec::new();
         for ContainerdImage { target, names, pinned } in containerd.list().await.map_err(about)? {
             let copy = async {
@@ -63,20 +57,10 @@ impl Store {
     }
 }
 
-impl Containerd<'_> {
-    fn request<T>(&self, message: T) -> Result<Request<T>> {
-        let namespace =
-            self.namespace.parse().map_err(|_| Error::Invalid(format!("{:?} is no namespace", self.namespace)))?;
-        let mut request = Request::new(message);
-        request.metadata_mut().insert("containerd-namespace", namespace);
-        Ok(request)
-    }
-
+impl Containerd {
     /// containerd lists an image once for each of its names.
     async fn list(&self) -> Result<Vec<ContainerdImage>> {
-        let mut images = self.client.images().max_decoding_message_size(MESSAGE_LIMIT);
-        let mut all =
-            images.list(self.request(ListImagesRequest::default())?).await.map_err(fault)?.into_inner().images;
+        let mut all = self.0.list(()).await.map_err(fault)?.images;
         all.sort_by_key(|image| (image.name.starts_with("sha256:"), image.name.contains('@')));
         let mut listed: Vec<ContainerdImage> = Vec::new();
         for image in all {
@@ -89,7 +73,7 @@ impl Containerd<'_> {
                     known.pinned |= pinned;
                 }
                 None => {
-                    let target = Descriptor::new(&target.media_type, digest, target.size.unsigned_abs());
+                    let target = Descriptor::new(&target.media_type, digest, target.size);
                     listed.push(ContainerdImage { target, names: vec![image.name], pinned });
                 }
             }
@@ -99,13 +83,11 @@ impl Containerd<'_> {
 }
 
 #[async_trait::async_trait]
-impl Source for Containerd<'_> {
+impl Source for Containerd {
     async fn blob(&self, blob: &Descriptor, offset: u64) -> Result<Body> {
-        let request =
-            self.request(ReadContentRequest { digest: blob.digest.to_string(), offset: offset as i64, size: 0 })?;
-        let parts =
-            self.client.content().max_decoding_message_size(MESSAGE_LIMIT).read(request).await.map_err(fault)?;
-        let chunks = parts.into_inner().map(|part| part.map(|part| part.data.into()).map_err(fault));
+        let request = ReadContentRequest { digest: blob.digest.to_string(), offset };
+        let parts = self.0.read(request).await.map_err(fault)?;
+        let chunks = parts.map(|part| part.map(|part| part.data).map_err(fault));
         Ok(Body { start: offset, chunks: chunks.boxed() })
     }
 }

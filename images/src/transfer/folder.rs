@@ -18,6 +18,7 @@ impl Store {
     /// Follows the import folder for good. `caught_up` is called whenever all that it holds has been dealt with.
     pub async fn watch_import_folder(&self, caught_up: impl Fn()) {
         let folder = &self.options().import_folder;
+        let further = &self.options().further_import_folders;
         if folder.as_os_str().is_empty() {
             return caught_up();
         }
@@ -26,7 +27,7 @@ impl Store {
         let mut events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024]));
         loop {
             let watched = match &events {
-                Ok(events) => watch(events.watches(), folder.clone()).await,
+                Ok(events) => watch(events.watches(), [folder].into_iter().chain(further).cloned().collect()).await,
                 Err(error) => Err(Error::unavailable(error)),
             };
             if let Err(error) = self.load_folder(&mut failed).await {
@@ -45,9 +46,10 @@ impl Store {
 
     async fn load_folder(&self, failed: &mut BTreeMap<String, Archive>) -> Result<()> {
         let folder = self.options().import_folder.clone();
+        let further = self.options().further_import_folders.clone();
         let quiet = Arc::new(|_: &str, _| ()) as Report;
         let store = self.clone();
-        let (present, index) = blocking(move || Ok((list(&folder)?, store.index()))).await?;
+        let (present, index) = blocking(move || Ok((list_all(&folder, &further)?, store.index()))).await?;
         failed.retain(|name, _| present.contains_key(name));
         for (name, found) in &present {
             let same = |known: &&Archive| (known.size, known.modified) == (found.size, found.modified);
@@ -78,11 +80,22 @@ impl Store {
 }
 
 /// Also makes the folder again after it was removed. A plain file counts once it is closed, and not when it is made.
-async fn watch(mut watches: Watches, folder: PathBuf) -> Result<()> {
+async fn watch(mut watches: Watches, folders: Vec<PathBuf>) -> Result<()> {
     let mask =
         WatchMask::CLOSE_WRITE | WatchMask::MOVE | WatchMask::DELETE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
-    blocking(move || std::fs::create_dir_all(&folder).and_then(|()| watches.add(&folder, mask)).map(drop).at(&folder))
-        .await
+    let add = move |folder: &PathBuf| {
+        std::fs::create_dir_all(folder).and_then(|()| watches.add(folder, mask)).map(drop).at(folder)
+    };
+    blocking(move || folders.iter().try_for_each(add)).await
+}
+
+/// An archive of a further folder goes by its whole path.
+fn list_all(folder: &Path, further: &[PathBuf]) -> Result<BTreeMap<String, Archive>> {
+    let mut archives = list(folder)?;
+    for folder in further.iter().filter(|folder| folder.exists()) {
+        archives.extend(list(folder)?.into_iter().map(|(name, it)| (folder.join(name).display().to_string(), it)));
+    }
+    Ok(archives)
 }
 
 fn list(folder: &Path) -> Result<BTreeMap<String, Archive>> {

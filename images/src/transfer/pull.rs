@@ -88,6 +88,18 @@ impl Store {
         Err(last.error.about(format!("failed to pull image \"{name}\": {earlier}{place}")))
     }
 
+    /// Whether the registry of `name` itself, and no mirror, takes the login.
+    pub async fn check_login(&self, name: &Reference, login: &Login) -> Result<()> {
+        let mut fault = None;
+        for endpoint in self.endpoints(name, login).await?.into_iter().filter(|it| it.mirror_of.is_none()) {
+            match Repository::new(Endpoint::for_login(endpoint)).sign_in().await {
+                Err(error) if !matches!(error.root(), Error::Denied(_)) => fault = Some(error),
+                answered => return answered,
+            }
+        }
+        Err(fault.unwrap_or_else(|| Error::NotFound(name.registry.clone())))
+    }
+
     pub(super) async fn endpoints(&self, name: &Reference, login: &Login) -> Result<Vec<Endpoint>> {
         let file = self.options().registries_file.clone();
         let name = name.clone();

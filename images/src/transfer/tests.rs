@@ -131,6 +131,7 @@ impl Node {
             root: self.path("store"),
             registries_file: self.path("registries.yaml"),
             import_folder: self.path("import"),
+            further_import_folders: Vec::new(),
         })
         .unwrap()
     }

@@ -16,6 +16,8 @@ use crate::spec::{PodExt, Role};
 #[derive(Clone, Debug)]
 pub struct Reservation {
     pub uid: PodUid,
+    /// `namespace/name`.
+    pub title: String,
     pub requests: BTreeMap<String, Amount>,
     pub qos: Qos,
     pub priority: i32,
@@ -46,6 +48,7 @@ impl Reservation {
         requests.insert("pods".to_owned(), Amount::from_whole(1));
         Self {
             uid: pod.pod_uid(),
+            title: pod.title(),
             requests,
             qos: Qos::of(pod),
             priority: resources::priority(pod),
@@ -59,13 +62,19 @@ impl Reservation {
     }
 
     pub fn shares_a_port(&self, other: &Self) -> bool {
-        self.ports.iter().any(|ours| {
+        self.shared_port(other).is_some()
+    }
+
+    /// A host port that both want, such as `80/TCP`.
+    pub fn shared_port(&self, other: &Self) -> Option<String> {
+        let shared = self.ports.iter().find(|ours| {
             // Of one port's entries, the one for every address sorts first.
-            let on_every_address = HostPort { ip: None, ..ours.clone() };
+            let on_every_address = HostPort { ip: None, ..HostPort::clone(ours) };
             let first = other.ports.range(&on_every_address..).next();
             let first = first.filter(|theirs| (theirs.port, &theirs.protocol) == (ours.port, &ours.protocol));
             first.is_some_and(|theirs| ours.ip.is_none() || theirs.ip.is_none() || other.ports.contains(ours))
-        })
+        });
+        shared.map(|shared| format!("{}/{}", shared.port, shared.protocol))
     }
 }
 

@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::config::Config;
 use crate::node::Facts;
 use crate::resources::{self, Qos};
+use crate::spec::PodExt;
 pub use fit::{PendingResize, Reservation, resize};
 pub use placement::matches as term_matches;
 pub use refusal::{Refusal, RefusalReason};
@@ -25,8 +26,12 @@ pub fn admit(pod: &Pod, others: &[&Reservation], node: &Facts, config: &Config) 
     safety::check(pod, node, config)?;
     placement::check(pod, node)?;
     let reservation = Reservation::of(pod);
-    if others.iter().any(|other| other.shares_a_port(&reservation)) {
-        let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
+    if let Some((port, holder)) = others.iter().find_map(|other| Some((other.shared_port(&reservation)?, other))) {
+        // A cluster's pod gets upstream's words, which tell one tenant nothing of another.
+        let message = match pod.is_static() {
+            true => &format!("host port {port} is taken by pod {}", holder.title),
+            false => "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports",
+        };
         return Err(Refusal::new(RefusalReason::NodePorts, message));
     }
     let shortages = fit::shortages(&reservation, others, node);
@@ -35,6 +40,11 @@ pub fn admit(pod: &Pod, others: &[&Reservation], node: &Facts, config: &Config) 
         Some(first) => (reservation.critical.then(|| preemption::victims(&reservation, others, &shortages)).flatten())
             .ok_or_else(|| Refusal::new(RefusalReason::OutOf(first.name.clone()), first.to_string())),
     }
+}
+
+/// Whether the pod's selector, affinity and system allow this node, as a DaemonSet asks before it makes one.
+pub fn is_for_node(pod: &Pod, node: &Facts) -> bool {
+    placement::check(pod, node).is_ok()
 }
 
 fn check_pressure(pod: &Pod, node: &Facts) -> Result<(), Refusal> {
@@ -93,6 +103,7 @@ mod tests {
             ("containers: [{name: a, resources: {requests: {cpu: 5}}}]".to_owned(), "OutOfcpu"),
             ("containers: [{name: a, resources: {requests: {x.test/unknown: 5}}}]".to_owned(), ""),
             ("nodeSelector: {site: south}".to_owned(), "NodeAffinity"),
+            ("containers: [{name: a, restartPolicyRules: [{action: Later}]}]".to_owned(), "PodFeatureUnsupported"),
             ("os: {name: windows}".to_owned(), "PodOSNotSupported"),
             (
                 term(

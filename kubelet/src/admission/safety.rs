@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use super::{Refusal, RefusalReason};
 use crate::config::Config;
 use crate::node::Facts;
-use crate::spec::{PodExt, app_armor, sysctl_name};
+use crate::spec::{PodExt, app_armor, confines, sysctl_name};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",
@@ -23,6 +23,15 @@ const SAFE_SYSCTLS: [&str; 12] = [
 ];
 
 pub fn check(pod: &Pod, node: &Facts, config: &Config) -> Result<(), Refusal> {
+    let unsupported =
+        |what| Refusal::new(RefusalReason::PodFeatureUnsupported, format!("this node does not know {what}"));
+    if let Some(field) = pod.unknown_fields().find(|field| confines(field)) {
+        return Err(unsupported(format!("the field {field}, and does not run a pod less confined than it asks")));
+    }
+    let mut rules = pod.containers().flat_map(|container| container.restart_policy_rules.iter().flatten());
+    if let Some(rule) = rules.find(|rule| !crate::spec::RESTART_ACTIONS.contains(&rule.action.as_str())) {
+        return Err(unsupported(format!("the action {} in restartPolicyRules", rule.action)));
+    }
     for sysctl in pod.security().sysctls.iter().flatten() {
         if let Some(why) = sysctl_fault(pod, &sysctl_name(&sysctl.name), config) {
             return Err(Refusal::new(

@@ -61,6 +61,10 @@ pub fn read(flags: &Flags, warnings: &mut Vec<String>) -> Result<Value> {
 pub fn with_standalone_defaults(document: &Value, flags: &Flags) -> Value {
     // There is no admission policy to ask for a filter.
     let mut merged = json!({"seccompDefault": true});
+    if get(document, "clusterDNS").as_array().is_none_or(Vec::is_empty) && flags.uses("cluster-dns").is_none() {
+        // The node serves the names itself.
+        set(&mut merged, "clusterDomain", json!("cluster.local"));
+    }
     if flags.path("config").is_none() {
         // As in the packaged configuration. With no way to sign in, everyone is refused.
         set(&mut merged, "address", json!("127.0.0.1"));

@@ -25,6 +25,22 @@ impl Flags {
         self.0.insert(flag, vec![value.into()]);
         self
     }
+
+    /// These flags, with one more use of `flag`.
+    pub fn and(mut self, flag: &'static str, value: String) -> Self {
+        self.0.entry(flag).or_default().push(value);
+        self
+    }
+
+    pub fn without(mut self, flag: &str) -> Self {
+        self.0.remove(flag);
+        self
+    }
+
+    /// The command line that gives these flags.
+    pub fn to_arguments(&self) -> Vec<String> {
+        self.0.iter().flat_map(|(flag, uses)| uses.iter().map(move |value| format!("--{flag}={value}"))).collect()
+    }
 }
 
 impl FromIterator<(&'static str, Vec<String>)> for Flags {

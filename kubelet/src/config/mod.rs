@@ -7,6 +7,7 @@ mod document;
 pub mod duration;
 mod flags;
 mod gates;
+mod numa;
 mod ranges;
 mod reload;
 mod remembered;
@@ -31,8 +32,8 @@ pub use reload::watch;
 pub use table::Config;
 pub use validate::check_host;
 pub use value::{
-    AuthorizationMode, CgroupDriver, CpuManagerPolicy, LogFormat, ShutdownPeriod, SwapBehavior, Threshold,
-    VerificationPolicy, parse_bool,
+    AuthorizationMode, CgroupDriver, CpuManagerPolicy, LogFormat, MemoryManagerPolicy, ShutdownPeriod, SwapBehavior,
+    Threshold, TopologyPolicy, TopologyScope, VerificationPolicy, parse_bool,
 };
 
 /// The Kubernetes release whose kubelet this node stands in for.
@@ -74,6 +75,11 @@ impl Config {
         gates::enabled(&self.feature_gates, name)
     }
 
+    /// The percentage of a class's memory requests that the classes below it are kept from.
+    pub fn qos_reserved_memory(&self) -> Option<i64> {
+        self.qos_reserved.get("memory").filter(|_| self.gate("QOSReserved")).and_then(|text| ranges::percentage(text))
+    }
+
     /// The runtime and image sockets, if the configuration names a runtime other than the built-in one.
     pub fn external_runtime(&self) -> Option<(PathBuf, PathBuf)> {
         let socket = |endpoint: &str| PathBuf::from(endpoint.strip_prefix("unix://").unwrap_or(endpoint));
@@ -92,6 +98,17 @@ impl Config {
             document["staticPodURLHeader"][name] = json!(["<masked>"]);
         }
         document
+    }
+
+    /// A line for each flag, with the value that is in force. Those of headers are hidden.
+    pub fn to_flags(&self) -> String {
+        let line = |(field, value): (&schema::Field, &Value)| match value {
+            _ if field.path == "staticPodURLHeader" => format!("{}: <masked>\n", field.flag),
+            Value::String(text) => format!("{}: {}\n", field.flag, text.escape_debug()),
+            other => format!("{}: {other}\n", field.flag),
+        };
+        let flags = table::FIELDS.iter().zip(&self.values).filter(|(field, _)| !field.flag.is_empty());
+        flags.map(line).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// The fields in which two configurations differ.

@@ -76,7 +76,7 @@ fn numbers(config: &Config) -> Result<()> {
         "userNamespaces.idsPerPod: it must be a multiple of 65536"
     );
     ensure!(
-        config.given("memoryThrottlingFactor").as_f64().is_none_or(|factor| factor > 0.0 && factor <= 1.0),
+        config.memory_throttling_factor > 0.0 && config.memory_throttling_factor <= 1.0,
         "memoryThrottlingFactor: it must be more than 0, and at most 1"
     );
     Ok(())
@@ -124,7 +124,15 @@ fn durations(config: &Config) -> Result<()> {
     Ok(())
 }
 
+pub fn percentage(text: &str) -> Option<i64> {
+    text.strip_suffix('%')?.parse().ok().filter(|percent| (0..=100).contains(percent))
+}
+
 fn amounts(config: &Config) -> Result<()> {
+    for (resource, share) in &config.qos_reserved {
+        ensure!(resource == "memory", "qosReserved: cannot reserve {resource:?}, only memory");
+        ensure!(percentage(share).is_some(), "qosReserved: {share:?} is not a whole percentage from 0% to 100%");
+    }
     for (field, reserved) in [("kubeReserved", &config.kube_reserved), ("systemReserved", &config.system_reserved)] {
         for (resource, amount) in reserved {
             ensure!(*amount >= Amount::ZERO, "{field}: {resource} must not be negative");

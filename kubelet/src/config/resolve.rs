@@ -51,6 +51,14 @@ pub fn resolve(document: &Value, flags: &Flags, warnings: &mut Vec<String>) -> R
     ranges::check(&config)?;
     validate::validate(&config)?;
     warnings.extend(gates::warnings(&config.feature_gates));
+    for (field, is_set, gate) in [
+        ("qosReserved", !config.qos_reserved.is_empty(), "QOSReserved"),
+        ("memoryThrottlingFactor", config.memory_throttling_factor != 0.9, "MemoryQoS"),
+    ] {
+        if is_set && !config.gate(gate) {
+            warnings.push(format!("{field} has no effect: the feature gate {gate} is off"));
+        }
+    }
     Ok(config)
 }
 

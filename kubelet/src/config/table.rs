@@ -9,6 +9,7 @@ use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::Taint;
 use serde_json::Value;
 
+use super::numa::ReservedMemory;
 use super::schema::{Field, field, settings};
 use super::value::*;
 
@@ -122,6 +123,13 @@ settings! {
         allocatable_ignores_eviction: bool = "", "experimental-allocatable-ignore-eviction", false;
         cpu_manager_policy: CpuManagerPolicy = "cpuManagerPolicy", "cpu-manager-policy", "none";
         cpu_manager_policy_options: Map<String> = "cpuManagerPolicyOptions", "cpu-manager-policy-options", null;
+        memory_manager_policy: MemoryManagerPolicy = "memoryManagerPolicy", "memory-manager-policy", "None";
+        reserved_memory: ReservedMemory = "reservedMemory", "reserved-memory", null;
+        topology_manager_policy: TopologyPolicy = "topologyManagerPolicy", "topology-manager-policy", "none";
+        topology_manager_scope: TopologyScope = "topologyManagerScope", "topology-manager-scope", "container";
+        topology_manager_policy_options: Map<String> = "topologyManagerPolicyOptions", "topology-manager-policy-options", null;
+        qos_reserved: Map<String> = "qosReserved", "qos-reserved", null;
+        memory_throttling_factor: f64 = "memoryThrottlingFactor", "", 0.9;
         cpu_cfs_quota: bool = "cpuCFSQuota", "cpu-cfs-quota", true;
         cpu_cfs_quota_period: Duration = "cpuCFSQuotaPeriod", "cpu-cfs-quota-period", "100ms";
         pod_pids_limit: i64 = "podPidsLimit", "pod-max-pids", (-1);
@@ -149,6 +157,7 @@ settings! {
         tls_cert_file: Option<PathBuf> = "tlsCertFile", "tls-cert-file", null;
         tls_private_key_file: Option<PathBuf> = "tlsPrivateKeyFile", "tls-private-key-file", null;
         tls_cipher_suites: Vec<String> = "tlsCipherSuites", "tls-cipher-suites", null;
+        tls_curve_preferences: Vec<u16> = "tlsCurvePreferences", "tls-curve-preferences", null;
         tls_min_version: Option<String> = "tlsMinVersion", "tls-min-version", null;
         client_ca_file: Option<PathBuf> = "authentication.x509.clientCAFile", "client-ca-file", null;
         anonymous_auth: bool = "authentication.anonymous.enabled", "anonymous-auth", false;
@@ -159,6 +168,7 @@ settings! {
         cache_unauthorized_ttl: Duration = "authorization.webhook.cacheUnauthorizedTTL", "authorization-webhook-cache-unauthorized-ttl", "30s";
         enable_debugging_handlers: bool = "enableDebuggingHandlers", "enable-debugging-handlers", true;
         enable_debug_flags_handler: bool = "enableDebugFlagsHandler", "", true;
+        enable_system_log_query: bool = "enableSystemLogQuery", "", false;
         enable_system_log_handler: bool = "enableSystemLogHandler", "", true;
 
         // The process and its host.
@@ -178,18 +188,6 @@ settings! {
     ignored {
         "sandboxes need no image" {
             String = "", "pod-infra-container-image", null;
-        }
-        "there is no memory or topology manager" {
-            MemoryManagerPolicy = "memoryManagerPolicy", "memory-manager-policy", "None";
-            Value = "reservedMemory", "reserved-memory", null;
-            TopologyPolicy = "topologyManagerPolicy", "topology-manager-policy", "none";
-            TopologyScope = "topologyManagerScope", "topology-manager-scope", "container";
-            Map<String> = "topologyManagerPolicyOptions", "topology-manager-policy-options", null;
-        }
-        "its alpha or off-by-default feature is not implemented" {
-            Map<String> = "qosReserved", "qos-reserved", null;
-            f64 = "memoryThrottlingFactor", "", 0.9;
-            bool = "enableSystemLogQuery", "", false;
         }
         "this work is driven by events" {
             ChangeDetection = "configMapAndSecretChangeDetectionStrategy", "", "Watch";

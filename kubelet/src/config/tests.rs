@@ -97,10 +97,22 @@ fn reads_the_flags_that_distributions_pass() {
 }
 
 #[test]
+fn reserved_memory_adds_up_to_what_is_not_allocatable() {
+    let flags = "--memory-manager-policy=Static --kube-reserved=memory=1Gi --eviction-hard=memory.available<100Mi \
+                 --reserved-memory=0:memory=512Mi;1:memory=100Mi --reserved-memory=2:memory=512Mi";
+    let (config, _) = load(&[], flags).unwrap();
+    let nodes: Vec<_> =
+        config.reserved_memory.0.iter().map(|(node, _, amount)| (*node, amount.whole() >> 20)).collect();
+    assert_eq!(nodes, [(0, 512), (1, 100), (2, 512)]);
+    let message = format!("{:#}", load(&[], &format!("{flags} --system-reserved=memory=1Mi")).unwrap_err());
+    assert!(message.contains(r#""1124Mi" of type "memory" is not equal to the value "1125Mi""#), "{message}");
+}
+
+#[test]
 fn what_has_no_effect_is_named() {
-    let text = "maxPod: 3\nauthentication: {x509: {clientCaFile: a}}\ntopologyManagerPolicy: restricted";
+    let text = "maxPod: 3\nauthentication: {x509: {clientCaFile: a}}\nqosReserved: {memory: 5%}";
     let warnings = load(&[("main", text)], "--containerd=/x --feature-gates=Nope=true").unwrap().1.join("\n");
-    for name in ["maxPod", "authentication.x509.clientCaFile", "topologyManagerPolicy", "--containerd", "Nope"] {
+    for name in ["maxPod", "authentication.x509.clientCaFile", "qosReserved", "--containerd", "Nope"] {
         assert!(warnings.contains(name), "{name} in {warnings}");
     }
 }
@@ -149,6 +161,15 @@ fn what_upstream_refuses_is_refused_by_name() {
         "memoryManagerPolicy: static",
         "memoryThrottlingFactor: 0",
         "nodeStatusMaxImages: -2",
+        "qosReserved: {cpu: 5%}",
+        "qosReserved: {memory: 101%}",
+        "reservedMemory: [{limits: {cpu: 1}}]",
+        "reservedMemory: [{limits: {memory: 0}}]",
+        "reservedMemory: [{limits: {memory: 1Gi}}, {numaNode: 0, limits: {memory: 1Gi}}]",
+        "reservedMemory: [{limits: {memory: 99Mi}}]\nmemoryManagerPolicy: Static",
+        "reservedMemory: []\nmemoryManagerPolicy: Static\nevictionHard: {}",
+        "topologyManagerPolicyOptions: {max-allowable-numa-nodes: '7'}",
+        "topologyManagerPolicyOptions: {prefer-nearest: 'true'}",
         "registerWithTaints: [{key: 'a b', effect: NoSchedule}]",
         "registerWithTaints: [{key: a, effect: NoSchedule, timeAdded: '2026-01-01T00:00:00Z'}]",
         "reservedSystemCPUs: '0'\nkubeReservedCgroup: /kube",
@@ -218,6 +239,9 @@ fn reference() -> String {
         text += &format!("{} {} |\n", names(field), field.ignored);
     }
     let gates = gates::GATES.map(|gate| format!("- `{gate}`\n")).concat();
-    text + "\n### Feature gates\n\nThese can be turned off. Any other gate gives a warning, and switches nothing.\n\n"
-        + &gates
+    let alpha = gates::ALPHA_GATES.map(|gate| format!("- `{gate}`\n")).concat();
+    format!(
+        "{text}\n### Feature gates\n\nThese can be turned off:\n\n{gates}\nThese can be turned on:\n\n{alpha}\n\
+         Any other gate gives a warning, and switches nothing.\n"
+    )
 }

@@ -6,8 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::table::Config;
-use super::value::CpuManagerPolicy;
-use super::value::VerificationPolicy;
+use super::value::{CpuManagerPolicy, VerificationPolicy, parse_bool};
 
 const SIGNALS: [&str; 9] = [
     "memory.available",
@@ -44,6 +43,7 @@ fn image_allowlist(config: &Config) -> Result<()> {
 pub fn validate(config: &Config) -> Result<()> {
     node(config)?;
     resources(config)?;
+    super::numa::validate(config)?;
     image_allowlist(config)?;
     ensure!(
         !config.serialize_image_pulls || config.max_parallel_image_pulls.is_none_or(|pulls| pulls == 1),
@@ -133,7 +133,7 @@ pub fn check_host(config: &Config) -> Result<()> {
     );
     let v2 = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
     ensure!(v2 || !config.fail_cgroup_v1, "this host uses cgroup v1, and failCgroupV1 is set");
-    Ok(())
+    super::numa::check_host(config)
 }
 
 fn node(config: &Config) -> Result<()> {
@@ -239,6 +239,12 @@ fn resources(config: &Config) -> Result<()> {
     ensure!(
         config.cpu_manager_policy == CpuManagerPolicy::Static || config.cpu_manager_policy_options.is_empty(),
         "cpuManagerPolicyOptions: they need cpuManagerPolicy: static"
+    );
+    let is_on =
+        |option| config.cpu_manager_policy_options.get(option).is_some_and(|value| parse_bool(value) == Some(true));
+    ensure!(
+        !is_on("prefer-align-cpus-by-uncorecache") || !is_on("distribute-cpus-across-numa"),
+        "cpuManagerPolicyOptions: prefer-align-cpus-by-uncorecache cannot go with distribute-cpus-across-numa"
     );
     ensure!(
         config.reserved_system_cpus.as_deref().is_none_or(|list| super::cpu_list(list).is_some()),

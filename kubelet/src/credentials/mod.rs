@@ -79,17 +79,22 @@ pub fn node_logins(root_dir: &Path, image: &Reference) -> Vec<AuthConfig> {
     of_node(root_dir).matching(image).into_iter().map(|login| login.auth).collect()
 }
 
-/// Reads the first file that is there and valid, of those that the upstream kubelet looks for.
-fn of_node(root_dir: &Path) -> Logins {
+/// Where the upstream kubelet looks for the node's logins, in its order.
+pub fn node_files(root_dir: &Path) -> Vec<PathBuf> {
     let home = std::env::home_dir().unwrap_or_else(|| "/root".into());
     let current =
         [root_dir.into(), PathBuf::new(), home.join(".docker"), "/.docker".into()].map(|at| at.join("config.json"));
     let legacy = [root_dir.into(), PathBuf::new(), home, "/".into()].map(|at| at.join(".dockercfg"));
+    [current, legacy].concat()
+}
+
+/// Reads the first of the node's files that is there and valid.
+fn of_node(root_dir: &Path) -> Logins {
     let read = |path: &PathBuf| {
         let parse = if path.ends_with("config.json") { Logins::parse } else { Logins::parse_legacy };
         let logins =
             coracle_base::yaml::read(path).and_then(|text| parse(&text).with_context(|| path.display().to_string()));
         logins.inspect_err(|error| warn!("ignoring registry logins: {error:#}")).ok()
     };
-    current.iter().chain(&legacy).filter(|path| path.is_file()).find_map(read).unwrap_or_default()
+    node_files(root_dir).iter().filter(|path| path.is_file()).find_map(read).unwrap_or_default()
 }

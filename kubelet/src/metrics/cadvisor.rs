@@ -1,6 +1,9 @@
 //! `/metrics/cadvisor`: the series of cAdvisor that dashboards and alerts use.
 
-use coracle_base::metrics::{Text, kind_of};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use coracle_base::metrics::{Labels, Text, kind_of};
 use coracle_proto::cri::PsiStats;
 use coracle_runtime::cgroups::BlockIo;
 
@@ -8,10 +11,18 @@ use super::network::{Interface, Traffic};
 use super::snapshot::{Snapshot, Usage};
 use crate::spec::PodExt;
 
-struct Group<'a> {
-    labels: [(&'a str, &'a str); 6],
-    usage: &'a Usage,
+struct Group {
+    labels: Labels,
+    usage: Usage,
     cpu_limit: (Option<u64>, Option<u64>),
+}
+
+/// A snapshot, by the labels of its samples.
+struct Samples {
+    at: jiff::Timestamp,
+    groups: Vec<Group>,
+    disks: Vec<(Labels, BlockIo)>,
+    interfaces: Vec<(Labels, Interface)>,
 }
 
 /// A series' name after `container_`, its help, and how to read it.
@@ -34,7 +45,7 @@ fn stalled(pressure: &Option<PsiStats>) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-fn figures<'a>() -> [Figure<Group<'a>, Option<f64>>; 20] {[
+const GROUP: [Figure<Group, Option<f64>>; 20] = [
     ("cpu_usage_seconds_total", "CPU time used.", |g| seconds(g.usage.stats.cpu_usage_ns)),
     ("cpu_cfs_periods_total", "Quota periods that have passed.", |g| g.cpu_limit.0.and(count(g.usage.stats.cpu_periods))),
     ("cpu_cfs_throttled_periods_total", "Periods that ran out of quota.", |g| g.cpu_limit.0.and(count(g.usage.stats.cpu_throttled_periods))),
@@ -55,7 +66,7 @@ fn figures<'a>() -> [Figure<Group<'a>, Option<f64>>; 20] {[
     ("pressure_memory_stalled_seconds_total", "Time that all tasks waited for memory.", |g| stalled(&g.usage.stats.memory_pressure)),
     ("pressure_io_waiting_seconds_total", "Time that some task waited for I/O.", |g| waiting(&g.usage.stats.io_pressure)),
     ("pressure_io_stalled_seconds_total", "Time that all tasks waited for I/O.", |g| stalled(&g.usage.stats.io_pressure)),
-]}
+];
 
 const DISK: [Figure<BlockIo, u64>; 4] = [
     ("fs_reads_total", "Reads completed.", |io| io.reads),
@@ -71,15 +82,15 @@ const TRAFFIC: [Figure<Traffic, u64>; 4] = [
     ("packets_dropped_total", "Packets dropped.", |traffic| traffic.dropped),
 ];
 
-fn labels<'a>(usage: &'a Usage, [container, image, name, namespace, pod]: [&'a str; 5]) -> [(&'a str, &'a str); 6] {
-    [
+fn labels(usage: &Usage, [container, image, name, namespace, pod]: [&str; 5]) -> Labels {
+    Labels::default().with(&[
         ("container", container),
         ("id", &usage.path),
         ("image", image),
         ("name", name),
         ("namespace", namespace),
         ("pod", pod),
-    ]
+    ])
 }
 
 /// `/dev/sda` for `8:0`.
@@ -88,64 +99,78 @@ fn device_path(numbers: &str) -> String {
     link.file_name().map_or_else(|| numbers.to_owned(), |name| format!("/dev/{}", name.display()))
 }
 
-pub fn write(snapshot: &Snapshot) -> Text {
-    let plain = |usage, names| Group { labels: labels(usage, names), usage, cpu_limit: (None, None) };
-    let mut groups = vec![plain(&snapshot.node, [""; 5])];
-    groups.extend(snapshot.system.iter().map(|(_, usage)| plain(usage, [""; 5])));
-    let mut networks: Vec<(_, &[Interface])> = vec![(groups[0].labels, &snapshot.network)];
-    for pod in &snapshot.pods {
-        let namespace = pod.pod.namespace();
-        let name = pod.pod.name();
-        groups.push(plain(&pod.usage, ["", "", "", namespace, name]));
-        // Upstream counts a pod's traffic on its pause container, and dashboards select it by a non-empty image.
-        networks.push((labels(&pod.usage, ["", "sandbox", &pod.uid, namespace, name]), &pod.network));
-        for one in &pod.containers {
-            groups.push(Group {
-                cpu_limit: one.cpu_limit,
-                ..plain(&one.usage, [&one.name, &one.image, &one.id, namespace, name])
-            });
+impl Samples {
+    fn of(snapshot: Snapshot) -> Self {
+        let plain = |usage, names: [&str; 5]| Group { labels: labels(&usage, names), usage, cpu_limit: (None, None) };
+        let mut interfaces = Vec::new();
+        let mut add_interfaces = |owner: Labels, network: Vec<Interface>| {
+            interfaces.extend(network.into_iter().map(|one| (owner.clone().with(&[("interface", &one.name)]), one)));
+        };
+        add_interfaces(labels(&snapshot.node, [""; 5]), snapshot.network);
+        let mut groups = vec![plain(snapshot.node, [""; 5])];
+        groups.extend(snapshot.system.into_iter().map(|(_, usage)| plain(usage, [""; 5])));
+        for pod in snapshot.pods {
+            let namespace = pod.pod.namespace();
+            let name = pod.pod.name();
+            // Upstream counts a pod's traffic on its pause container, and dashboards select it by a non-empty image.
+            add_interfaces(labels(&pod.usage, ["", "sandbox", &pod.uid, namespace, name]), pod.network);
+            groups.push(plain(pod.usage, ["", "", "", namespace, name]));
+            for one in pod.containers {
+                let group = plain(one.usage, [&one.name, &one.image, &one.id, namespace, name]);
+                groups.push(Group { cpu_limit: one.cpu_limit, ..group });
+            }
         }
-    }
-
-    let mut text = Text::default();
-    let at = Some(snapshot.at.as_millisecond());
-    let family = |text: &mut Text, name: &str, help| {
-        let name = format!("container_{name}");
-        text.family(&name, kind_of(&name), help);
-        name
-    };
-    text.single("machine_cpu_cores", "Logical processors.", &[], snapshot.machine.cpus);
-    text.single("machine_memory_bytes", "Installed memory.", &[], snapshot.machine.memory);
-    text.single("machine_swap_bytes", "Swap space.", &[], snapshot.machine.swap);
-    for (name, help, figure) in figures() {
-        let name = family(&mut text, name, help);
-        let extra = if name == "container_cpu_usage_seconds_total" { &[("cpu", "total")][..] } else { &[] };
-        for (group, value) in groups.iter().filter_map(|group| Some((group, figure(group)?))) {
-            text.sample(&name, &[&group.labels, extra].concat(), value, at);
-        }
-    }
-    let name = family(&mut text, "last_seen", "When it was last seen, in Unix time.");
-    groups.iter().for_each(|group| text.sample(&name, &group.labels, snapshot.at.as_second(), at));
-    let mut devices = std::collections::HashMap::new();
-    for (name, help, figure) in DISK {
-        let name = family(&mut text, name, help);
+        let mut devices = HashMap::new();
+        let mut disks = Vec::new();
         for group in &groups {
             for (numbers, io) in &group.usage.stats.block_io {
                 let device = devices.entry(numbers).or_insert_with(|| device_path(numbers));
-                text.sample(&name, &[&group.labels[..], &[("device", device)]].concat(), figure(io), at);
+                disks.push((group.labels.clone().with(&[("device", device)]), *io));
             }
         }
+        Self { at: snapshot.at, groups, disks, interfaces }
     }
-    for (way, (name, help, figure)) in
-        ["receive", "transmit"].into_iter().flat_map(|way| TRAFFIC.map(|figure| (way, figure)))
-    {
-        let name = family(&mut text, &format!("network_{way}_{name}"), help);
-        for (labels, interfaces) in &networks {
-            for interface in *interfaces {
-                let traffic = if way == "receive" { &interface.received } else { &interface.sent };
-                text.sample(&name, &[&labels[..], &[("interface", &interface.name)]].concat(), figure(traffic), at);
-            }
+
+    fn family(&self, name: &str, help: &str, values: &mut dyn Iterator<Item = (&Labels, f64)>) -> Text {
+        let name = format!("container_{name}");
+        let mut text = Text::default();
+        text.family(&name, kind_of(&name), help);
+        for (labels, value) in values {
+            let of_all_cpus = name == "container_cpu_usage_seconds_total";
+            let extended = of_all_cpus.then(|| labels.clone().with(&[("cpu", "total")]));
+            text.labelled(&name, extended.as_ref().unwrap_or(labels), &value, Some(self.at.as_millisecond()));
         }
+        text
     }
-    text
+}
+
+/// One family after another, each written when it is asked for: a full node's come to megabytes.
+pub fn write(snapshot: Snapshot) -> impl Iterator<Item = Text> {
+    let mut machine = Text::default();
+    machine.single("machine_cpu_cores", "Logical processors.", &[], snapshot.machine.cpus);
+    machine.single("machine_memory_bytes", "Installed memory.", &[], snapshot.machine.memory);
+    machine.single("machine_swap_bytes", "Swap space.", &[], snapshot.machine.swap);
+
+    let all = Arc::new(Samples::of(snapshot));
+    let samples = all.clone();
+    let groups = GROUP.iter().map(move |(name, help, figure)| {
+        samples.family(name, help, &mut samples.groups.iter().filter_map(|group| Some((&group.labels, figure(group)?))))
+    });
+    let samples = all.clone();
+    let last_seen = std::iter::once_with(move || {
+        let mut values = samples.groups.iter().map(|group| (&group.labels, samples.at.as_second() as f64));
+        samples.family("last_seen", "When it was last seen, in Unix time.", &mut values)
+    });
+    let samples = all.clone();
+    let disks = DISK.iter().map(move |(name, help, figure)| {
+        samples.family(name, help, &mut samples.disks.iter().map(|(labels, io)| (labels, figure(io) as f64)))
+    });
+    let ways = ["receive", "transmit"].into_iter().flat_map(|way| TRAFFIC.map(|figure| (way, figure)));
+    let traffic = ways.map(move |(way, (name, help, figure))| {
+        let mut values = all.interfaces.iter().map(|(labels, interface)| {
+            (labels, figure(if way == "receive" { &interface.received } else { &interface.sent }) as f64)
+        });
+        all.family(&format!("network_{way}_{name}"), help, &mut values)
+    });
+    [machine].into_iter().chain(groups).chain(last_seen).chain(disks).chain(traffic)
 }

@@ -64,6 +64,7 @@ impl Metrics {
         }
         series::write_kubelet(&mut text);
         coracle_cluster::series::write(&mut text);
+        coracle_cluster::series::write_network(&mut text);
         write_process(&mut text);
         Ok(text)
     }

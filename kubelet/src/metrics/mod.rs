@@ -16,6 +16,7 @@ use anyhow::Result;
 use coracle_base::metrics::Text;
 use coracle_proto::cri::Cri;
 
+use self::snapshot::Detail;
 use crate::config;
 use crate::node::Node;
 use crate::pod_table::Pods;
@@ -24,6 +25,9 @@ use crate::series;
 use crate::volumes::Volumes;
 
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// A body, in the parts in which it is sent.
+pub type Chunks = Box<dyn Iterator<Item = String> + Send>;
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -42,15 +46,18 @@ impl Metrics {
     }
 
     /// The content type and body for `path`; None if it is not one of these routes.
-    pub async fn serve(&self, path: &str, query: &str) -> Option<Result<(&'static str, String)>> {
+    pub async fn serve(&self, path: &str, query: &str) -> Option<Result<(&'static str, Chunks)>> {
         let text = match path.trim_end_matches('/') {
             "/stats/summary" => {
                 let brief = query.split('&').any(|pair| pair == "only_cpu_and_memory=true");
-                return Some(self.summary(brief).await.map(|json| ("application/json", json)));
+                return Some(self.summary(brief).await.map(|json| ("application/json", whole(json))));
+            }
+            "/metrics/cadvisor" => {
+                let families = self.snapshot(Detail::Network).await.map(cadvisor::write);
+                return Some(families.map(|families| (PROMETHEUS, Box::new(families.map(|text| text.0)) as Chunks)));
             }
             "/metrics" => self.kubelet_series().await,
-            "/metrics/resource" => self.snapshot(false).await.map(|snapshot| resource::write(&snapshot)),
-            "/metrics/cadvisor" => self.snapshot(true).await.map(|snapshot| cadvisor::write(&snapshot)),
+            "/metrics/resource" => self.snapshot(Detail::Usage).await.map(|snapshot| resource::write(&snapshot)),
             "/metrics/slis" => Ok(kubelet::health(&self.node.facts().borrow())),
             "/metrics/probes" => {
                 let mut text = Text::default();
@@ -59,6 +66,10 @@ impl Metrics {
             }
             _ => return None,
         };
-        Some(text.map(|text| (PROMETHEUS, text.0)))
+        Some(text.map(|text| (PROMETHEUS, whole(text.0))))
     }
+}
+
+fn whole(text: String) -> Chunks {
+    Box::new([text].into_iter())
 }

@@ -25,6 +25,11 @@ pub fn read(process: &str) -> Vec<Interface> {
     machine::text(format!("/proc/{process}/net/dev")).lines().filter_map(parse).collect()
 }
 
+pub fn is_hosts(process: &str) -> bool {
+    let namespace = |process| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    namespace(process) == namespace("self")
+}
+
 fn parse(line: &str) -> Option<Interface> {
     let (name, numbers) =
         line.trim().split_once(':').filter(|(name, _)| !IGNORED.iter().any(|prefix| name.starts_with(prefix)))?;

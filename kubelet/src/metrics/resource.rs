@@ -40,6 +40,13 @@ pub fn write(snapshot: &Snapshot) -> Text {
                 text.sample(&name, labels, figure(usage), Some(snapshot.at.as_millisecond()));
             }
         }
+        if level == "container" {
+            let name = "container_swap_limit_bytes";
+            text.family(name, "gauge", "The swap that it may use.");
+            for (labels, limit) in groups.iter().filter_map(|(labels, usage)| Some((labels, usage.stats.swap_limit?))) {
+                text.sample(name, labels, limit, Some(snapshot.at.as_millisecond()));
+            }
+        }
     }
     text
 }

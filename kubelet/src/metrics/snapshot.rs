@@ -21,6 +21,16 @@ use crate::spec::{PodExt, StatusExt};
 const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 const FORGET_AFTER: Duration = Duration::from_secs(900);
 
+/// How much is read. Each level includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Detail {
+    /// CPU time, the working set and swap, which is all that metrics-server asks for.
+    Usage,
+    Cgroups,
+    /// With interfaces' counters and CPU quotas.
+    Network,
+}
+
 pub struct Snapshot {
     pub at: Timestamp,
     pub machine: Machine,
@@ -100,17 +110,36 @@ pub fn boot_time() -> Timestamp {
 }
 
 impl Metrics {
-    pub(super) async fn snapshot(&self, with_network: bool) -> Result<Snapshot> {
+    pub(super) async fn snapshot(&self, detail: Detail) -> Result<Snapshot> {
         let state = Some(cri::ContainerStateValue { state: cri::ContainerState::Running.into() });
         let filter = Some(cri::ContainerFilter { state, ..<_>::default() });
         let running = self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await;
         let this = self.clone();
         let running = running.context("cannot list containers")?.containers;
-        tokio::task::spawn_blocking(move || this.read(&running, with_network)).await?
+        let mut snapshot = tokio::task::spawn_blocking(move || this.read(&running, detail)).await??;
+        let of_handlers = snapshot.pods.iter_mut().filter(|one| one.pod.spec().runtime_class_name.is_some());
+        for container in of_handlers.flat_map(|one| &mut one.containers).collect::<Vec<_>>() {
+            self.ask_runtime(container).await;
+        }
+        Ok(snapshot)
     }
 
-    fn usage(&self, path: String, started: Timestamp) -> Option<Usage> {
-        let stats = self.cgroups.tree().stats_at(&path).ok()?;
+    /// Under another handler, such as gVisor's, the container's work may be done outside its cgroup.
+    async fn ask_runtime(&self, ContainerUsage { id, usage, .. }: &mut ContainerUsage) -> Option<()> {
+        let request = cri::ContainerStatsRequest { container_id: id.clone() };
+        let told = self.cri.runtime.container_stats(request).await.ok()?.stats?;
+        let memory = told.memory?;
+        usage.stats.cpu_usage_ns = told.cpu?.usage_core_nano_seconds?.value;
+        usage.stats.memory_usage = memory.usage_bytes?.value;
+        usage.stats.memory_working_set = memory.working_set_bytes?.value;
+        let age = Timestamp::now().duration_since(usage.started).unsigned_abs();
+        usage.nano_cores = self.rates.nano_cores(id, usage.stats.cpu_usage_ns, age, Instant::now());
+        Some(())
+    }
+
+    fn usage(&self, path: String, started: Timestamp, detail: Detail) -> Option<Usage> {
+        let tree = self.cgroups.tree();
+        let stats = if detail == Detail::Usage { tree.usage_at(&path) } else { tree.stats_at(&path) }.ok()?;
         let age = Timestamp::now().duration_since(started).unsigned_abs();
         Some(Usage {
             nano_cores: self.rates.nano_cores(&path, stats.cpu_usage_ns, age, Instant::now()),
@@ -120,12 +149,18 @@ impl Metrics {
         })
     }
 
-    fn read(&self, running: &[cri::Container], with_network: bool) -> Result<Snapshot> {
+    fn read(&self, running: &[cri::Container], detail: Detail) -> Result<Snapshot> {
+        let mut by_pod = HashMap::<_, Vec<_>>::new();
+        for container in running {
+            by_pod.entry(container.labels.get(cri::label::POD_UID).map(String::as_str)).or_default().push(container);
+        }
+        let read_pod =
+            |entry: &Entry| self.read_pod(entry, by_pod.get(&Some(entry.pod.uid())).unwrap_or(&Vec::new()), detail);
         let tree = self.cgroups.tree();
         let boot = boot_time();
         let config = self.config.borrow().clone();
         let machine = Machine::read(&config.root_dir);
-        let mut node = self.usage("/".into(), boot).context("cannot read the root cgroup")?;
+        let mut node = self.usage("/".into(), boot, detail).context("cannot read the root cgroup")?;
         node.stats.memory_limit = Some(machine.memory as u64);
         let swap_free = machine::kibibytes(&machine::text("/proc/meminfo"), "SwapFree:").unwrap_or(0);
         node.stats.swap_limit = Some(machine.swap as u64);
@@ -138,9 +173,12 @@ impl Metrics {
             at: Timestamp::now(),
             machine,
             node,
-            network: if with_network { network::read("self") } else { Vec::new() },
-            system: system.into_iter().filter_map(|(name, path)| Some((name, self.usage(path?, boot)?))).collect(),
-            pods: self.pods.list().iter().filter_map(|entry| self.read_pod(entry, running, with_network)).collect(),
+            network: if detail == Detail::Network { network::read("self") } else { Vec::new() },
+            system: system
+                .into_iter()
+                .filter_map(|(name, path)| Some((name, self.usage(path?, boot, detail)?)))
+                .collect(),
+            pods: self.pods.list().iter().filter_map(read_pod).collect(),
         };
         if !config.gate("KubeletPSI") {
             let pods = snapshot.pods.iter_mut();
@@ -158,30 +196,37 @@ impl Metrics {
         Ok(snapshot)
     }
 
-    fn read_pod(&self, entry: &Entry, running: &[cri::Container], with_network: bool) -> Option<PodUsage> {
+    fn read_pod(&self, entry: &Entry, running: &[&cri::Container], detail: Detail) -> Option<PodUsage> {
         let tree = self.cgroups.tree();
         let pod = &entry.pod;
         let started = entry.status.start_time.as_ref().filter(|_| !entry.status.is_terminal())?.0;
-        let usage = self.usage(tree.cgroup_parent(&self.cgroups.pod(pod)), started)?;
+        let usage = self.usage(tree.cgroup_parent(&self.cgroups.pod(pod)), started, detail)?;
         // Each runtime and driver has its own name for a container's group, and all have the ID in it.
         let groups = std::fs::read_dir(folder(tree, "memory", &usage.path)).ok()?.flatten();
+        let groups = groups.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         let groups: Vec<_> = groups.filter_map(|group| group.file_name().into_string().ok()).collect();
-        let container = |container: &cri::Container| {
+        let container = |container: &&cri::Container| {
             let path = format!("{}/{}", usage.path, groups.iter().find(|group| group.contains(&container.id))?);
+            // Under systemd, the built-in runtime sets the limits on a group inside the container's scope.
+            let inner = Some(format!("{path}/{}", container.id)).filter(|inner| folder(tree, "memory", inner).is_dir());
+            let path = inner.unwrap_or(path);
             let name = container.metadata.as_ref()?.name.clone();
             Some(ContainerUsage {
                 id: container.id.clone(),
                 image: entry.status.containers().find(|status| status.name == name)?.image.clone(),
                 name,
-                cpu_limit: cpu_limit(tree, &path),
-                usage: self.usage(path, Timestamp::from_nanosecond(container.created_at.into()).ok()?)?,
+                cpu_limit: if detail == Detail::Network { cpu_limit(tree, &path) } else { (None, None) },
+                usage: self.usage(path, Timestamp::from_nanosecond(container.created_at.into()).ok()?, detail)?,
             })
         };
-        let ours = running.iter().filter(|one| one.labels.get(cri::label::POD_UID).is_some_and(|uid| uid == pod.uid()));
-        let containers: Vec<_> = ours.filter_map(container).collect();
-        let process = containers.iter().filter(|_| with_network).find_map(|container| {
-            let processes = machine::text(folder(tree, "memory", &container.usage.path).join("cgroup.procs"));
-            processes.lines().next().map(network::read)
+        let containers: Vec<_> = running.iter().filter_map(container).collect();
+        // Another handler keeps helpers in these groups, which are in the host's network or in none.
+        let is_member = |process: &&str| {
+            pod.spec().runtime_class_name.is_none() || pod.on_host_network() || !network::is_hosts(process)
+        };
+        let process = groups.iter().filter(|_| detail == Detail::Network).find_map(|group| {
+            let processes = machine::text(folder(tree, "memory", &usage.path).join(group).join("cgroup.procs"));
+            processes.lines().filter(is_member).take(8).map(network::read).find(|interfaces| !interfaces.is_empty())
         });
         let uid = entry.mirror_uid.clone().unwrap_or_else(|| pod.uid().to_owned());
         Some(PodUsage { pod: pod.clone(), uid, usage, network: process.unwrap_or_default(), containers })

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Metrics;
 use super::network::Interface;
-use super::snapshot::{PodUsage, Snapshot, Usage};
+use super::snapshot::{Detail, PodUsage, Snapshot, Usage};
 use crate::node::machine;
 use crate::spec::PodExt;
 use crate::volumes::{self, Figures, Footprint};
@@ -33,7 +33,7 @@ struct Disks {
 impl Metrics {
     /// `brief` keeps only CPU and memory, and touches no disk.
     pub(super) async fn summary(&self, brief: bool) -> Result<String> {
-        let snapshot = self.snapshot(!brief).await?;
+        let snapshot = self.snapshot(if brief { Detail::Cgroups } else { Detail::Network }).await?;
         let disks = if brief { None } else { Some(self.disks().await?) };
         let name = self.config.borrow().node_name.clone();
         // Each pod becomes text at once: a hundred of them as values would cost megabytes.

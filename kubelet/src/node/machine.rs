@@ -24,24 +24,24 @@ impl Machine {
         let meminfo = text("/proc/meminfo");
         let online = config::cpu_list(&text("/sys/devices/system/cpu/online")).map_or(0, |cpus| cpus.len());
         let visible = || std::thread::available_parallelism().map_or(1, usize::from);
-        let pool = |entry: std::fs::DirEntry| {
-            let size: i64 = entry.file_name().to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
-            Some((size * 1024, size * 1024 * text(entry.path().join("nr_hugepages")).parse::<i64>().ok()?))
-        };
         let disk = root_dir.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
         Self {
             cpus: if online > 0 { online } else { visible() } as i64,
             memory: kibibytes(&meminfo, "MemTotal:").unwrap_or(0) as i64,
             swap: kibibytes(&meminfo, "SwapTotal:").unwrap_or(0) as i64,
-            huge_pages: std::fs::read_dir("/sys/kernel/mm/hugepages")
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter_map(pool)
-                .collect(),
+            huge_pages: huge_page_pools(Path::new("/sys/kernel/mm/hugepages")),
             storage: disk.map_or(0, |disk| (disk.f_blocks * disk.f_frsize) as i64),
         }
     }
+}
+
+/// The bytes of huge pages by page size, from the machine's or a NUMA node's `hugepages` folder.
+pub fn huge_page_pools(folder: &Path) -> BTreeMap<i64, i64> {
+    let pool = |entry: std::fs::DirEntry| {
+        let size: i64 = entry.file_name().to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
+        Some((size * 1024, size * 1024 * text(entry.path().join("nr_hugepages")).parse::<i64>().ok()?))
+    };
+    std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(pool).collect()
 }
 
 /// A small file without its final newline; empty if it cannot be read.

@@ -23,6 +23,7 @@ use coracle_proto::cri::{self, Cri};
 use k8s_openapi::api::core::v1::Taint;
 use tokio::sync::watch;
 
+pub use self::addresses::Chooser as AddressChooser;
 pub use self::capacity::reserved;
 use crate::config;
 
@@ -37,6 +38,8 @@ pub struct Facts {
     pub ips: Vec<IpAddr>,
     /// The names and addresses by which the API server may call the node.
     pub host_names: BTreeSet<String>,
+    /// The ranges from which its pods get addresses, where the cluster or the configuration gives any.
+    pub pod_ranges: Vec<String>,
     pub capacity: Resources,
     pub allocatable: Resources,
     pub labels: BTreeMap<String, String>,
@@ -89,12 +92,26 @@ pub struct Node {
 }
 
 impl Node {
-    /// Returns once the local facts are known. Registration goes on in the background.
-    pub async fn start(config: config::Live, client: Option<api::Client>, cri: Cri, events: Recorder) -> Self {
+    /// Returns once the local facts are known. Registration goes on in the background, and until the Node object is
+    /// seen, `last_pod_ranges` stand in for its own.
+    pub async fn start(
+        config: config::Live,
+        client: Option<api::Client>,
+        cri: Cri,
+        events: Recorder,
+        last_pod_ranges: Option<Vec<String>>,
+    ) -> Self {
         let reported = watch::Sender::default();
         let object = watch::Sender::default();
-        let (facts, wanted) =
-            observe::start(config.clone(), cri, reported.subscribe(), object.subscribe(), client.is_some()).await;
+        let (facts, wanted) = observe::start(
+            config.clone(),
+            cri,
+            reported.subscribe(),
+            object.subscribe(),
+            client.is_some(),
+            last_pod_ranges,
+        )
+        .await;
         if let Some(client) = client {
             tokio::spawn(lease::keep(client.clone(), config.clone(), facts.clone()));
             tokio::spawn(publish::run(client, config, wanted, object, events));

@@ -29,6 +29,7 @@ struct Observer {
     images: Vec<ContainerImage>,
     /// What the runtime was last told.
     pod_cidr: String,
+    last_pod_ranges: Option<Vec<String>>,
 }
 
 /// Returns the facts, and the status that the Node object should have. `object` is None while there is none.
@@ -38,6 +39,7 @@ pub async fn start(
     mut reported: watch::Receiver<Reported>,
     mut object: watch::Receiver<Option<Arc<Node>>>,
     in_cluster: bool,
+    last_pod_ranges: Option<Vec<String>>,
 ) -> (watch::Receiver<Arc<Facts>>, watch::Receiver<NodeStatus>) {
     let facts = watch::Sender::<Arc<Facts>>::default();
     let wanted = watch::Sender::<NodeStatus>::default();
@@ -51,12 +53,13 @@ pub async fn start(
         local: <_>::default(),
         images: Vec::new(),
         pod_cidr: String::new(),
+        last_pod_ranges,
     };
     tokio::spawn(async move {
         let mut due = Instant::now();
         loop {
             let current = config.borrow_and_update().clone();
-            let pod_cidr = pod_cidr(&current, object.borrow().as_deref());
+            let pod_cidr = observer.pod_cidr(&current, object.borrow().as_deref());
             if observer.tell_runtime(pod_cidr).await || due <= Instant::now() {
                 observer.refresh(&current).await;
                 let ready = observer.local.network_error.is_none() && observer.local.runtime_error.is_none();
@@ -91,13 +94,13 @@ fn update<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
     }
 }
 
-fn pod_cidr(config: &Config, object: Option<&Node>) -> String {
-    let assigned =
-        object.and_then(|object| object.spec.as_ref()?.pod_cidrs.as_ref()).filter(|ranges| !ranges.is_empty());
-    assigned.map_or_else(|| config.pod_cidr.clone().unwrap_or_default(), |ranges| ranges.join(","))
-}
-
 impl Observer {
+    fn pod_cidr(&self, config: &Config, object: Option<&Node>) -> String {
+        let assigned = object.map_or(self.last_pod_ranges.as_ref(), |object| object.spec.as_ref()?.pod_cidrs.as_ref());
+        let assigned = assigned.filter(|ranges| !ranges.is_empty());
+        assigned.map_or_else(|| config.pod_cidr.clone().unwrap_or_default(), |ranges| ranges.join(","))
+    }
+
     /// Returns whether the runtime learnt something new.
     async fn tell_runtime(&mut self, pod_cidr: String) -> bool {
         if pod_cidr.is_empty() || pod_cidr == self.pod_cidr {
@@ -162,6 +165,7 @@ impl Observer {
         let mut facts = self.local.clone();
         facts.name = config.node_name.clone();
         facts.host_names = facts.ips.iter().map(ToString::to_string).chain([facts.name.clone()]).collect();
+        facts.pod_ranges = self.pod_cidr(config, object).split_terminator(',').map(Into::into).collect();
         facts.pressure = reported.pressure;
         facts.shutting_down = reported.shutting_down;
         let listed = status.capacity.iter().flatten().map(|(name, quantity)| (name.clone(), Amount::of(quantity)));

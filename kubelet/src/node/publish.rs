@@ -130,6 +130,7 @@ impl Publisher {
             return Ok(());
         }
         let mut patch = json!({"status": status::patch(config, &wanted, &current, &now)});
+        patch["status"]["declaredFeatures"] = status::declared_features(&wanted);
         if let Some(metadata) = metadata {
             patch["metadata"] = metadata;
         }
@@ -149,7 +150,8 @@ impl Publisher {
     async fn register(&mut self, config: &Config, path: &str, wanted: NodeStatus, now: &Time) -> kube::Result<()> {
         let node = match api::get(&self.client, PURPOSE, path).await {
             Err(error) if api::status(&error) == Some(404) && config.register_node => {
-                let node = status::new_object(config, &wanted, now);
+                let mut node = json!(status::new_object(config, &wanted, now));
+                node["status"]["declaredFeatures"] = status::declared_features(&wanted);
                 let node = api::post(&self.client, PURPOSE, "/api/v1/nodes", &node).await?;
                 info!("registered node {}", config.node_name);
                 self.mark_sent(config, wanted, &NodeStatus::default(), &node);

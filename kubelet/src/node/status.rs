@@ -56,6 +56,21 @@ fn annotations(config: &Config) -> [(&'static str, Option<String>); 2] {
     ]
 }
 
+/// `status.declaredFeatures`, in order. From 1.36 the control plane sends a pod, a resize or a WebSocket that needs one of
+/// them only to a node that lists it.
+pub fn declared_features(status: &NodeStatus) -> Value {
+    let all = [
+        "ExtendWebSocketsToKubelet",
+        "InPlacePodLevelResourcesVerticalScaling",
+        "InPlacePodVerticalScalingInitContainers",
+        "RestartAllContainersOnContainerExits",
+    ];
+    // Streams are passed on as they come, and another runtime may lack kubectl's WebSocket protocols.
+    let runtime = status.node_info.as_ref().map(|info| &info.container_runtime_version);
+    let is_own_runtime = runtime.is_some_and(|runtime| runtime.starts_with("coracle://"));
+    all[usize::from(!is_own_runtime)..].into()
+}
+
 /// The object to register.
 pub fn new_object(config: &Config, wanted: &NodeStatus, now: &Time) -> Node {
     let uninitialized = config.cloud_provider.as_ref().map(|_| Taint {

@@ -1,12 +1,14 @@
-//! The API objects that pods name: ConfigMaps, Secrets and service account tokens.
+//! The API objects that pods name: ConfigMaps, Secrets, service account tokens, trust bundles and their own certificates.
 //!
 //! [`Objects`] is the node's store, and [`PodObjects`] one pod's hold on it. An object is watched while a pod holds it.
 
+mod certificates;
 mod offline;
 mod references;
 mod requests;
 mod shared;
 mod tokens;
+mod trust_bundles;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -15,11 +17,12 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use anyhow::Result;
 use coracle_cluster::api;
 use futures::future::{BoxFuture, FutureExt, select_all};
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, PodCertificateProjection, Secret};
 
+use self::certificates::{Certificate, Certificates};
 use self::offline::OfflineCopy;
 use self::references::References;
-pub use self::requests::{Server, path};
+pub use self::requests::{LocalClaims, Server, path};
 use self::shared::{Cache, Kind, Shared};
 pub use self::tokens::Token;
 use self::tokens::Tokens;
@@ -45,6 +48,7 @@ struct Hold {
     config_maps: Held<ConfigMap>,
     secrets: Held<Secret>,
     tokens: Tokens,
+    certificates: Certificates,
 }
 
 struct Held<K>(Mutex<BTreeMap<String, Arc<Shared<K>>>>);
@@ -52,7 +56,7 @@ struct Held<K>(Mutex<BTreeMap<String, Arc<Shared<K>>>>);
 impl Objects {
     /// Must be called on a tokio runtime.
     pub fn new(client: Option<api::Client>) -> Self {
-        let server = Server(client);
+        let server = Server::new(client);
         let copy = OfflineCopy::new();
         Self(Arc::new(Store {
             config_maps: Cache::new(server.clone(), copy.clone()),
@@ -72,13 +76,19 @@ impl Objects {
         if self.0.server.exists() {
             return;
         }
-        for secret in &mut secrets {
-            for (key, text) in secret.string_data.take().into_iter().flatten() {
-                secret.data.get_or_insert_default().insert(key, k8s_openapi::ByteString(text.into_bytes()));
-            }
-        }
+        secrets.iter_mut().for_each(merge_string_data);
         self.0.config_maps.set_local(config_maps);
         self.0.secrets.set_local(secrets);
+    }
+
+    /// Adds, replaces or removes one ConfigMap of a lone box's applications.
+    pub fn put_config_map(&self, namespace: &str, name: &str, map: Option<ConfigMap>) {
+        self.0.config_maps.put_local(namespace, name, map);
+    }
+
+    pub fn put_secret(&self, namespace: &str, name: &str, mut secret: Option<Secret>) {
+        secret.iter_mut().for_each(merge_string_data);
+        self.0.secrets.put_local(namespace, name, secret);
     }
 
     /// Keeps the offline copy in `folder`, or removes it from there.
@@ -117,11 +127,18 @@ impl Objects {
             config_maps: Held::new(&store.config_maps, namespace, named.config_maps),
             secrets: Held::new(&store.secrets, namespace, named.secrets),
             tokens: Tokens::new(store.server.clone(), store.copy.clone(), namespace, pod),
+            certificates: Certificates::default(),
         });
         let mut holds = store.holds.lock().unwrap_or_else(PoisonError::into_inner);
         holds.retain(|hold| hold.strong_count() > 0);
         holds.push(Arc::downgrade(&hold));
         PodObjects(hold)
+    }
+}
+
+pub fn merge_string_data(secret: &mut Secret) {
+    for (key, text) in secret.string_data.take().into_iter().flatten() {
+        secret.data.get_or_insert_default().insert(key, k8s_openapi::ByteString(text.into_bytes()));
     }
 }
 
@@ -170,6 +187,11 @@ impl PodObjects {
     /// A token of the pod's service account. An empty audience is the API server's own.
     pub async fn token(&self, audience: &str, seconds: Option<i64>) -> Result<Token> {
         self.0.tokens.get(audience, seconds).await
+    }
+
+    /// `id` is `VOLUME/INDEX` of the projected source.
+    pub async fn certificate(&self, pod: &Pod, id: &str, source: &PodCertificateProjection) -> Result<Certificate> {
+        self.0.certificates.get(&self.0.store.server, pod, id, source).await
     }
 
     /// Completes when one of the pod's objects changes after this call, even if that is before the first poll.

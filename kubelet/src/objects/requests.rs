@@ -1,9 +1,11 @@
 //! Plain JSON requests to the API server, for objects of which the node reads a few fields.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use coracle_cluster::api;
+use futures::future::BoxFuture;
 use http::Method;
 use serde_json::Value;
 
@@ -13,7 +15,13 @@ const PAUSES_WHEN_FORBIDDEN_MS: [u64; 6] = [5, 10, 25, 60, 150, 400];
 
 /// The API server, or its absence on a standalone node.
 #[derive(Clone)]
-pub struct Server(pub(super) Option<api::Client>);
+pub struct Server {
+    pub(super) client: Option<api::Client>,
+    local_claims: Arc<OnceLock<LocalClaims>>,
+}
+
+/// Gives the PersistentVolume behind the claim of a namespace and a name, or says why it cannot be used just now.
+pub type LocalClaims = Box<dyn Fn(String, String) -> BoxFuture<'static, Result<Value>> + Send + Sync>;
 
 /// The server's answer to a request that it understood and did not grant.
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +41,7 @@ pub fn path(group: &str, segments: &[&str]) -> String {
     path
 }
 
-fn found(answer: Result<Value>) -> Result<Option<Value>> {
+pub(super) fn found(answer: Result<Value>) -> Result<Option<Value>> {
     match answer {
         Err(error) if error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.code == 404) => Ok(None),
         answer => answer.map(Some),
@@ -41,8 +49,21 @@ fn found(answer: Result<Value>) -> Result<Option<Value>> {
 }
 
 impl Server {
+    pub(super) fn new(client: Option<api::Client>) -> Self {
+        Self { client, local_claims: Arc::default() }
+    }
+
     pub fn exists(&self) -> bool {
-        self.0.is_some()
+        self.client.is_some()
+    }
+
+    /// Says who answers for claims on a box with no cluster.
+    pub fn serve_claims(&self, claims: LocalClaims) {
+        let _ = self.local_claims.set(claims);
+    }
+
+    pub fn local_claims(&self) -> Option<&LocalClaims> {
+        self.local_claims.get()
     }
 
     /// The object, or `None` if there is none of that name.
@@ -50,13 +71,29 @@ impl Server {
         found(self.send(Method::GET, path, "application/json", Vec::new()).await)
     }
 
+    /// Gets `rest` from the first of these API versions that has it.
+    pub async fn get_newest(&self, versions: &[&str], rest: &str) -> Result<Option<Value>> {
+        for version in versions {
+            if let Some(found) = self.get(&format!("/apis/{version}{rest}")).await? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
     pub async fn create(&self, path: &str, object: &Value) -> Result<Value> {
         self.send(Method::POST, path, "application/json", object.to_string().into()).await
     }
 
-    /// Deletes an object or a collection, if the server knows it.
-    pub async fn delete(&self, path: &str) -> Result<()> {
-        found(self.send(Method::DELETE, path, "application/json", Vec::new()).await).map(drop)
+    /// Deletes `rest` in the first of these API versions that has it, if any does.
+    pub async fn delete_newest(&self, versions: &[&str], rest: &str) -> Result<()> {
+        for version in versions {
+            let path = format!("/apis/{version}{rest}");
+            if found(self.send(Method::DELETE, &path, "application/json", Vec::new()).await)?.is_some() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Applies a JSON merge patch.
@@ -65,7 +102,7 @@ impl Server {
     }
 
     async fn send(&self, method: Method, path: &str, content_type: &str, body: Vec<u8>) -> Result<Value> {
-        let client = self.0.as_ref().context("this node has no API server")?;
+        let client = self.client.as_ref().context("this node has no API server")?;
         let mut pauses = PAUSES_WHEN_FORBIDDEN_MS.into_iter();
         loop {
             let request = http::Request::builder().method(&method).uri(path).header("content-type", content_type);

@@ -58,6 +58,14 @@ pub(super) struct Cache<K> {
 struct Contents<K> {
     in_use: BTreeMap<Key, Weak<Shared<K>>>,
     from_manifests: BTreeMap<Key, Arc<K>>,
+    /// They come and go one by one, and hide their namesakes from manifests.
+    from_applications: BTreeMap<Key, Arc<K>>,
+}
+
+impl<K> Contents<K> {
+    fn local(&self, key: &Key) -> Option<Arc<K>> {
+        self.from_applications.get(key).or_else(|| self.from_manifests.get(key)).cloned()
+    }
 }
 
 /// One object, kept current for as long as this value lives.
@@ -75,7 +83,8 @@ struct Slot<K> {
 
 impl<K: Kind> Cache<K> {
     pub fn new(server: Server, copy: OfflineCopy) -> Self {
-        let contents = Contents { in_use: BTreeMap::new(), from_manifests: BTreeMap::new() };
+        let contents =
+            Contents { in_use: BTreeMap::new(), from_manifests: BTreeMap::new(), from_applications: BTreeMap::new() };
         Self { server, copy, contents: Mutex::new(contents) }
     }
 
@@ -85,13 +94,12 @@ impl<K: Kind> Cache<K> {
         if let Some(shared) = contents.in_use.get(&key).and_then(Weak::upgrade) {
             return shared;
         }
-        let known =
-            if self.server.exists() { Known::NotYet } else { Known::As(contents.from_manifests.get(&key).cloned()) };
+        let known = if self.server.exists() { Known::NotYet } else { Known::As(contents.local(&key)) };
         let server = self.server.clone();
         let copy = self.copy.clone();
         let slot = Arc::new(Slot { key: key.clone(), known: watch::Sender::new(known), server, copy });
         let follow = |client| AbortOnDropHandle::new(tokio::spawn(slot.clone().follow(client)));
-        let shared = Arc::new(Shared { _watch: self.server.0.clone().map(follow), slot });
+        let shared = Arc::new(Shared { _watch: self.server.client.clone().map(follow), slot });
         contents.in_use.retain(|_, shared| shared.strong_count() > 0);
         contents.in_use.insert(key, Arc::downgrade(&shared));
         shared
@@ -106,7 +114,19 @@ impl<K: Kind> Cache<K> {
         let mut contents = self.contents.lock().unwrap_or_else(PoisonError::into_inner);
         contents.from_manifests = keyed.collect();
         for shared in contents.in_use.values().filter_map(Weak::upgrade) {
-            shared.slot.set(contents.from_manifests.get(&shared.slot.key).cloned());
+            shared.slot.set(contents.local(&shared.slot.key));
+        }
+    }
+
+    pub fn put_local(&self, namespace: &str, name: &str, object: Option<K>) {
+        let key = (namespace.to_owned(), name.to_owned());
+        let mut contents = self.contents.lock().unwrap_or_else(PoisonError::into_inner);
+        match object {
+            Some(object) => contents.from_applications.insert(key.clone(), without_metadata(object)),
+            None => contents.from_applications.remove(&key),
+        };
+        if let Some(shared) = contents.in_use.get(&key).and_then(Weak::upgrade) {
+            shared.slot.set(contents.local(&key));
         }
     }
 

@@ -123,7 +123,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_token_is_kept_when_its_renewal_fails() {
-        let tokens = Tokens::new(Server(None), OfflineCopy::new(), "default", &Pod::default());
+        let tokens = Tokens::new(Server::new(None), OfflineCopy::new(), "default", &Pod::default());
         assert!(tokens.get("", None).await.is_err());
         let due = Token { text: "old".into(), expires: "".into(), renew_at: Instant::now() };
         tokens.held.lock().unwrap().insert((String::new(), None), due);

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use coracle_base::id::PodUid;
 use coracle_proto::grpc;
 use coracle_proto::plugins::dra::{self, DraPlugin, DraPluginBeta};
-use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim};
+use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim, ResourceClaim};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -23,6 +23,8 @@ use crate::saved_state::SavedState;
 use crate::spec::PodExt;
 
 const FORMAT: u32 = 1;
+/// Before 1.34 a cluster can turn on one of the older two.
+pub(super) const API_VERSIONS: [&str; 3] = ["resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1"];
 const TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -49,10 +51,13 @@ pub(super) struct Prepared {
     pub pool: String,
     pub device: String,
     pub cdi_devices: Vec<String>,
+    /// Tells apart the claims that share one device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_id: Option<String>,
 }
 
 pub(super) struct Claims {
-    server: Server,
+    pub server: Server,
     drivers: Drivers,
     boot_id: String,
     /// By the claim's UID.
@@ -64,7 +69,30 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
+/// The claim that the scheduler has made for extended resources, under the name `CONTAINER/REQUEST` for each of its requests.
+fn for_extended_resources(pod: &Pod) -> Vec<PodResourceClaim> {
+    let Some(claim) = pod.status.as_ref().and_then(|status| status.extended_resource_claim_status.as_ref()) else {
+        return Vec::new();
+    };
+    let named = claim.request_mappings.iter().map(|mapping| PodResourceClaim {
+        name: format!("{}/{}", mapping.container_name, mapping.request_name),
+        resource_claim_name: Some(claim.resource_claim_name.clone()),
+        resource_claim_template_name: None,
+    });
+    named.collect()
+}
+
 impl Claim {
+    /// With only the devices that are meant for `request`; with all if that is empty.
+    fn narrowed(&self, request: &str) -> Self {
+        // A subrequest is written `request/subrequest`.
+        let serves = |name: &String| name.split('/').next() == Some(request);
+        let is_meant = |it: &Prepared| request.is_empty() || it.requests.is_empty() || it.requests.iter().any(serves);
+        let mut claim = self.clone();
+        claim.drivers.values_mut().for_each(|devices| devices.retain(is_meant));
+        claim
+    }
+
     fn is(&self, pod_uid: &PodUid, name_in_pod: &str) -> bool {
         self.pods.get(pod_uid).is_some_and(|names| names.contains(name_in_pod))
     }
@@ -85,7 +113,7 @@ impl Claims {
     /// With `is_new_sandbox`, what an earlier process had prepared is prepared again: the machine may have lost it,
     /// even under the same boot ID.
     pub async fn prepare(self: &Arc<Self>, pod: &Pod, is_new_sandbox: bool) -> Result<()> {
-        for wanted in pod.spec().resource_claims.iter().flatten() {
+        for wanted in pod.spec().resource_claims.iter().flatten().chain(&for_extended_resources(pod)) {
             let known = self.state.lock().clone().into_iter().find(|(_, claim)| claim.is(&pod.pod_uid(), &wanted.name));
             let found = if known.is_some() { known } else { self.fetch(pod, wanted).await? };
             let Some((uid, claim)) = found else { continue };
@@ -117,10 +145,8 @@ impl Claims {
         else {
             return Ok(None);
         };
-        let found = self
-            .server
-            .get(&path("apis/resource.k8s.io/v1", &["namespaces", pod.namespace(), "resourceclaims", &name]))
-            .await;
+        let rest = path("namespaces", &[pod.namespace(), "resourceclaims", &name]);
+        let found = self.server.get_newest(&API_VERSIONS, &rest).await;
         let found = found
             .and_then(|found| found.context("it does not exist"))
             .with_context(|| format!("ResourceClaim {name}"))?;
@@ -172,6 +198,7 @@ impl Claims {
                 pool: it.pool_name,
                 device: it.device_name,
                 cdi_devices: it.cdi_device_ids,
+                share_id: it.share_id,
             };
             *devices = answer.devices.into_iter().map(prepared).collect();
         }
@@ -181,20 +208,24 @@ impl Claims {
         self.state.save().await
     }
 
-    /// The claims that a container names, each with only the devices that are meant for it.
-    pub fn held_by(&self, pod_uid: &PodUid, container: &Container) -> Vec<Claim> {
+    /// A claim that a container names, with only the devices that are meant for it.
+    pub fn named(&self, pod_uid: &PodUid, wanted: &ResourceClaim) -> Option<Claim> {
         let state = self.state.lock();
-        let narrowed = container.resources.iter().flat_map(|it| it.claims.iter().flatten()).filter_map(|wanted| {
-            let mut claim = state.values().find(|claim| claim.is(pod_uid, &wanted.name))?.clone();
-            if let Some(request) = wanted.request.as_deref().filter(|request| !request.is_empty()) {
-                // A subrequest is written `request/subrequest`.
-                let serves = |name: &String| name.split('/').next() == Some(request);
-                let is_meant = |device: &Prepared| device.requests.is_empty() || device.requests.iter().any(serves);
-                claim.drivers.values_mut().for_each(|devices| devices.retain(is_meant));
-            }
-            Some(claim)
-        });
-        narrowed.collect()
+        let claim = state.values().find(|claim| claim.is(pod_uid, &wanted.name))?;
+        Some(claim.narrowed(wanted.request.as_deref().unwrap_or_default()))
+    }
+
+    /// Those that a container names, and those that stand for its extended resources.
+    pub fn held_by(&self, pod_uid: &PodUid, container: &Container) -> Vec<Claim> {
+        let named = container.resources.iter().flat_map(|it| it.claims.iter().flatten());
+        let mut held: Vec<_> = named.filter_map(|wanted| self.named(pod_uid, wanted)).collect();
+        for claim in self.state.lock().values() {
+            let extended = claim.pods.get(pod_uid).into_iter().flatten().filter_map(|name| name.split_once('/'));
+            held.extend(
+                extended.filter(|(user, _)| *user == container.name).map(|(_, request)| claim.narrowed(request)),
+            );
+        }
+        held
     }
 
     pub fn holders(&self) -> Vec<PodUid> {

@@ -97,8 +97,11 @@ async fn announce(
             .map(drop)
             .context("create the CSINode");
     };
-    // An entry cannot be edited, only removed and added again.
+    // From 1.35 an entry's limit can be edited. For all else it must be removed and added again.
     let kept: Vec<_> = present.iter().filter(|entry| wanted.contains(entry)).cloned().collect();
+    if kept.len() < present.len() && server.patch(&own, &object(&wanted)).await.is_ok() {
+        return Ok(());
+    }
     if kept.len() < present.len() || found["metadata"]["ownerReferences"] != metadata["ownerReferences"] {
         server.patch(&own, &object(&kept)).await.context("patch the CSINode")?;
     }

@@ -2,11 +2,14 @@
 //!
 //! - `registry` finds CSI and DRA drivers, and `csi_node` and `resource_slices` tell the cluster of them.
 //! - `devices` holds the device plugins and the host devices; `claims` is dynamic resource allocation.
+//! - `health` hears from DRA drivers, and `device_status` shows the health of a pod's devices.
 //! - `pod_resources` tells others who holds what.
 
 mod claims;
 mod csi_node;
+mod device_status;
 mod devices;
+mod health;
 mod pod_resources;
 mod registry;
 mod resource_slices;
@@ -28,7 +31,7 @@ use self::claims::Claims;
 use self::devices::DevicePlugins;
 pub(crate) use self::devices::TooFewDevices;
 pub use self::devices::host::HostDevices;
-pub use self::pod_resources::ExclusiveCpus;
+use self::health::Health;
 use self::registry::Registrar;
 pub use self::registry::{Drivers, Protocol};
 use self::socket::FolderWatch;
@@ -36,6 +39,7 @@ pub use self::socket::{RpcError, call};
 use crate::node::Node;
 use crate::objects::Server;
 use crate::pod_table::Pods;
+use crate::resources::{Containers, NodeSet, Pinning, Supply};
 use crate::spec::PodExt;
 
 /// What a container gets with its devices.
@@ -90,6 +94,7 @@ pub struct Devices {
     plugins: Arc<DevicePlugins>,
     claims: Arc<Claims>,
     drivers: Drivers,
+    health: Health,
 }
 
 impl Devices {
@@ -100,7 +105,8 @@ impl Devices {
         let drivers = Drivers::default();
         let plugins = DevicePlugins::load(state.join("devices.json"), node, boot_id.clone());
         plugins.offer_host_devices(host)?;
-        Ok(Self { plugins, claims: Claims::load(state.join("claims.json"), server, drivers.clone(), boot_id), drivers })
+        let claims = Claims::load(state.join("claims.json"), server, drivers.clone(), boot_id);
+        Ok(Self { health: Health::new(plugins.health_changed.clone()), plugins, claims, drivers })
     }
 
     pub fn drivers(&self) -> Drivers {
@@ -108,14 +114,19 @@ impl Devices {
     }
 
     /// Opens the plugins' sockets and folders. It blocks, and needs a tokio runtime.
-    pub fn serve(&self, root: &Path, pods: Pods, cpus: Arc<dyn ExclusiveCpus>) -> Result<()> {
-        let registrar = Registrar { drivers: self.drivers(), devices: self.plugins.clone() };
+    pub fn serve(&self, root: &Path, pods: Pods, pinning: Arc<Pinning>) -> Result<()> {
+        let registrar = Registrar {
+            drivers: self.drivers(),
+            devices: self.plugins.clone(),
+            health: self.health.clone(),
+            server: self.claims.server.clone(),
+        };
         tokio::spawn(registrar.run(root.join("plugins_registry"), FolderWatch::new()?));
         // Drivers' manifests mount this folder with the type Directory.
         std::fs::create_dir_all(root.join("plugins"))
             .with_context(|| format!("create plugins in {}", root.display()))?;
         self.plugins.serve()?;
-        pod_resources::serve(&root.join("pod-resources/kubelet.sock"), self.clone(), pods, cpus)
+        pod_resources::serve(&root.join("pod-resources/kubelet.sock"), self.clone(), pods, pinning)
     }
 
     /// Keeps the cluster told of this node's drivers.
@@ -129,9 +140,19 @@ impl Devices {
         !self.plugins.wanted_by(container).is_empty()
     }
 
-    /// Assigns the container's devices. The error may be a [`TooFewDevices`].
-    pub(crate) async fn assign(&self, pod: &Pod, container: &Container) -> Result<()> {
-        Box::pin(self.plugins.assign(pod, container)).await
+    /// Waits until no other pod is being aligned with the devices that this one wants. Hold the result until it is.
+    pub(crate) async fn take_turns(&self, pod: &Pod) -> Vec<tokio::sync::OwnedMutexGuard<()>> {
+        self.plugins.take_turns(pod).await
+    }
+
+    /// On which NUMA nodes the devices are that these containers want.
+    pub(crate) fn supplies(&self, pod: &Pod, containers: Containers) -> Vec<Supply> {
+        self.plugins.supplies(pod, containers)
+    }
+
+    /// Assigns the container's devices, from the nodes `near` if it can. The error may be a [`TooFewDevices`].
+    pub(crate) async fn assign(&self, pod: &Pod, container: &Container, near: NodeSet) -> Result<()> {
+        Box::pin(self.plugins.assign(pod, container, near)).await
     }
 
     /// Takes back what [`Devices::assign`] gave to a pod.

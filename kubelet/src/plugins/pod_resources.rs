@@ -1,13 +1,14 @@
-//! The pod-resources socket, from which monitoring agents and network plugins learn who holds which device.
+//! The pod-resources socket, from which monitoring agents and network plugins learn who holds which device, CPU
+//! and memory.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use coracle_base::id::PodUid;
 use coracle_proto::Status;
 use coracle_proto::plugins::Empty;
-use coracle_proto::plugins::device::Device;
+use coracle_proto::plugins::device::{Device, NumaNode};
 use coracle_proto::plugins::pod_resources::*;
 use k8s_openapi::api::core::v1::{Container, Pod};
 
@@ -15,36 +16,20 @@ use super::Devices;
 use super::claims::Claim;
 use super::socket::listen;
 use crate::pod_table::Pods;
-use crate::resources::Cpus;
+use crate::resources::{NodeSet, Pinning};
 use crate::spec::{PodExt, Role, StatusExt};
-
-/// The CPUs that the static policy gives to containers. Both lists are empty under the policy `none`.
-pub trait ExclusiveCpus: Send + Sync {
-    fn allocatable(&self) -> Vec<i64>;
-    fn held_by(&self, pod_uid: &PodUid, container: &str) -> Vec<i64>;
-}
 
 struct Lister {
     devices: Devices,
     pods: Pods,
-    cpus: Arc<dyn ExclusiveCpus>,
+    pinning: Arc<Pinning>,
 }
 
 /// It blocks.
-impl ExclusiveCpus for Cpus {
-    fn allocatable(&self) -> Vec<i64> {
-        self.assignable().into_iter().map(i64::from).collect()
-    }
-
-    fn held_by(&self, pod_uid: &PodUid, container: &str) -> Vec<i64> {
-        self.exclusive(pod_uid, container).into_iter().flatten().map(i64::from).collect()
-    }
-}
-
-pub(super) fn serve(socket: &Path, devices: Devices, pods: Pods, cpus: Arc<dyn ExclusiveCpus>) -> Result<()> {
+pub(super) fn serve(socket: &Path, devices: Devices, pods: Pods, pinning: Arc<Pinning>) -> Result<()> {
     tokio::spawn(coracle_proto::grpc::serve(
         listen(socket)?,
-        vec![lister_routes(Arc::new(Lister { devices, pods, cpus }))],
+        vec![lister_routes(Arc::new(Lister { devices, pods, pinning }))],
     ));
     Ok(())
 }
@@ -59,6 +44,15 @@ fn entries(devices: Vec<(String, Device)>) -> Vec<ContainerDevices> {
     devices.into_iter().map(entry).collect()
 }
 
+fn memory(nodes: NodeSet, bytes: &BTreeMap<String, u64>) -> Vec<ContainerMemory> {
+    let entry = |(kind, size): (&String, &u64)| ContainerMemory {
+        memory_type: kind.clone(),
+        size: *size,
+        topology: Some(TopologyInfo { nodes: nodes.ids().map(|id| NumaNode { id }).collect() }),
+    };
+    bytes.iter().filter(|(_, size)| **size > 0).map(entry).collect()
+}
+
 fn dynamic(claim: Claim) -> DynamicResource {
     let mut claim_resources = Vec::new();
     for (driver, devices) in claim.drivers {
@@ -67,6 +61,7 @@ fn dynamic(claim: Claim) -> DynamicResource {
             driver_name: driver.clone(),
             pool_name: device.pool,
             device_name: device.device,
+            share_id: device.share_id,
         }));
     }
     DynamicResource { claim_name: claim.name, claim_namespace: claim.namespace, claim_resources }
@@ -74,11 +69,13 @@ fn dynamic(claim: Claim) -> DynamicResource {
 
 impl Lister {
     fn container(&self, pod: &Pod, container: &Container) -> ContainerResources {
+        let cpus = self.pinning.exclusive_cpus(&pod.pod_uid(), &container.name);
+        let block = self.pinning.memory(&pod.pod_uid(), &container.name);
         ContainerResources {
             name: container.name.clone(),
             devices: entries(self.devices.plugins.held_by(&pod.pod_uid(), &container.name)),
-            cpu_ids: self.cpus.held_by(&pod.pod_uid(), &container.name),
-            memory: Vec::new(),
+            cpu_ids: cpus.into_iter().flatten().map(i64::from).collect(),
+            memory: block.map(|(nodes, bytes)| memory(nodes, &bytes)).unwrap_or_default(),
             dynamic_resources: self
                 .devices
                 .claims
@@ -105,7 +102,10 @@ impl PodResourcesLister for Lister {
 
     async fn get_allocatable_resources(&self, _: Empty) -> Result<AllocatableResourcesResponse, Status> {
         let devices = entries(self.devices.plugins.allocatable());
-        Ok(AllocatableResourcesResponse { devices, cpu_ids: self.cpus.allocatable(), memory: Vec::new() })
+        let cpu_ids = self.pinning.assignable_cpus().into_iter().flatten().copied().map(i64::from).collect();
+        let nodes = self.pinning.assignable_memory().unwrap_or_default();
+        let memory = nodes.iter().flat_map(|(node, bytes)| memory(*node, bytes)).collect();
+        Ok(AllocatableResourcesResponse { devices, cpu_ids, memory })
     }
 
     async fn get(&self, request: GetPodResourcesRequest) -> Result<GetPodResourcesResponse, Status> {

@@ -15,11 +15,16 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::devices::DevicePlugins;
+use super::health::Health;
 use super::socket::{FolderWatch, call};
+use crate::objects::{Server, path};
+use crate::spec::seconds;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Covers the moment between the node's start and the return of the drivers that were there before.
 const REGISTRATION_WAIT: Duration = Duration::from_secs(2);
+/// How often the CSIDriver of a driver with a volume limit is read, while it asks for no updates of that limit.
+const CSI_DRIVER_CHECK: Duration = Duration::from_secs(600);
 const DEPTH_LIMIT: usize = 8;
 pub(super) const DRA_V1: &str = "v1.DRAPlugin";
 const DRA_BETA: &str = "v1beta1.DRAPlugin";
@@ -30,7 +35,7 @@ pub enum Protocol {
     Dra,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Driver {
     pub protocol: Protocol,
     pub name: String,
@@ -61,6 +66,39 @@ impl Drivers {
 /// Keeps a driver in the list.
 struct RegisteredDriver(Drivers, Arc<Driver>);
 
+impl RegisteredDriver {
+    /// Asks a CSI driver for its limit of volumes as often as its `nodeAllocatableUpdatePeriodSeconds` says.
+    async fn follow_volume_limit(&mut self, server: &Server) {
+        let object = path("apis/storage.k8s.io/v1", &["csidrivers", &self.1.name]);
+        let mut period = None;
+        while server.exists() && self.1.node_info.max_volumes_per_node > 0 {
+            match server.get(&object).await {
+                Ok(found) => period = found.unwrap_or_default()["spec"]["nodeAllocatableUpdatePeriodSeconds"].as_i64(),
+                Err(error) => tracing::debug!("cannot get CSIDriver {}: {error:#}", self.1.name),
+            }
+            tokio::time::sleep(period.map_or(CSI_DRIVER_CHECK, |period| seconds(period.max(1)))).await;
+            if period.is_none() {
+                continue;
+            }
+            match call("NodeGetInfo", TIMEOUT, grpc::Client::new(&self.1.endpoint).node_get_info(Empty {})).await {
+                Ok(info) => self.set_volume_limit(info.max_volumes_per_node),
+                Err(error) => tracing::warn!("CSI driver {} keeps its old volume limit: {error:#}", self.1.name),
+            }
+        }
+    }
+
+    fn set_volume_limit(&mut self, limit: i64) {
+        if limit <= 0 || limit == self.1.node_info.max_volumes_per_node {
+            return;
+        }
+        let before = self.1.clone();
+        Arc::make_mut(&mut self.1).node_info.max_volumes_per_node = limit;
+        self.0.0.send_modify(|all| {
+            all.iter_mut().filter(|driver| Arc::ptr_eq(driver, &before)).for_each(|driver| *driver = self.1.clone());
+        });
+    }
+}
+
 impl Drop for RegisteredDriver {
     fn drop(&mut self) {
         self.0.0.send_modify(|all| all.retain(|driver| !Arc::ptr_eq(driver, &self.1)));
@@ -74,6 +112,8 @@ type Socket = (PathBuf, u64, i64, i64);
 pub(super) struct Registrar {
     pub drivers: Drivers,
     pub devices: Arc<DevicePlugins>,
+    pub health: Health,
+    pub server: Server,
 }
 
 impl Registrar {
@@ -106,7 +146,7 @@ impl Registrar {
     async fn keep_registered(self, socket: PathBuf) {
         let mut pause = Duration::from_millis(25);
         let mut last_fault = String::new();
-        let _registered = loop {
+        let mut registered = loop {
             let fault = match self.register(&socket).await {
                 Ok(registered) => break registered,
                 Err(error) => format!("{error:#}"),
@@ -119,6 +159,13 @@ impl Registrar {
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(Duration::from_secs(120));
         };
+        match &mut registered {
+            Some(RegisteredDriver(_, driver)) if driver.protocol == Protocol::Dra => {
+                Box::pin(self.health.follow(&driver.name, grpc::Client::new(&driver.endpoint))).await
+            }
+            Some(csi) => Box::pin(csi.follow_volume_limit(&self.server)).await,
+            None => {}
+        }
         std::future::pending().await
     }
 

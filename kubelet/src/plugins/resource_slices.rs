@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::claims::API_VERSIONS;
 use super::registry::{Drivers, Protocol};
 use crate::objects::Server;
 
@@ -19,7 +20,7 @@ pub(super) async fn delete_stale(drivers: Drivers, server: Server, node: String)
             let others: String = names.iter().map(|name| format!(",spec.driver!={name}")).collect();
             let selector: String =
                 form_urlencoded::byte_serialize(format!("spec.nodeName={node}{others}").as_bytes()).collect();
-            match server.delete(&format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector={selector}")).await {
+            match server.delete_newest(&API_VERSIONS, &format!("/resourceslices?fieldSelector={selector}")).await {
                 Ok(()) => cleared_for = Some(names),
                 Err(error) => {
                     tracing::debug!("cannot delete the ResourceSlices of departed drivers: {error:#}");

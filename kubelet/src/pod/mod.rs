@@ -5,6 +5,7 @@
 //! `status` are pure, and share `progress`. `translate` turns specs into CRI's terms. Others read `pod_table`.
 
 mod desired;
+mod edits;
 mod failure;
 pub mod folders;
 mod id_ranges;
@@ -13,6 +14,7 @@ mod observed;
 mod plan;
 mod progress;
 mod report;
+mod restart_policy;
 mod start_time;
 mod status;
 pub mod steps;
@@ -23,5 +25,6 @@ mod tests;
 mod translate;
 mod worker;
 
+pub use edits::{EditHandles, Edits};
 pub use supervisor::{OWNER, Supervisor, SupervisorHandles, own_name};
 pub use worker::WorkerHandles;

@@ -77,6 +77,7 @@ pub async fn observe(
             run.stopping = known.stopping;
         }
         seen.runs.retain(|known| !(known.lost && known.name == run.name && known.attempt == run.attempt));
+        seen.round = seen.round.max(run.round);
         seen.runs.reserve_exact(1);
         seen.runs.push(run);
     }
@@ -123,6 +124,7 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: SandboxId, n
         name: metadata.name,
         attempt: metadata.attempt,
         sandbox,
+        round: status.annotations.get(translate::ROUND).and_then(|round| round.parse().ok()).unwrap_or(0),
         hash: status.annotations.get(translate::HASH).cloned().unwrap_or_default(),
         state,
         image: status.image.unwrap_or_default().image,
@@ -132,7 +134,7 @@ async fn describe(pod: &Pod, status: cri::ContainerStatus, sandbox: SandboxId, n
             gid: user.gid,
             supplemental_groups: Some(user.supplemental_groups).filter(|groups| !groups.is_empty()),
         }),
-        limits: status.resources.and_then(|resources| resources.linux).as_ref().map(Limits::of),
+        limits: status.resources.and_then(|of| of.requested.as_deref().or(of.linux.as_ref()).map(Limits::of)),
         ..Run::default()
     }
 }

@@ -34,6 +34,10 @@ pub struct Observed {
     pub removed: bool,
     /// Its cgroups differ from what it was granted.
     pub resize_due: bool,
+    /// The pod's own cgroup is among those.
+    pub pod_resize_due: bool,
+    /// How often a rule has started all of its containers over.
+    pub round: u32,
     pub busy: HashSet<StepKey>,
     pub failed_steps: HashMap<StepKey, FailedStep>,
     /// By container name.
@@ -71,6 +75,8 @@ pub struct Run {
     pub name: String,
     pub sandbox: SandboxId,
     pub attempt: u32,
+    /// The pod's [`Observed::round`] when it was created.
+    pub round: u32,
     /// Of the parts of the spec whose change needs a restart. Empty when it is not known.
     pub hash: String,
     pub state: State,
@@ -115,6 +121,11 @@ impl Exit {
         let message = "The container could not be located when the pod was terminated".to_owned();
         Self { code: 137, reason: "ContainerStatusUnknown".into(), message, started, finished: None, noticed }
     }
+
+    /// Whether nobody saw it end, as at a power cut. Its time is then only when it was missed.
+    pub fn was_unseen(&self) -> bool {
+        self.reason.ends_with("Unknown")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -135,6 +146,7 @@ pub enum StopReason {
     Liveness,
     Startup,
     PostStartFailed,
+    RestartAll,
 }
 
 /// A step that failed, and when to try it again.
@@ -220,9 +232,13 @@ impl Observed {
         self.backoffs.get(name).map_or(Duration::ZERO, |backoff| backoff.owed(exit))
     }
 
+    pub fn is_starting_any(&self) -> bool {
+        self.busy.iter().any(|key| matches!(key, StepKey::Start(_)))
+    }
+
     /// Whether no container runs, and no step in flight could start one.
     pub fn is_quiet(&self) -> bool {
-        !self.runs.iter().any(Run::is_running) && !self.busy.iter().any(|key| matches!(key, StepKey::Start(_)))
+        !self.runs.iter().any(Run::is_running) && !self.is_starting_any()
     }
 
     /// Whether the pod has ended, and its containers and network are down for good.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_base::id::PodUid;
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{EphemeralContainer, Pod, PodStatus};
 use tokio::sync::{mpsc, watch};
 
 pub use self::outcome::Outcome;
@@ -64,25 +64,30 @@ pub enum Restart {
 pub(crate) struct Table {
     pub entries: BTreeMap<PodUid, Entry>,
     pub synced: bool,
+    /// By the UID of the workload that may need them again.
+    kept_images: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone)]
 pub struct Pods {
     pub(crate) table: watch::Sender<Table>,
     pub(crate) changes: watch::Sender<()>,
-    terminations: mpsc::UnboundedSender<(PodUid, Termination)>,
+    requests: mpsc::UnboundedSender<(PodUid, Request)>,
 }
 
-/// The other end of [`Pods::end`].
-pub struct TerminationRequests(pub(crate) mpsc::UnboundedReceiver<(PodUid, Termination)>);
+/// What the rest of the node asks of the supervisor for one pod.
+pub(crate) enum Request {
+    End(Termination),
+    Debug(Box<EphemeralContainer>),
+}
+
+/// The other end of [`Pods::end`] and [`Pods::debug`].
+pub struct Requests(pub(crate) mpsc::UnboundedReceiver<(PodUid, Request)>);
 
 impl Pods {
-    pub fn new() -> (Self, TerminationRequests) {
-        let (terminations, requests) = mpsc::unbounded_channel();
-        (
-            Self { table: watch::Sender::default(), changes: watch::Sender::default(), terminations },
-            TerminationRequests(requests),
-        )
+    pub fn new() -> (Self, Requests) {
+        let (requests, received) = mpsc::unbounded_channel();
+        (Self { table: watch::Sender::default(), changes: watch::Sender::default(), requests }, Requests(received))
     }
 
     pub fn list(&self) -> Vec<Entry> {
@@ -101,6 +106,22 @@ impl Pods {
         named.min_by_key(|entry| entry.removed).cloned()
     }
 
+    /// Keeps images that no pod uses just now, in place of those that `owner` kept before.
+    pub fn keep_images(&self, owner: &str, images: Vec<String>) {
+        self.table.send_if_modified(|table| {
+            if images.is_empty() {
+                table.kept_images.remove(owner);
+            } else {
+                table.kept_images.insert(owner.to_owned(), images);
+            }
+            false
+        });
+    }
+
+    pub fn kept_images(&self) -> Vec<String> {
+        self.table.borrow().kept_images.values().flatten().cloned().collect()
+    }
+
     /// Changes whenever a pod comes or goes, or its spec or status changes.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
@@ -113,9 +134,14 @@ impl Pods {
 
     /// Stops a pod for good, and returns once nothing of it runs.
     pub async fn end(&self, uid: &PodUid, ending: Termination) {
-        if self.terminations.send((uid.to_owned(), ending)).is_ok() {
+        if self.requests.send((uid.to_owned(), Request::End(ending))).is_ok() {
             self.stopped(uid).await;
         }
+    }
+
+    /// Adds an ephemeral container to a pod that no API server keeps.
+    pub(crate) fn debug(&self, uid: &PodUid, container: EphemeralContainer) {
+        let _ = self.requests.send((uid.to_owned(), Request::Debug(Box::new(container))));
     }
 
     pub(crate) async fn stopped(&self, uid: &PodUid) {

@@ -150,7 +150,7 @@ impl ImageCollector {
     async fn images_in_use(&self) -> Result<BTreeSet<String>> {
         let containers = self.cri.runtime.list_containers(cri::ListContainersRequest::default()).await?.containers;
         let mut in_use: BTreeSet<String> = containers.into_iter().flat_map(|it| [it.image_id, it.image_ref]).collect();
-        let mut names = BTreeSet::new();
+        let mut names = BTreeSet::from_iter(self.pods.kept_images());
         for entry in self.pods.list().iter().filter(|entry| !entry.status.is_terminal()) {
             names.extend(entry.pod.images());
         }

@@ -114,6 +114,12 @@ fn disk(folder: &Path) -> [Option<Reading>; 2] {
     })
 }
 
+/// No cgroup's working set shows huge pages, yet no ordinary allocation can have them.
+fn huge_page_bytes() -> Option<u64> {
+    let text = machine::text("/proc/meminfo");
+    Some(text.split_once("Hugetlb:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
 fn pids() -> Option<Reading> {
     let limits =
         ["pid_max", "threads-max"].map(|name| machine::text(format!("/proc/sys/kernel/{name}")).trim().parse().ok());
@@ -148,7 +154,7 @@ impl SignalReader {
 
     fn memory(&self, signal: Signal) -> Option<Reading> {
         let stats = self.tree.stats(&self.group(signal)).ok()?;
-        let machine = nix::sys::sysinfo::sysinfo().ok()?.ram_total();
+        let machine = nix::sys::sysinfo::sysinfo().ok()?.ram_total().saturating_sub(huge_page_bytes().unwrap_or(0));
         let capacity = signed(stats.memory_limit.map_or(machine, |limit| limit.min(machine)));
         let used = signed(stats.memory_working_set);
         let charged = signed(stats.memory_usage);

@@ -12,12 +12,53 @@ use coracle_runtime::cgroups::{Driver, Limits, Name, Tree};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::requests::Qos;
-use super::sizing::{LEAST_SHARES, Machine, huge_pages, shares};
+use super::sizing::{LEAST_SHARES, Machine, has_memory_qos, huge_pages, shares};
 use crate::config::Config;
 use crate::node::reserved;
 use crate::spec::PodExt;
 
 const CLASSES: [Qos; 3] = [Qos::Guaranteed, Qos::Burstable, Qos::BestEffort];
+
+/// What the admitted pods request, as far as the groups of their classes follow it.
+#[derive(Default)]
+pub struct ClassRequests {
+    burstable_cpu: Amount,
+    burstable_memory: Amount,
+    guaranteed_memory: Amount,
+}
+
+impl ClassRequests {
+    pub fn add(&mut self, class: Qos, cpu: Amount, memory: Amount) {
+        match class {
+            Qos::Guaranteed => self.guaranteed_memory += memory,
+            Qos::Burstable => {
+                self.burstable_cpu += cpu;
+                self.burstable_memory += memory;
+            }
+            Qos::BestEffort => {}
+        }
+    }
+
+    /// For each class whose group has something to follow.
+    fn limits(&self, config: &Config, machine: &Machine) -> Vec<(Qos, Limits)> {
+        let protects = has_memory_qos(config, machine);
+        let left_by = |higher: Amount| {
+            let kept = i128::from(higher.whole()) * i128::from(config.qos_reserved_memory()?) / 100;
+            Some((machine.memory_for_pods - kept as i64).max(0))
+        };
+        let both = self.guaranteed_memory + self.burstable_memory;
+        let all = Limits { memory_min: protects.then(|| both.whole()), ..Limits::default() };
+        let burstable = Limits {
+            cpu_shares: Some(shares(self.burstable_cpu) as u64),
+            memory: left_by(self.guaranteed_memory),
+            memory_min: protects.then(|| self.burstable_memory.whole()),
+            ..Limits::default()
+        };
+        let best_effort = Limits { memory: left_by(both), ..Limits::default() };
+        let each = CLASSES.into_iter().zip([all, burstable, best_effort]);
+        each.filter(|(_, limits)| *limits != Limits::default()).collect()
+    }
+}
 
 #[derive(Clone)]
 pub struct Cgroups {
@@ -36,6 +77,7 @@ impl Cgroups {
         let host = nix::sys::sysinfo::sysinfo()?;
         let mut machine = Machine {
             memory: host.ram_total().cast_signed(),
+            memory_for_pods: host.ram_total().cast_signed() - reserved(config, "memory").whole(),
             swap: host.swap_total().cast_signed(),
             huge_pages: capacity.keys().filter(|name| name.starts_with("hugepages-")).cloned().collect(),
             cgroup_v2: tree.is_v2(),
@@ -60,7 +102,9 @@ impl Cgroups {
             let (Some(kind), Some(group)) = (enforced, group) else { continue };
             let hard = |name| reserved.get(name).map(|amount| amount.whole()).filter(|_| kind != "-compressible");
             let cpu_shares = reserved.get("cpu").map(|cpu| shares(*cpu) as u64);
-            let limits = Limits { cpu_shares, memory: hard("memory"), pids: hard("pid"), ..Limits::default() };
+            let memory_min = hard("memory").filter(|_| has_memory_qos(config, &machine));
+            let limits =
+                Limits { cpu_shares, memory: hard("memory"), memory_min, pids: hard("pid"), ..Limits::default() };
             tree.ensure(&named(group), &limits).await.with_context(|| format!("cannot enforce {what} on {group}"))?;
         }
         Ok(Self { tree, kubepods, per_pod: config.cgroups_per_qos, machine: Arc::new(machine) })
@@ -113,10 +157,23 @@ impl Cgroups {
         groups.filter_map(|group| Some(group.leaf().strip_prefix("pod")?.into())).collect()
     }
 
-    /// Gives the Burstable class the weight of all that its pods request.
-    pub async fn set_burstable_weight(&self, cpu: Amount) -> io::Result<()> {
-        let limits = Limits { cpu_shares: Some(shares(cpu) as u64), ..Limits::default() };
-        if self.per_pod { self.tree.ensure(&self.class(Qos::Burstable), &limits).await } else { Ok(()) }
+    /// What the groups of the classes are to have while pods request this much.
+    pub fn class_limits(&self, requests: &ClassRequests, config: &Config) -> Vec<(Qos, Limits)> {
+        if self.per_pod { requests.limits(config, &self.machine) } else { Vec::new() }
+    }
+
+    pub async fn set_class_limits(&self, all: &[(Qos, Limits)]) -> io::Result<()> {
+        for (class, limits) in all {
+            let group = self.class(*class);
+            let Err(error) = self.tree.ensure(&group, limits).await else { continue };
+            // cgroup v1 refuses a limit below what it cannot reclaim. The class is then kept from growing.
+            let used = self.tree.stats(&group)?.memory_usage.cast_signed();
+            if limits.memory.is_none_or(|limit| limit >= used) {
+                return Err(error);
+            }
+            self.tree.ensure(&group, &Limits { memory: Some(used), ..limits.clone() }).await?;
+        }
+        Ok(())
     }
 
     /// Removes the tree if no pod is left in it.
@@ -156,6 +213,23 @@ fn allocatable(config: &Config, capacity: &BTreeMap<String, Amount>, machine: &M
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_class_is_kept_from_a_share_of_what_the_higher_ones_request() {
+        let mut requests = ClassRequests::default();
+        requests.add(Qos::Guaranteed, Amount::ZERO, Amount::from_whole(400));
+        requests.add(Qos::Burstable, Amount::ZERO, Amount::from_whole(200));
+        let machine = Machine { memory_for_pods: 1000, cgroup_v2: true, ..Machine::default() };
+        let memory = |config: &Config| {
+            let all = requests.limits(config, &machine).into_iter();
+            all.map(|(_, limits)| (limits.memory, limits.memory_min)).collect::<Vec<_>>()
+        };
+        let mut config = Config::default();
+        config.qos_reserved = [("memory".into(), "50%".into())].into();
+        assert_eq!(memory(&config), [(None, None)]);
+        config.feature_gates = [("AllAlpha".into(), true)].into();
+        assert_eq!(memory(&config), [(None, Some(600)), (Some(800), Some(200)), (Some(700), None)]);
+    }
 
     #[test]
     fn reserved_cpus_replace_the_reserved_amounts_in_the_weight_of_all_pods() {

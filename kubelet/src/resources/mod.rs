@@ -1,11 +1,11 @@
-//! What pods ask for, and the cgroups and CPUs that give it to them.
+//! What pods ask for, and the cgroups, CPUs and memory that give it to them.
 
 mod cgroups;
-mod cpus;
+mod pinning;
 mod requests;
 mod sizing;
 
-pub use cgroups::{Cgroups, kubepods};
-pub use cpus::Cpus;
+pub use cgroups::{Cgroups, ClassRequests, kubepods};
+pub use pinning::{Containers, NodeSet, Pinning, Supply, Unplaced, peak};
 pub use requests::{Qos, has_critical_priority, is_critical, limit, limits, priority, request, requests};
 pub use sizing::{Limits, container_resources, pod_limits};

@@ -6,7 +6,7 @@ use coracle_base::quantity::Amount;
 use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use crate::spec::{PodExt, is_sidecar};
+use crate::spec::{APPS, PodExt, SOURCE, is_sidecar};
 
 type Totals = BTreeMap<String, Amount>;
 type List = Option<BTreeMap<String, Quantity>>;
@@ -60,7 +60,7 @@ pub fn has_critical_priority(pod: &Pod) -> bool {
 
 /// Whether the pod is admitted under pressure and may preempt others.
 pub fn is_critical(pod: &Pod) -> bool {
-    pod.is_static() || priority(pod) >= CRITICAL
+    (pod.is_static() && pod.annotation(SOURCE) != Some(APPS)) || priority(pod) >= CRITICAL
 }
 
 /// One request of a container or a pod; zero when unset.

@@ -7,6 +7,7 @@ use coracle_proto::cri;
 use coracle_runtime::cgroups;
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 
+use super::pinning::Cpuset;
 use super::requests::{Qos, is_critical, limit, limits, request, requests};
 use crate::config::{Config, SwapBehavior};
 use crate::spec::{PodExt, is_sidecar};
@@ -14,11 +15,15 @@ use crate::spec::{PodExt, is_sidecar};
 pub const LEAST_SHARES: i64 = 2;
 const LEAST_QUOTA: i64 = 1000;
 const GUARANTEED_OOM_SCORE: i64 = -997;
+/// The cgroup v2 files that follow a container's memory request.
+const REQUEST_FILES: [&str; 3] = ["memory.min", "memory.high", "memory.swap.max"];
 
 /// What sizing needs to know of the host.
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
     pub memory: i64,
+    /// The memory less `kubeReserved` and `systemReserved`.
+    pub memory_for_pods: i64,
     pub swap: i64,
     /// The sizes of its huge pages, as resource names.
     pub huge_pages: Vec<String>,
@@ -33,6 +38,9 @@ pub struct Limits {
     cpu_quota: i64,
     pub memory: i64,
     cpus: String,
+    mems: String,
+    /// The values of `REQUEST_FILES`.
+    by_request: [Option<i64>; 3],
 }
 
 impl Limits {
@@ -42,6 +50,8 @@ impl Limits {
             cpu_quota: resources.cpu_quota.max(0),
             memory: resources.memory_limit_in_bytes.max(0),
             cpus: resources.cpuset_cpus.clone(),
+            mems: resources.cpuset_mems.clone(),
+            by_request: REQUEST_FILES.map(|file| resources.unified.get(file)?.parse().ok().filter(|bytes| *bytes > 0)),
         }
     }
 }
@@ -68,13 +78,12 @@ pub fn huge_pages(machine: &Machine, amount_of: impl Fn(&str) -> Amount) -> BTre
     machine.huge_pages.iter().filter_map(entry).collect()
 }
 
-/// `cpus` are those that the container may run on, and `exclusive` says that they are its own.
 pub fn container_resources(
     pod: &Pod,
     container: &Container,
     config: &Config,
     machine: &Machine,
-    (cpus, exclusive): (String, bool),
+    cpuset: Cpuset,
 ) -> cri::LinuxContainerResources {
     let own = &container.resources;
     let ceiling = |name: &str| {
@@ -88,20 +97,42 @@ pub fn container_resources(
     if machine.cgroup_v2 && machine.accounts_swap {
         unified.insert("memory.swap.max".to_owned(), swap(pod, own, config, machine).to_string());
     }
+    if has_memory_qos(config, machine) {
+        // Both are always given, so that a resize can lift them.
+        let high = throttling_point(own, config, machine).map_or("max".to_owned(), |bytes| bytes.to_string());
+        unified.insert("memory.high".to_owned(), high);
+        unified.insert("memory.min".to_owned(), request(own, "memory").whole().to_string());
+    }
     let huge_pages = huge_pages(machine, ceiling).into_iter();
     cri::LinuxContainerResources {
         cpu_shares: shares(request(own, "cpu")),
         cpu_period: if config.cpu_cfs_quota { period(config) } else { 0 },
         // A quota would throttle a container that has its CPUs to itself.
-        cpu_quota: quota(ceiling("cpu"), config).filter(|_| !exclusive).unwrap_or(0),
-        cpuset_cpus: cpus,
+        cpu_quota: quota(ceiling("cpu"), config).filter(|_| !cpuset.is_exclusive).unwrap_or(0),
+        cpuset_cpus: cpuset.cpus,
+        cpuset_mems: cpuset.mems,
         memory_limit_in_bytes: memory,
         memory_swap_limit_in_bytes: if machine.cgroup_v2 || !machine.accounts_swap { 0 } else { memory },
         oom_score_adj: oom_score(pod, container, machine),
         hugepage_limits: huge_pages.map(|(page_size, limit)| cri::HugepageLimit { page_size, limit }).collect(),
         unified,
-        ..Default::default()
     }
+}
+
+/// Whether requested memory is kept from reclaim, and containers are slowed before they reach their limits.
+pub fn has_memory_qos(config: &Config, machine: &Machine) -> bool {
+    machine.cgroup_v2 && config.gate("MemoryQoS")
+}
+
+/// `memoryThrottlingFactor` of the way from the request to the limit, in whole pages. As upstream, a container that
+/// sets neither has none.
+fn throttling_point(own: &Option<ResourceRequirements>, config: &Config, machine: &Machine) -> Option<i64> {
+    let asked = request(own, "memory").whole();
+    let limit = limit(own, "memory").whole();
+    let ceiling = if limit > 0 { limit } else { machine.memory_for_pods };
+    let page = rustix::param::page_size() as i64;
+    let point = (asked as f64 + (ceiling - asked) as f64 * config.memory_throttling_factor) as i64 / page * page;
+    (asked != limit && point > asked).then_some(point)
 }
 
 /// A Burstable container may swap in proportion to its share of the memory.
@@ -150,6 +181,7 @@ pub fn pod_limits(pod: &Pod, config: &Config, machine: &Machine, exclusive: bool
         cpu_quota: Some(ceiling("cpu").filter(|_| !exclusive).and_then(|cpu| quota(cpu, config)).unwrap_or(-1)),
         cpu_period: Some(period(config) as u64),
         memory: Some(ceiling("memory").map_or(-1, Amount::whole)),
+        memory_min: has_memory_qos(config, machine).then(|| asked("memory").whole()),
         pids: Some(config.pod_pids_limit).filter(|pids| *pids > 0),
         hugepages: huge_pages(machine, asked),
         ..Default::default()
@@ -163,7 +195,14 @@ mod tests {
 
     fn size(spec: &str, config: &Config) -> (cri::LinuxContainerResources, cgroups::Limits) {
         let huge_pages = vec!["hugepages-1Gi".into(), "hugepages-2Mi".into()];
-        let machine = Machine { memory: 4 << 30, swap: 1 << 30, huge_pages, cgroup_v2: true, accounts_swap: true };
+        let machine = Machine {
+            memory: 4 << 30,
+            memory_for_pods: 3 << 30,
+            swap: 1 << 30,
+            huge_pages,
+            cgroup_v2: true,
+            accounts_swap: true,
+        };
         let pod = pod(spec);
         let container = container_resources(&pod, &pod.spec().containers[0], config, &machine, Default::default());
         (container, pod_limits(&pod, config, &machine, false))
@@ -181,6 +220,26 @@ mod tests {
         let pages: Vec<_> = container.hugepage_limits.iter().map(|of| (of.page_size.as_str(), of.limit)).collect();
         assert_eq!(pages, [("1GB", 0), ("2MB", 4 << 20)]);
         assert_eq!((pod.cpu_shares, pod.cpu_quota, pod.memory), (Some(256), Some(-1), Some(-1)));
+    }
+
+    #[test]
+    fn throttling_begins_between_the_request_and_the_limit() {
+        let mut config = Config::default();
+        config.memory_throttling_factor = 0.5;
+        let spec = |resources: &str| format!("containers: [{{name: a, resources: {{{resources}}}}}]");
+        let both = spec("requests: {memory: 100Mi}, limits: {memory: 200Mi}");
+        assert!(!size(&both, &config).0.unified.contains_key("memory.high"));
+        config.feature_gates.insert("MemoryQoS".into(), true);
+        for (spec, least, high) in [
+            (both, 100 << 20, "157286400"),
+            (spec("requests: {memory: 1Gi}"), 1 << 30, "2147483648"),
+            (spec("requests: {memory: 1Gi}, limits: {memory: 1Gi}"), 1 << 30, "max"),
+            (spec(""), 0, "max"),
+        ] {
+            let (container, pod) = size(&spec, &config);
+            assert_eq!(container.unified["memory.high"], high, "{spec}");
+            assert_eq!((&container.unified["memory.min"], pod.memory_min), (&least.to_string(), Some(least)));
+        }
     }
 
     #[test]

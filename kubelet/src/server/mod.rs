@@ -4,9 +4,14 @@
 //! calling and whether they may, and the rest answers.
 
 mod access;
+mod checkpoint;
 mod client_certificate;
 mod container_logs;
+mod debug_pages;
 mod listen;
+mod local;
+mod log_query;
+mod metrics_token;
 mod pods;
 mod reply;
 mod route;
@@ -27,7 +32,9 @@ use rustls::server::ResolvesServerCert;
 use serde_json::json;
 
 use crate::config;
+use crate::metrics::Chunks;
 use crate::pod_table::Pods;
+use crate::sources::Refusals;
 use access::{Access, Peer};
 use reply::{Outcome, Query, Refusal, Request};
 use route::{Port, Route};
@@ -37,7 +44,12 @@ pub const LOCAL_SOCKET: &str = "/run/coracle/node.sock";
 
 /// Answers a path and a query with a content type and a body. `None` for a path that it does not have.
 pub type Figures =
-    Box<dyn Fn(String, String) -> BoxFuture<'static, Option<Result<(&'static str, String)>>> + Send + Sync>;
+    Box<dyn Fn(String, String) -> BoxFuture<'static, Option<Result<(&'static str, Chunks)>>> + Send + Sync>;
+
+/// Answers a command's JSON with JSON.
+pub type Commands = Box<dyn Fn(bytes::Bytes) -> BoxFuture<'static, Result<String>> + Send + Sync>;
+/// Several manifests, each within the limit for one.
+const COMMAND_LIMIT: usize = 32 << 20;
 
 /// What the ports show.
 pub struct Server {
@@ -47,6 +59,14 @@ pub struct Server {
     pub events: Recorder,
     /// `/stats` and `/metrics`.
     pub figures: Figures,
+    pub started: std::time::Instant,
+    /// Holds a token that opens `/metrics` on the HTTPS port.
+    pub metrics_token_file: Option<std::path::PathBuf>,
+    pub refusals: Refusals,
+    /// None if the node enforces none.
+    pub network_policies: Option<coracle_net::Policies>,
+    /// None in a cluster.
+    pub applications: Option<Commands>,
 }
 
 impl Server {
@@ -85,7 +105,13 @@ impl Server {
         let method = request.method().clone();
         let path = route::decode(request.uri().path());
         let route = Route::of(&path);
-        if let Some((access, peer)) = guard {
+        let is_scraper = match &self.metrics_token_file {
+            Some(file) if route == Some(Route::Figures) && path.starts_with("/metrics") => {
+                metrics_token::is_shown(file, request.headers()).await
+            }
+            _ => false,
+        };
+        if let Some((access, peer)) = guard.filter(|_| !is_scraper) {
             access.check(peer, &method, request.headers(), route::subresources(&path, &config)).await?;
         }
         let route = route.filter(|route| route.is_on(port)).ok_or_else(Refusal::no_such_page)?;
@@ -98,14 +124,19 @@ impl Server {
         let query = Query::parse(request.uri().query().unwrap_or_default().as_bytes());
         match route {
             Route::Health => Ok(reply::text("ok")),
-            Route::Pods => pods::list(&self.pods),
+            Route::Pods => pods::list(&self.pods, port == Port::Local && query.flag("removed")),
             Route::RunningPods => pods::running(&self.cri).await,
             Route::Configuration => reply::json(&json!({"kubeletconfig": config.to_json()})),
+            Route::Flags => Ok(reply::text(debug_pages::flags(&config))),
+            Route::Status => Ok(reply::text(debug_pages::status(self.started))),
             Route::Figures => {
                 let asked =
                     (self.figures)(path.trim_end_matches('/').into(), request.uri().query().unwrap_or_default().into());
                 let (content_type, body) = asked.await.ok_or_else(Refusal::no_such_page)?.map_err(Refusal::internal)?;
-                Ok(reply::whole(content_type, body))
+                Ok(reply::streamed(content_type, Box::pin(futures::stream::iter(body.map(|chunk| Ok(chunk.into()))))))
+            }
+            Route::SystemLogs(_) if config.enable_system_log_query && query.get("query").is_some() => {
+                Box::pin(log_query::serve(&query, &config.pod_logs_dir)).await
             }
             Route::SystemLogs(file) => system_logs::serve(file, &config.pod_logs_dir).await,
             Route::ContainerLogs(target) => container_logs::serve(self, target, &query).await,
@@ -113,7 +144,21 @@ impl Server {
             Route::Exec(target) => streams::exec(self, target, &query, request).await,
             Route::Attach(target) => streams::attach(self, target, &query, request).await,
             Route::PortForward(target) => streams::port_forward(self, target, &query, request).await,
-            Route::History(target) => pods::history(&pods::find(&self.pods, target)?, &self.events),
+            Route::Checkpoint(target) => Box::pin(checkpoint::take(self, &config, target, &query)).await,
+            Route::History(target) => pods::history(self, &pods::find(&self.pods, target)?),
+            Route::Applications => {
+                let in_cluster = || Refusal::missing("this node is in a cluster, which keeps its objects: use kubectl");
+                let commands = self.applications.as_ref().ok_or_else(in_cluster)?;
+                let answer = commands(reply::body_within(request, COMMAND_LIMIT).await?).await;
+                Ok(reply::whole("application/json", answer.map_err(|cause| Refusal::bad(format!("{cause:#}")))?))
+            }
+            Route::Refusals => reply::json(&self.refusals.all()),
+            Route::KeptImages if !self.pods.table.borrow().synced => {
+                Err(Refusal::internal("the node has yet to hear of all its pods"))
+            }
+            Route::KeptImages => reply::json(&self.pods.kept_images()),
+            Route::Events => local::events(&self.events, query.flag("watch")),
+            Route::Debug(target) => local::debug(&self.pods, target, request).await,
             Route::Verbosity => set_verbosity(request).await,
         }
     }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use coracle_cluster::events::Recorder;
+use coracle_net::model::Name;
 use coracle_proto::cri::{self, Cri, label};
 use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::Server;
 use super::reply::{self, Outcome, Refusal};
 use super::route::Target;
 use crate::pod_table::{Entry, Pods};
@@ -28,15 +29,20 @@ fn pod_list<T: Serialize>(items: Vec<T>) -> Outcome {
     reply::json(&List { kind: "PodList", api_version: "v1", metadata: json!({}), items })
 }
 
-pub fn list(pods: &Pods) -> Outcome {
+/// `with_removed` adds the pods that are being cleared away, each with a `deletionTimestamp`.
+pub fn list(pods: &Pods, with_removed: bool) -> Outcome {
     #[derive(Serialize)]
     struct Item<'a> {
         metadata: &'a ObjectMeta,
         spec: &'a PodSpec,
         status: &'a PodStatus,
     }
-    let entries = pods.list();
-    let wanted = entries.iter().filter(|entry| !entry.removed);
+    let mut entries = pods.list();
+    for entry in entries.iter_mut().filter(|entry| entry.removed && with_removed) {
+        let metadata = &mut std::sync::Arc::make_mut(&mut entry.pod).metadata;
+        metadata.deletion_timestamp.get_or_insert(Time(jiff::Timestamp::now()));
+    }
+    let wanted = entries.iter().filter(|entry| with_removed || !entry.removed);
     pod_list(
         wanted
             .map(|entry| Item { metadata: &entry.pod.metadata, spec: entry.pod.spec(), status: &entry.status })
@@ -62,12 +68,19 @@ pub async fn running(cri: &Cri) -> Outcome {
     pod_list(pods.into_values().map(item).collect())
 }
 
-pub fn history(entry: &Entry, events: &Recorder) -> Outcome {
+pub fn history(server: &Server, entry: &Entry) -> Outcome {
     let timing = |(step, took): &(String, Duration)| json!({"step": step, "seconds": took.as_secs_f64()});
     let timings: Vec<_> = entry.history.timings.iter().map(timing).collect();
-    reply::json(
-        &json!({"obstacle": entry.history.blocked_by, "timings": timings, "events": events.recent(entry.pod.uid())}),
-    )
+    let name = Name::new(entry.pod.namespace(), entry.pod.name());
+    let policy = |(policy, types): (Name, _)| json!({"name": policy.name(), "policyTypes": types});
+    let policies =
+        server.network_policies.as_ref().map(|all| Vec::from_iter(all.selecting(&name).into_iter().map(policy)));
+    reply::json(&json!({
+        "obstacle": entry.history.blocked_by,
+        "timings": timings,
+        "events": server.events.recent(entry.pod.uid()),
+        "networkPolicies": policies,
+    }))
 }
 
 /// The API server knows a static pod by the UID of its mirror.

@@ -91,11 +91,16 @@ fn with_type(content_type: &'static str, body: UnsyncBoxBody<Bytes, io::Error>) 
 }
 
 pub async fn body_of(request: Request) -> Result<Bytes, Refusal> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(request.into_body(), BODY_LIMIT).collect()).await {
+    body_within(request, BODY_LIMIT).await
+}
+
+pub async fn body_within(request: Request, limit: usize) -> Result<Bytes, Refusal> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(request.into_body(), limit).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(_)) => {
-            Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is cut off, or larger than the limit of 64 KiB"))
-        }
+        Ok(Err(_)) => Err(Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the body is cut off, or larger than the limit of {} KiB", limit >> 10),
+        )),
         Err(_) => Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive")),
     }
 }

@@ -29,6 +29,8 @@ pub enum Route<'a> {
     Pods,
     RunningPods,
     Configuration,
+    Flags,
+    Status,
     Figures,
     /// What follows `/logs`.
     SystemLogs(&'a str),
@@ -37,9 +39,17 @@ pub enum Route<'a> {
     Exec(Target<'a>),
     Attach(Target<'a>),
     PortForward(Target<'a>),
+    Checkpoint(Target<'a>),
     Verbosity,
     /// What `coracle describe` shows beyond the pod's object.
     History(Target<'a>),
+    Events,
+    /// Adds an ephemeral container.
+    Debug(Target<'a>),
+    /// A command for a lone box's applications.
+    Applications,
+    Refusals,
+    KeptImages,
 }
 
 impl<'a> Route<'a> {
@@ -58,9 +68,12 @@ impl<'a> Route<'a> {
             ["pods"] => Self::Pods,
             ["runningpods"] => Self::RunningPods,
             ["configz"] => Self::Configuration,
+            ["flagz"] => Self::Flags,
+            ["statusz"] => Self::Status,
             ["stats" | "metrics", ..] => Self::Figures,
             ["logs", ..] => Self::SystemLogs(&path["/logs".len()..]),
             ["containerLogs", _, _, _] => Self::ContainerLogs(container(&parts[1..])?),
+            ["checkpoint", _, _, _] => Self::Checkpoint(container(&parts[1..])?),
             ["run", ..] => Self::Run(container(&parts[1..])?),
             ["exec", ..] => Self::Exec(container(&parts[1..])?),
             ["attach", ..] => Self::Attach(container(&parts[1..])?),
@@ -68,6 +81,11 @@ impl<'a> Route<'a> {
                 Self::PortForward(Target { namespace, pod, uid: parts.get(3).copied(), container: "" })
             }
             ["history", namespace, pod] => Self::History(Target { namespace, pod, uid: None, container: "" }),
+            ["apps"] => Self::Applications,
+            ["refusals"] => Self::Refusals,
+            ["keptImages"] => Self::KeptImages,
+            ["events"] => Self::Events,
+            ["ephemeralContainers", namespace, pod] => Self::Debug(Target { namespace, pod, uid: None, container: "" }),
             ["debug", "flags", "v"] => Self::Verbosity,
             _ => return None,
         })
@@ -76,7 +94,15 @@ impl<'a> Route<'a> {
     pub fn is_on(&self, port: Port) -> bool {
         match port {
             Port::Local => true,
-            Port::Secure => !matches!(self, Self::History(_)),
+            Port::Secure => !matches!(
+                self,
+                Self::History(_)
+                    | Self::Events
+                    | Self::Debug(_)
+                    | Self::Applications
+                    | Self::Refusals
+                    | Self::KeptImages
+            ),
             Port::ReadOnly => matches!(self, Self::Health | Self::Pods | Self::Figures),
             Port::Health => *self == Self::Health,
         }
@@ -84,7 +110,7 @@ impl<'a> Route<'a> {
 
     pub fn methods(&self) -> &'static [Method] {
         match self {
-            Self::Run(_) => &[Method::POST],
+            Self::Run(_) | Self::Checkpoint(_) | Self::Debug(_) | Self::Applications => &[Method::POST],
             Self::Verbosity => &[Method::PUT],
             Self::Exec(_) | Self::Attach(_) | Self::PortForward(_) => &[Method::GET, Method::POST],
             Self::Figures => &[Method::GET, Method::HEAD, Method::POST],
@@ -96,6 +122,7 @@ impl<'a> Route<'a> {
         let why = match self {
             Self::Health | Self::Pods | Self::Figures => return Ok(()),
             _ if !config.enable_debugging_handlers => "Debug endpoints are disabled.",
+            Self::Checkpoint(_) if !config.gate("ContainerCheckpoint") => return Err(Refusal::no_such_page()),
             Self::SystemLogs(_) if !config.enable_system_log_handler => "logs endpoint is disabled.",
             Self::Verbosity if !config.enable_debug_flags_handler => "flags endpoint is disabled.",
             _ => return Ok(()),
@@ -114,6 +141,8 @@ pub fn subresources(path: &str, config: &Config) -> &'static [&'static str] {
         "checkpoint" => &["checkpoint"],
         "pods" | "runningpods" if fine => &["pods", "proxy"],
         "healthz" if fine => &["healthz", "proxy"],
+        "statusz" => &["statusz"],
+        "flagz" => &["configz"],
         "configz" if fine => &["configz", "proxy"],
         _ => &["proxy"],
     }
@@ -151,6 +180,7 @@ mod tests {
             "/exec/a/b/c",
             "/attach/a/b/u/c",
             "/portForward/a/b",
+            "/checkpoint/a/b/c",
             "/containerLogs/a/b/c",
             "/logs/",
             "/configz",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use coracle_base::tls::{self, provider};
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::WebPkiSupportedAlgorithms;
@@ -23,6 +23,10 @@ pub fn acceptor(config: &Config, certificate: Arc<dyn ResolvesServerCert>) -> Re
             let listed = |asked: &String| *asked == name || format!("{asked}_SHA256") == name;
             suite.tls13().is_some() || config.tls_cipher_suites.iter().any(listed)
         });
+    }
+    if !config.tls_curve_preferences.is_empty() {
+        provider.kx_groups.retain(|group| config.tls_curve_preferences.contains(&group.name().into()));
+        ensure!(!provider.kx_groups.is_empty(), "tlsCurvePreferences: it has none of 23, 24, 25 and 29");
     }
     let versions: &[_] = match config.tls_min_version.as_deref() {
         Some("VersionTLS13") => &[&version::TLS13],

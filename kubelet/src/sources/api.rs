@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use coracle_cluster::api;
-use coracle_cluster::api::Event;
+use coracle_cluster::api::{Event, Query};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::mpsc;
 
 use super::offline::OfflinePods;
+use super::unknown_fields::ReadPod;
 use super::{Listing, Source, Update};
 use crate::spec::{MIRROR, PodExt, SOURCE};
 
@@ -16,25 +17,29 @@ use crate::spec::{MIRROR, PodExt, SOURCE};
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn follow(client: api::Client, node: String, offline: Option<OfflinePods>, updates: mpsc::Sender<Update>) {
-    let mut events = api::watch(kube::Api::<Pod>::all(client), &format!("spec.nodeName={node}"));
+    let query =
+        Query { path: "/api/v1/pods".into(), fields: format!("spec.nodeName={node}"), labels: "", page_size: 500 };
+    let mut events = api::watch_query(client, query);
     let listing = |pods, complete| Update::Listed(Listing { source: Source::Api, pods, spared: Vec::new(), complete });
     let mut listed = Vec::new();
     let mut answered = false;
     let mut timeout = std::pin::pin!(tokio::time::sleep(FIRST_LIST_TIMEOUT));
     loop {
         let update = tokio::select! {
-            Some(event) = events.next() => match event {
-                Event::Init => {
+            Some(told) = events.next() => match told {
+                // The watch has logged the refusal, and goes on trying.
+                Err(_) => continue,
+                Ok(Event::Init) => {
                     listed.clear();
                     continue;
                 }
-                Event::InitApply(pod) => {
-                    listed.push(trimmed(pod));
+                Ok(Event::InitApply(pod)) => {
+                    listed.push(with_source(pod));
                     continue;
                 }
-                Event::InitDone => listing(std::mem::take(&mut listed), true),
-                Event::Apply(pod) => Update::Changed(Box::new(trimmed(pod))),
-                Event::Delete(pod) => Update::Deleted(Box::new(trimmed(pod))),
+                Ok(Event::InitDone) => listing(std::mem::take(&mut listed), true),
+                Ok(Event::Apply(pod)) => Update::Changed(Box::new(with_source(pod))),
+                Ok(Event::Delete(pod)) => Update::Deleted(Box::new(with_source(pod))),
             },
             () = &mut timeout, if !answered => listing(without_the_server(offline.clone()).await, false),
         };
@@ -61,8 +66,7 @@ async fn without_the_server(offline: Option<OfflinePods>) -> Vec<Pod> {
     pods
 }
 
-fn trimmed(mut pod: Pod) -> Pod {
-    pod.metadata.managed_fields = None;
+fn with_source(ReadPod(mut pod): ReadPod) -> Pod {
     // Whatever a user has written there, only the node says where a pod came from.
     if pod.annotation(MIRROR).is_none() {
         pod.metadata.annotations.get_or_insert_default().insert(SOURCE.to_owned(), Source::Api.name().to_owned());

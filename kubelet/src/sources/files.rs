@@ -12,8 +12,9 @@ use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchMask};
 use tokio::time::Instant;
 
+use super::applications::{Applications, FileObjects};
 use super::manifest::{self, Contents, Reader};
-use super::{MANIFEST, ManifestSink, Source};
+use super::{MANIFEST, ManifestSink, Refusals, Source};
 use crate::spec::PodExt;
 
 /// The events of one save come within this time.
@@ -21,6 +22,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 /// Some editors move a file away before they write its successor.
 const REAPPEAR: Duration = Duration::from_millis(500);
 const MANIFEST_ENDINGS: [&str; 3] = [".yaml", ".yml", ".json"];
+/// Such a file is switched off on purpose.
+const DISABLED: &str = ".disabled";
 const BACKUP_ENDINGS: [&str; 18] = [
     "~",
     "#",
@@ -51,6 +54,8 @@ struct File {
     /// What it last held that was good.
     contents: Contents,
     broken: bool,
+    /// It has given objects to the applications.
+    has_objects: bool,
     /// Of two files with the same pod, the one that came first has it.
     arrival: u64,
 }
@@ -64,6 +69,12 @@ pub struct Folder {
     /// Since when a manifest has been missing.
     missed: Option<Instant>,
     scans: u64,
+    /// Until the folder has been seen, its disk may be late, and the applications keep what they have of it.
+    was_seen: bool,
+    refusals: Refusals,
+    applications: Option<Applications>,
+    /// What the applications have yet to hear of.
+    read: Vec<FileObjects>,
 }
 
 /// Follows the folder by its events, and looks every `period` for what gives none, such as the target of a link.
@@ -72,6 +83,7 @@ pub async fn follow(mut folder: Folder, period: Duration, manifest_sink: Manifes
     let mut events =
         events.inspect_err(|error| tracing::warn!("manifests are read only every {period:?}: {error}")).ok();
     let mut last_fault = None;
+    folder.refusals = manifest_sink.refusals.clone();
     loop {
         if let Some(events) = &events {
             folder.watch(events);
@@ -80,11 +92,13 @@ pub async fn follow(mut folder: Folder, period: Duration, manifest_sink: Manifes
         folder = scanned;
         match &outcome {
             Ok(true) => {
+                folder.tell_applications(folder.was_seen).await;
                 let (contents, spared) = folder.contents();
                 manifest_sink.list(Source::File, contents, spared).await;
             }
             Err(error) if last_fault != Some(error.kind()) => {
                 tracing::warn!("cannot list {}; its pods stay as they are: {error}", folder.path.display());
+                folder.tell_applications(false).await;
             }
             _ => {}
         }
@@ -98,7 +112,28 @@ pub async fn follow(mut folder: Folder, period: Duration, manifest_sink: Manifes
 
 impl Folder {
     pub fn new(path: PathBuf, reader: Reader) -> Self {
-        Self { path, reader, files: BTreeMap::new(), writing: HashSet::new(), missed: None, scans: 0 }
+        Self {
+            path,
+            reader,
+            files: BTreeMap::new(),
+            writing: HashSet::new(),
+            missed: None,
+            scans: 0,
+            was_seen: false,
+            refusals: Refusals::default(),
+            applications: None,
+            read: Vec::new(),
+        }
+    }
+
+    pub fn with_applications(self, applications: Option<Applications>) -> Self {
+        Self { applications, ..self }
+    }
+
+    async fn tell_applications(&mut self, is_listed: bool) {
+        let Some(applications) = &self.applications else { return };
+        let present = is_listed.then(|| self.files.keys().map(|path| path.to_string_lossy().into_owned()).collect());
+        applications.tell(std::mem::take(&mut self.read), present).await;
     }
 
     /// Watches the folder or, until there is one, the nearest above it.
@@ -120,7 +155,11 @@ impl Folder {
             }
             self.writing.remove(&name);
             until = until.min(Instant::now() + SETTLE);
-            if self.files.iter().any(|(path, file)| !file.contents.pods.is_empty() && !path.exists()) {
+            let is_in_use = |file: &File| file.has_objects || !file.contents.pods.is_empty();
+            let is_departure = event.mask.intersects(EventMask::MOVED_FROM | EventMask::DELETE | EventMask::MOVE_SELF);
+            if (is_departure || self.missed.is_some())
+                && self.files.iter().any(|(path, file)| is_in_use(file) && !path.exists())
+            {
                 until = until.max(*self.missed.get_or_insert_with(Instant::now) + REAPPEAR);
             }
         }
@@ -141,10 +180,18 @@ impl Folder {
         };
         self.scans += 1;
         let kept: HashSet<&PathBuf> = present.iter().collect();
-        let mut changed = self.files.extract_if(.., |path, _| !kept.contains(path)).count() > 0 || self.scans == 1;
+        let is_new = !self.was_seen && self.path.exists();
+        self.was_seen |= is_new;
+        let mut changed = self.scans == 1 || is_new;
+        for (path, _) in self.files.extract_if(.., |path, _| !kept.contains(path)) {
+            self.refusals.clear(&path.to_string_lossy());
+            changed = true;
+        }
         for path in present {
             let name = path.file_name().unwrap_or_default();
-            if !self.writing.contains(name) && (path == self.path || !name.as_encoded_bytes().starts_with(b".")) {
+            let bytes = name.as_encoded_bytes();
+            let is_skipped = bytes.starts_with(b".") || bytes.ends_with(DISABLED.as_bytes());
+            if !self.writing.contains(name) && (path == self.path || !is_skipped) {
                 changed |= self.refresh(path);
             }
         }
@@ -168,8 +215,9 @@ impl Folder {
             tracing::warn!(file = &*shown, "ignored: it is not a file");
             return false;
         }
+        let checker = self.applications.as_ref().map(|applications| applications.checker);
         let mut read = match yaml::read(&path) {
-            Ok(bytes) => self.reader.read(&bytes, Source::File),
+            Ok(bytes) => self.reader.read_with(&bytes, Source::File, checker),
             Err(error) => manifest::Reading::failed(&error),
         };
         read.log(&shown);
@@ -177,6 +225,12 @@ impl Folder {
             pod.metadata.annotations.get_or_insert_default().insert(MANIFEST.to_owned(), shown.to_string());
         }
         file.broken = !read.faults.is_empty();
+        self.refusals.set(&shown, &read.faults);
+        if checker.is_some() {
+            file.has_objects |= !read.objects.is_empty();
+            let objects = std::mem::take(&mut read.objects);
+            self.read.push(FileObjects { file: shown.to_string(), objects, has_faults: file.broken });
+        }
         file.contents = read.replacing(std::mem::take(&mut file.contents));
         true
     }
@@ -195,9 +249,8 @@ impl Folder {
                 "ignored: a duplicate of a pod in another file"
             );
         });
-        // A broken file whose pods are known keeps those listed, and needs no other protection.
-        let unread = files.iter().filter(|(_, file)| file.broken && file.contents.pods.is_empty());
-        (all, unread.map(|(path, _)| path.to_path_buf()).collect())
+        let broken = files.iter().filter(|(_, file)| file.broken);
+        (all, broken.map(|(path, _)| path.to_path_buf()).collect())
     }
 }
 
@@ -234,6 +287,9 @@ mod tests {
         assert_eq!(images_after("web.yaml", Some("kind: [")), "first");
         assert_eq!(images_after("web.yaml", Some("")), "first");
         assert_eq!(images_after("web.yaml", Some(&manifest("second"))), "second");
-        assert_eq!(images_after("web.yaml", None), "copy");
+        assert_eq!(images_after("web.yaml", Some("# The shop's front\n---\n")), "second");
+        assert_eq!(images_after("web.yaml", Some(&format!("# {}", manifest("second")))), "copy");
+        assert_eq!(images_after("web.yaml.disabled", Some(&manifest("disabled"))), "copy");
+        assert_eq!(images_after("a.yaml", None), "");
     }
 }

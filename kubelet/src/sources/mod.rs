@@ -1,27 +1,33 @@
-//! Where pods come from: the API server, a folder of manifests and a URL.
+//! Where pods come from: the API server, a folder of manifests, a URL, and a lone box's workloads.
 //!
 //! Each source is a task that sends [`Update`]s to the pods' supervisor.
 
 pub mod api;
+pub mod applications;
 pub mod files;
 pub mod manifest;
+mod newer_fields;
 pub mod offline;
+mod refusals;
 mod runtime_classes;
 mod service_links;
+mod unknown_fields;
 pub mod url;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use coracle_base::id::PodUid;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use tokio::sync::mpsc;
 
 use self::manifest::Contents;
+pub use self::refusals::Refusals;
 pub use self::runtime_classes::RuntimeClasses;
 pub use self::service_links::ServiceLinks;
 use crate::objects::Objects;
-use crate::spec::{PodExt, SOURCE};
+use crate::spec::{APPS, PodExt, SOURCE};
 
 /// On a pod from a file: that file.
 pub const MANIFEST: &str = "coracle.io/manifest";
@@ -33,6 +39,8 @@ pub enum Source {
     Http,
     /// The arguments of `coracle run`.
     Run,
+    /// The workloads of a box with no cluster.
+    Apps,
 }
 
 impl Source {
@@ -42,12 +50,13 @@ impl Source {
             Self::File => "file",
             Self::Http => "http",
             Self::Run => "run",
+            Self::Apps => APPS,
         }
     }
 
     pub fn of(pod: &Pod) -> Self {
         let named = |source: &Self| pod.annotation(SOURCE) == Some(source.name());
-        [Self::File, Self::Http, Self::Run].into_iter().find(named).unwrap_or(Self::Api)
+        [Self::File, Self::Http, Self::Run, Self::Apps].into_iter().find(named).unwrap_or(Self::Api)
     }
 }
 
@@ -57,6 +66,9 @@ pub enum Update {
     Changed(Box<Pod>),
     /// Its last version.
     Deleted(Box<Pod>),
+    /// A new pod of a source that has listed its others.
+    Put(Source, Box<Pod>),
+    Removed(PodUid),
 }
 
 /// All the pods of one source.
@@ -75,13 +87,20 @@ pub struct ManifestSink {
     updates: mpsc::Sender<Update>,
     objects: Objects,
     local: Arc<Mutex<HashMap<Source, LocalObjects>>>,
+    pub refusals: Refusals,
 }
 
 type LocalObjects = (Vec<ConfigMap>, Vec<Secret>);
 
 impl ManifestSink {
     pub fn new(updates: mpsc::Sender<Update>, objects: Objects) -> Self {
-        Self { updates, objects, local: Arc::default() }
+        let refusals = Refusals::default();
+        refusals.publish();
+        Self { updates, objects, local: Arc::default(), refusals }
+    }
+
+    pub async fn send(&self, update: Update) {
+        let _ = self.updates.send(update).await;
     }
 
     pub async fn list(&self, source: Source, contents: Contents, spared: Vec<PathBuf>) {
@@ -91,7 +110,6 @@ impl ManifestSink {
             let config_maps = local.values().flat_map(|objects| objects.0.clone()).collect();
             self.objects.set_local(config_maps, local.values().flat_map(|objects| objects.1.clone()).collect());
         }
-        let _ =
-            self.updates.send(Update::Listed(Listing { source, pods: contents.pods, spared, complete: true })).await;
+        self.send(Update::Listed(Listing { source, pods: contents.pods, spared, complete: true })).await;
     }
 }

@@ -106,6 +106,14 @@ impl ServiceLinks {
         }
     }
 
+    /// Notes a Service of a box with no cluster by its `spec`, or that it is gone.
+    pub fn set_local(&self, namespace: &str, name: &str, spec: Option<&serde_json::Value>) {
+        let spec = spec.and_then(|spec| serde_json::from_str::<Address>(&spec.to_string()).ok());
+        let spec = spec.filter(|spec| spec.ip != "None").unwrap_or_default();
+        let metadata = ObjectMeta { namespace: Some(namespace.into()), name: Some(name.into()), ..<_>::default() };
+        self.services.send_modify(|all| note(all.get_or_insert_default(), Service { metadata, spec }, true));
+    }
+
     /// The variables that lead a pod to the API server and, unless it declines, to the Services of its namespace.
     pub async fn variables(&self, pod: &Pod) -> anyhow::Result<BTreeMap<String, String>> {
         // A static pod may be the API server itself.

@@ -29,6 +29,7 @@ pub async fn follow(url: String, config: std::sync::Arc<Config>, reader: Reader,
                 // Unlike a file, an empty answer is not half written: it lists no pods.
                 let read = if body.is_empty() { Reading::default() } else { reader.read(&body, Source::Http) };
                 read.log(&shown);
+                manifest_sink.refusals.set(&shown, &read.faults);
                 // A list that is wholly broken says nothing of the pods that already run.
                 if read.faults.is_empty() || !read.contents.pods.is_empty() {
                     contents = read.replacing(contents);

@@ -1,21 +1,14 @@
 //! Local PersistentVolumes: a folder or a block device of this machine.
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::layout::{self, PodFolder};
-use super::mount::{self, HELPER_TIMEOUT};
 use super::pod::{Location, ReadyVolume};
 use super::usage::UsageSource;
-use super::{blocking, host_path};
-
-/// The exit code of blkid that says that it knows nothing on the device, or that it cannot read it.
-const NOTHING_FOUND: i32 = 2;
+use super::{blocking, disk, host_path, mount};
 
 pub(super) async fn block_device(path: PathBuf) -> Result<ReadyVolume> {
     blocking(move || {
@@ -25,15 +18,24 @@ pub(super) async fn block_device(path: PathBuf) -> Result<ReadyVolume> {
     .await
 }
 
-pub(super) async fn mount(path: &Path, fs_type: Option<&str>, target: &Path, mut options: Vec<String>) -> Result<()> {
+/// `is_mounted` says that an earlier attempt, which was cut short, has mounted it.
+pub(super) async fn mount(
+    path: &Path,
+    fs_type: Option<&str>,
+    target: &Path,
+    mut options: Vec<String>,
+    is_mounted: bool,
+) -> Result<()> {
     let kind = tokio::fs::metadata(path).await.with_context(|| format!("path {path:?}"))?.file_type();
     if kind.is_block_device() {
         let fs_type = fs_type.filter(|name| !name.is_empty()).unwrap_or("ext4");
-        if is_blank(path).await? {
-            ensure!(!options.iter().any(|option| option == "ro"), "{path:?} has no file system, and is read-only");
-            format(path, fs_type).await?;
+        if !is_mounted {
+            disk::mount(path, fs_type, target, &options).await?;
         }
-        return mount::with_helper(fs_type, path.as_ref(), target, &options).await;
+        return disk::set_access(path, target, &options).await;
+    }
+    if is_mounted {
+        return Ok(());
     }
     ensure!(kind.is_dir(), "path {path:?} is neither a directory nor a block device");
     if options.is_empty() {
@@ -59,28 +61,4 @@ pub(super) fn group_if_shared(pod: &PodFolder, target: &Path) -> Result<Option<u
         }
     }
     Ok(None)
-}
-
-/// Whether the device can be read, and holds neither a file system nor a partition table.
-async fn is_blank(device: &Path) -> Result<bool> {
-    let path = device.to_owned();
-    blocking(move || Ok(File::open(path)?.read_exact(&mut [0; 4096])?))
-        .await
-        .with_context(|| format!("read {device:?}"))?;
-    let probed = mount::output("blkid".as_ref(), &["-p".as_ref(), device.as_ref()], HELPER_TIMEOUT).await?;
-    match probed.status.code() {
-        Some(0) => Ok(false),
-        Some(NOTHING_FOUND) if probed.stderr.is_empty() => Ok(true),
-        _ => bail!("blkid cannot tell what {device:?} holds: {}", String::from_utf8_lossy(&probed.stderr).trim()),
-    }
-}
-
-async fn format(device: &Path, fs_type: &str) -> Result<()> {
-    ensure!(fs_type.chars().all(|letter| letter.is_ascii_alphanumeric()), "{fs_type:?} is not a file system");
-    let flags: &[&str] = if matches!(fs_type, "ext3" | "ext4") { &["-F", "-m0"] } else { &[] };
-    let arguments: Vec<&OsStr> = flags.iter().map(OsStr::new).chain([device.as_os_str()]).collect();
-    tracing::info!("{} is blank, and is formatted as {fs_type}", device.display());
-    let made = mount::output(format!("mkfs.{fs_type}").as_ref(), &arguments, HELPER_TIMEOUT * 15).await?;
-    ensure!(made.status.success(), "format {device:?}: {}", String::from_utf8_lossy(&made.stderr).trim());
-    Ok(())
 }

@@ -2,13 +2,14 @@
 //!
 //! - `pod` sets up each volume by its kind, and `container` turns them into a container's mounts.
 //! - `render`, `projected` and `atomic` make files from API objects, and `nested` the mount points among them.
-//! - `source` and `persistent` follow a claim to its storage: `local`, NFS, `flex` or `csi`.
+//! - `source` and `persistent` follow a claim to its storage: `local` with `disk`, NFS, `flex` or `csi`.
 //! - `clean_up` takes all of it down from what is on disk, through `tree`, which never deletes across a mount.
 
 mod atomic;
 mod clean_up;
 mod container;
 mod csi;
+mod disk;
 mod empty_dir;
 mod flex;
 mod host_path;
@@ -21,6 +22,7 @@ mod persistent;
 mod pod;
 mod projected;
 mod quota;
+mod read_file;
 mod render;
 mod source;
 mod sub_path;

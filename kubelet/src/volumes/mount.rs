@@ -6,9 +6,10 @@ use std::path::Path;
 use std::process::{Output, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub(super) use coracle_base::mount::{is_mount_point, path_of, unmount};
 use rustix::mount::MountFlags;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 /// How long a mount helper or a driver may take.
 pub(super) const HELPER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -32,10 +33,16 @@ pub(super) fn tmpfs(target: &Path, options: &str) -> Result<()> {
 /// Runs a program of the host to its end, with no shell between.
 pub(super) async fn output(program: &OsStr, arguments: &[&OsStr], timeout: Duration) -> Result<Output> {
     let mut command = tokio::process::Command::new(program);
-    let running = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output();
-    let ended = tokio::time::timeout(timeout, running).await;
-    let ended = ended.ok().with_context(|| format!("{} did not end in {timeout:?}", program.display()))?;
-    ended.with_context(|| format!("run {}", program.display()))
+    command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let doing = || format!("run {}", program.display());
+    let child = command.process_group(0).kill_on_drop(true).spawn().with_context(doing)?;
+    let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+    let Ok(ended) = tokio::time::timeout(timeout, child.wait_with_output()).await else {
+        // The work is done by a child, such as mount.nfs, which would go on beside the next attempt.
+        let _ = group.map(|group| kill_process_group(group, Signal::KILL));
+        bail!("{} did not end in {timeout:?}", program.display());
+    };
+    ended.with_context(doing)
 }
 
 /// Mounts through mount(8), which knows the options that users write and the helpers of network file systems.
@@ -45,5 +52,27 @@ pub(super) async fn with_helper(kind: &str, source: &OsStr, target: &Path, optio
     let ended = output("mount".as_ref(), &[t, kind, o, options, end, source, target.as_ref()], HELPER_TIMEOUT).await?;
     let output_text = String::from_utf8_lossy(&ended.stderr);
     ensure!(ended.status.success(), "mount {} failed ({}): {}", source.display(), ended.status, output_text.trim());
+    // With the option `bg` or `nofail`, a failure passes for a success.
+    ensure!(is_mount_point(target)?, "mount {} mounted nothing: {}", source.display(), output_text.trim());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_program_that_is_given_up_leaves_no_child() {
+        let folder = tempfile::tempdir().unwrap();
+        let pipe = folder.path().join("pipe");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+        let arguments = ["-c".as_ref(), r#"(sleep 60; echo survived) >"$0" & wait"#.as_ref(), pipe.as_os_str()];
+        let mut running = Box::pin(output("sh".as_ref(), &arguments, Duration::from_millis(100)));
+        assert!(futures::poll!(&mut running).is_pending());
+        let mut from_child = std::fs::File::open(&pipe).unwrap();
+        assert!(running.await.unwrap_err().to_string().contains("did not end"));
+        assert_eq!(from_child.read(&mut [0; 16]).unwrap(), 0);
+    }
 }

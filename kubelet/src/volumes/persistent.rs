@@ -5,7 +5,6 @@
 //! kernel says whether the volume is still mounted: a soft reboot loses the mounts and keeps the boot ID.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -81,7 +80,9 @@ pub(super) async fn set_up(context: &Arc<PodContext>, pod: &Pod, volume: &Volume
         let boot_id = boot_id.clone();
         move || load_record(&folder, &file, &boot_id)
     });
-    let (source, was_ready) = match loaded.await? {
+    // A lone box can always be asked, and its claim's disk may not be mounted after a boot.
+    let is_local = context.volumes.server.local_claims().is_some();
+    let (source, was_ready) = match loaded.await?.filter(|(_, was_ready)| *was_ready || !is_local) {
         Some(loaded) => loaded,
         None => (Source::of(volume, pod, &context.volumes.server, &context.volumes.facts()).await?, false),
     };
@@ -135,9 +136,7 @@ async fn mount_here(context: Arc<PodContext>, source: Source, target: PathBuf) -
     let applies_fs_group = match &source.backing {
         Backing::FlexVolume(flex) => flex::mount(&context, &source, flex, &target, is_mounted).await?,
         Backing::Local { path, fs_type } => {
-            if !is_mounted {
-                local::mount(path, fs_type.as_deref(), &target, options).await?;
-            }
+            local::mount(path, fs_type.as_deref(), &target, options, is_mounted).await?;
             match group {
                 Some(group) => is_first_user(&context, &source, &target, group).await?,
                 None => false,
@@ -178,6 +177,9 @@ async fn prepare_mount_point(target: PathBuf) -> Result<bool> {
 async fn mount_nfs(server: &str, path: &str, target: &Path, options: &[String]) -> Result<()> {
     ensure!(path.starts_with('/'), "the NFS path {path:?} is not absolute");
     let share = if server.contains(':') { format!("[{server}]:{path}") } else { format!("{server}:{path}") };
-    let mounted = mount::with_helper("nfs", OsStr::new(&share), target, options).await;
-    mounted.context("NFS, which needs mount.nfs on the host (package nfs-common or nfs-utils)")
+    let mounted = mount::with_helper("nfs", share.as_ref(), target, options).await;
+    if mounted.is_err() && !Path::new("/sbin/mount.nfs").exists() {
+        return mounted.context("NFS needs mount.nfs on the host (package nfs-common or nfs-utils)");
+    }
+    mounted
 }

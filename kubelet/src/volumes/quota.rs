@@ -9,8 +9,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, anyhow};
 
 const POD_LIMIT: usize = 64 << 20;
-/// What a file takes at least, and what each name in its path counts as.
-const PAGE: usize = 4096;
 
 /// The bytes that the volumes of one pod hold together.
 #[derive(Clone, Default)]
@@ -47,7 +45,9 @@ impl Quota {
     pub fn reserve(&self, path: &str, length: usize) -> Result<()> {
         let mut sizes = self.sizes();
         let folders = Path::new(path).components().count().saturating_sub(1);
-        let pending = sizes.pending + length.max(1).next_multiple_of(PAGE) + folders * PAGE;
+        // What a file takes at least, and what each name in its path counts as.
+        let page = rustix::param::page_size();
+        let pending = sizes.pending + length.max(1).next_multiple_of(page) + folders * page;
         let more = pending.saturating_sub(sizes.held());
         let grow = |total: usize| Some(total + more).filter(|total| *total <= POD_LIMIT);
         self.pod.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow).map_err(|_| {

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use coracle_base::quantity::Amount;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{
-    ConfigMapProjection, DownwardAPIProjection, DownwardAPIVolumeFile, KeyToPath, Pod, SecretProjection,
-    ServiceAccountTokenProjection, Volume, VolumeProjection,
+    ClusterTrustBundleProjection, ConfigMapProjection, DownwardAPIProjection, DownwardAPIVolumeFile, KeyToPath, Pod,
+    PodCertificateProjection, SecretProjection, ServiceAccountTokenProjection, Volume, VolumeProjection,
 };
 use tokio::time::Instant;
 
@@ -30,12 +30,14 @@ enum Source {
     Secret(SecretProjection),
     Downward(DownwardAPIProjection),
     Token(ServiceAccountTokenProjection),
-    Unsupported(&'static str),
+    TrustBundle(ClusterTrustBundleProjection),
+    /// With `VOLUME/INDEX`.
+    Certificate(PodCertificateProjection, String),
 }
 
 pub(super) struct Rendered {
     pub files: Files,
-    /// When the first token in it is due.
+    /// When the first token, certificate or trust bundle in it is due.
     pub renew_at: Option<Instant>,
 }
 
@@ -50,14 +52,14 @@ pub(super) struct Inputs<'a> {
 type Part = (Vec<(String, Content)>, Option<Instant>);
 
 impl Source {
-    fn all_in(source: VolumeProjection) -> impl Iterator<Item = Self> {
+    fn all_in(source: VolumeProjection, id: String) -> impl Iterator<Item = Self> {
         let all = [
             source.config_map.map(Self::ConfigMap),
             source.secret.map(Self::Secret),
             source.downward_api.map(Self::Downward),
             source.service_account_token.map(Self::Token),
-            source.cluster_trust_bundle.map(|_| Self::Unsupported("clusterTrustBundle")),
-            source.pod_certificate.map(|_| Self::Unsupported("podCertificate")),
+            source.cluster_trust_bundle.map(Self::TrustBundle),
+            source.pod_certificate.map(|source| Self::Certificate(source, id)),
         ];
         all.into_iter().flatten()
     }
@@ -78,7 +80,10 @@ impl Projection {
             ("kubernetes.io~downward-api", downward.default_mode, vec![Source::Downward(source)])
         } else {
             let projected = volume.projected.clone()?;
-            let sources = projected.sources.into_iter().flatten().flat_map(Source::all_in).collect();
+            let sources = projected.sources.into_iter().flatten().enumerate();
+            let sources = sources
+                .flat_map(|(index, source)| Source::all_in(source, format!("{}/{index}", volume.name)))
+                .collect();
             ("kubernetes.io~projected", projected.default_mode, sources)
         };
         Some(Self { plugin, default_mode: mode.map_or(0o644, i32::cast_unsigned), sources })
@@ -100,6 +105,13 @@ impl Projection {
             inputs.quota.reserve(path, bytes.len())?;
             let mode = mode.map_or(self.default_mode, i32::cast_unsigned);
             Ok((path.to_owned(), Content { bytes: bytes.to_vec(), mode, user: None }))
+        };
+        let credential = |path: &str, text: &str| -> Result<_> {
+            let user = only_user(inputs.pod);
+            let is_private = user.is_some() || inputs.pod.security().fs_group.is_some();
+            inputs.quota.reserve(path, text.len())?;
+            let mode = if is_private { 0o600 } else { self.default_mode };
+            Ok((path.to_owned(), Content { bytes: text.into(), mode, user }))
         };
         let files = match source {
             Source::ConfigMap(ConfigMapProjection { name, items, optional }) => {
@@ -133,12 +145,22 @@ impl Projection {
             Source::Token(source) => {
                 let audience = source.audience.as_deref().unwrap_or_default();
                 let token = inputs.objects.token(audience, source.expiration_seconds).await?;
-                let user = only_user(inputs.pod);
-                let is_private = user.is_some() || inputs.pod.security().fs_group.is_some();
-                let (path, content) = file((&source.path, token.text.as_bytes(), is_private.then_some(0o600)))?;
-                return Ok((vec![(path, Content { user, ..content })], Some(token.renew_at)));
+                return Ok((vec![credential(&source.path, &token.text)?], Some(token.renew_at)));
             }
-            Source::Unsupported(field) => bail!("this node does not support the projected source {field}"),
+            Source::TrustBundle(source) => {
+                let (pem, due) = Box::pin(inputs.objects.trust_bundle(inputs.pod, source)).await?;
+                return Ok((vec![credential(&source.path, &pem)?], Some(due)));
+            }
+            Source::Certificate(source, id) => {
+                let issued = Box::pin(inputs.objects.certificate(inputs.pod, id, source)).await?;
+                let all = [
+                    (&source.credential_bundle_path, &format!("{}{}", issued.key, issued.chain)),
+                    (&source.key_path, &issued.key),
+                    (&source.certificate_chain_path, &issued.chain),
+                ];
+                let files = all.into_iter().filter_map(|(path, text)| Some(credential(path.as_deref()?, text)));
+                return Ok((files.collect::<Result<_>>()?, Some(issued.renew_at)));
+            }
         };
         Ok((files, None))
     }

@@ -109,7 +109,10 @@ impl Source {
             (None, Some(_)) => (format!("{}-{}", pod.name(), volume.name), false),
             (None, None) => return Self::in_spec(&volume.name, &json!(volume)),
         };
-        let resolve = async {
+        let bound_volume = async {
+            if let Some(claims) = server.local_claims() {
+                return claims(pod.namespace().to_owned(), name.clone()).await;
+            }
             let claim = server.get(&claim_path(pod.namespace(), &name)).await?.context("it does not exist")?;
             let owns = |owner: &Value| owner["uid"] == pod.uid() && owner["controller"] == true;
             let is_owned = claim["metadata"]["ownerReferences"].as_array().is_some_and(|all| all.iter().any(owns));
@@ -124,8 +127,12 @@ impl Source {
             let required: Option<NodeSelector> = serde_json::from_value(required)?;
             let is_here = required.is_none_or(|it| it.node_selector_terms.iter().any(|term| term_matches(term, node)));
             ensure!(is_here, "the nodeAffinity of its PersistentVolume {bound} does not match this node");
-            let source = Self::in_spec(bound, &found["spec"])?;
-            Ok(Self {
+            Ok(found)
+        };
+        let resolve = async {
+            let found = bound_volume.await?;
+            let source = Self::in_spec(found["metadata"]["name"].as_str().unwrap_or_default(), &found["spec"])?;
+            anyhow::Ok(Self {
                 claim: Some(name.clone()),
                 read_only: read_only || source.read_only,
                 extra_group: found["metadata"]["annotations"][GROUP_ANNOTATION].as_str().and_then(|id| id.parse().ok()),

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::links::{BRIDGE, is_veth_name};
+use super::links::{BRIDGE, is_pod_link};
 
 const IPV4: &str = "/proc/sys/net/ipv4/ip_forward";
 const IPV6: &str = "/proc/sys/net/ipv6/conf/all/forwarding";
@@ -26,8 +26,7 @@ pub fn enable(ipv6: bool, changes: &Path) -> io::Result<()> {
         // At 1, a host that forwards ignores router advertisements, and would lose its own default route.
         for entry in fs::read_dir(INTERFACES)?.flatten().filter(|entry| entry.file_name() != "default") {
             let accept = entry.path().join("accept_ra");
-            let name = entry.file_name();
-            if name != BRIDGE && !is_veth_name(name.as_encoded_bytes()) && is(&accept, "1") {
+            if !is_pod_link(&entry.file_name().to_string_lossy()) && is(&accept, "1") {
                 writeln!(changes, "{}", accept.display())?;
                 fs::write(accept, "2")?;
             }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 
 use coracle_base::id::SandboxId;
 use ipnet::IpNet;
@@ -10,13 +11,16 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::pod::{PodNetwork, PortMapping};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Lease {
     /// As `namespace/name`, for messages.
     pub pod: String,
     /// Each with the length of its subnet.
     pub addresses: Vec<IpNet>,
     pub ports: Vec<PortMapping>,
+    /// Where the pod's network namespace is pinned. A record of release 0.1 does not say.
+    #[serde(default)]
+    pub netns: Option<PathBuf>,
 }
 
 pub struct Leases {
@@ -50,6 +54,10 @@ impl Leases {
         self.by_sandbox.iter().filter(|(id, _)| !self.leaving.contains(*id)).map(|(_, lease)| lease.clone()).collect()
     }
 
+    pub fn namespaces(&self) -> Vec<(SandboxId, PathBuf)> {
+        self.by_sandbox.iter().filter_map(|(id, lease)| Some((id.clone(), lease.netns.clone()?))).collect()
+    }
+
     pub fn reserve(&mut self, pod: &PodNetwork, subnets: &[IpNet]) -> Result<Lease, Error> {
         let mut asked = BTreeMap::<u16, Vec<&PortMapping>>::new();
         pod.published_ports().for_each(|port| asked.entry(port.host_port).or_default().push(port));
@@ -71,6 +79,7 @@ impl Leases {
             pod: format!("{}/{}", pod.namespace, pod.name),
             addresses: subnets.iter().map(free).collect::<Result<_, _>>()?,
             ports: pod.published_ports().copied().collect(),
+            netns: Some(pod.netns.clone()),
         };
         self.next_offset += 1;
         self.by_sandbox.insert(pod.id.clone(), lease.clone());

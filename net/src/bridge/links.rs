@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 
 use coracle_base::id::SandboxId;
 use ipnet::IpNet;
@@ -35,7 +36,7 @@ pub fn loopback_up() -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-fn index(name: &str) -> io::Result<u32> {
+pub(crate) fn index(name: &str) -> io::Result<u32> {
     Ok(rustix::net::netdevice::name_to_index(control_socket()?, name)?)
 }
 
@@ -44,14 +45,14 @@ pub fn has_bridge() -> bool {
 }
 
 /// A connection in the calling thread's namespace. It closes with its handle.
-pub(super) fn open() -> io::Result<Handle> {
+pub(crate) fn open() -> io::Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     tokio::spawn(connection);
     Ok(handle)
 }
 
 /// Runs `work`, which changes its network namespace, so that no pooled thread is left there.
-pub(super) async fn on_own_thread<T: Send + 'static>(
+pub(crate) async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let runtime = tokio::runtime::Handle::current();
@@ -63,7 +64,7 @@ pub(super) async fn on_own_thread<T: Send + 'static>(
         .await
 }
 
-pub(super) fn errno(error: rtnetlink::Error) -> io::Error {
+pub(crate) fn errno(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(message) => message.to_io(),
         other => io::Error::other(other),
@@ -75,6 +76,11 @@ pub fn veth_name(id: &SandboxId) -> String {
     format!("vc{id:.13}")
 }
 
+/// The device in which what a pod sends waits for its bandwidth.
+pub fn queue_name(id: &SandboxId) -> String {
+    format!("vq{id:.13}")
+}
+
 /// The same address always has the same MAC address, so that neighbour caches stay right when it is given again.
 fn mac(address: Option<IpNet>) -> Vec<u8> {
     let octets = match address.map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.addr()) {
@@ -84,7 +90,7 @@ fn mac(address: Option<IpNet>) -> Vec<u8> {
     [&[0x02], &octets[11..]].concat()
 }
 
-async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<()> {
+pub(crate) async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<()> {
     let mut request = handle.address().add(link, address.addr(), address.prefix_len()).replace();
     if address.addr().is_ipv6() {
         // The leases rule out a duplicate, and detection would keep the address unusable for a second.
@@ -93,12 +99,38 @@ async fn add_address(handle: &Handle, link: u32, address: IpNet) -> io::Result<(
     request.execute().await.map_err(errno)
 }
 
+/// Wherever br_netfilter is loaded, packets between two pods pass the IP rules, whatever the host's other bridges do.
+fn filtered(bridge: LinkMessageBuilder<LinkBridge>) -> LinkMessageBuilder<LinkBridge> {
+    bridge.nf_call_iptables(true).nf_call_ip6tables(true)
+}
+
+/// For a bridge that was made without that.
+pub async fn filter_bridge() -> io::Result<()> {
+    let Ok(bridge) = index(BRIDGE) else { return Ok(()) };
+    let link = filtered(LinkMessageBuilder::<LinkBridge>::new(BRIDGE)).index(bridge).build();
+    open()?.link().change(link).execute().await.map_err(errno)
+}
+
+pub fn has_link(name: &str) -> bool {
+    index(name).is_ok()
+}
+
+/// Sets a switch of a link in the calling thread's namespace. A kernel without IPv6 has none.
+fn set_ipv6(link: &str, switch: &str, value: &str) {
+    std::fs::write(format!("/proc/sys/net/ipv6/conf/{link}/{switch}"), value).ok();
+}
+
+/// A pod could otherwise make itself the host's router.
+pub fn refuse_router_advertisements(link: &str) {
+    set_ipv6(link, "accept_ra", "0");
+}
+
 async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32> {
     if !has_bridge() {
         let address = mac(lease.addresses.first().copied().map(gateway));
         match host
             .link()
-            .add(LinkBridge::new(BRIDGE).address(address).mtu(mtu).up().build())
+            .add(filtered(LinkBridge::new(BRIDGE)).address(address).mtu(mtu).up().build())
             .execute()
             .await
             .map_err(errno)
@@ -106,6 +138,7 @@ async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             added => added?,
         }
+        refuse_router_advertisements(BRIDGE);
     }
     let bridge = index(BRIDGE)?;
     for address in &lease.addresses {
@@ -130,19 +163,43 @@ pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Er
             .execute()
             .await
             .map_err(errno)?;
+        // A port only passes frames on. With addresses, it would add routes that every change of a link walks through.
+        set_ipv6(&name, "disable_ipv6", "1");
         // Lets a pod reach itself through its host port or its Service.
         host.link().set_port(LinkBridgePort::new(index(&name)?).hairpin(true).build()).execute().await.map_err(errno)
     };
-    pair.await.context(format!("make the veth pair {name} (it needs the veth module)"))?;
+    let made = pair.await;
+    let is_full = made.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EXFULL));
+    let hint = if is_full { "a bridge takes at most 1,023 pods" } else { "it needs the veth module" };
+    made.context(format!("make the veth pair {name} ({hint})"))?;
     configure_inside(netns, lease).await.context(format!("configure {INTERFACE} in {}", pod.netns.display()))
 }
 
-async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
-    let (inside, link) = on_own_thread(move || {
+/// A connection in a pod's namespace, and the index of its link there.
+async fn open_inside(netns: File) -> io::Result<(Handle, u32)> {
+    on_own_thread(move || {
         rustix::thread::move_into_link_name_space(netns.as_fd(), Some(LinkNameSpaceType::Network))?;
+        // The bridge would copy each of these questions to every pod. No address is given twice, and no router answers.
+        set_ipv6(INTERFACE, "accept_dad", "0");
+        set_ipv6(INTERFACE, "router_solicitations", "0");
         Ok((open()?, index(INTERFACE)?))
     })
-    .await?;
+    .await
+}
+
+/// Changes the MTU of both ends of a pod's link.
+pub async fn set_pod_mtu(id: &SandboxId, netns: &Path, mtu: u32) -> io::Result<()> {
+    let (inside, link) = open_inside(File::open(netns)?).await?;
+    set_mtu(&inside, link, mtu).await?;
+    set_mtu(&open()?, index(&veth_name(id))?, mtu).await
+}
+
+pub async fn set_mtu(handle: &Handle, link: u32, mtu: u32) -> io::Result<()> {
+    handle.link().set(LinkUnspec::new_with_index(link).mtu(mtu).build()).execute().await.map_err(errno)
+}
+
+async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
+    let (inside, link) = open_inside(netns).await?;
     inside.link().set(LinkUnspec::new_with_index(link).up().build()).execute().await.map_err(errno)?;
     for address in &lease.addresses {
         add_address(&inside, link, *address).await?;
@@ -155,9 +212,9 @@ async fn configure_inside(netns: File, lease: &Lease) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether this is the name of a pod's link, and not one such as `vcan0`.
-pub fn is_veth_name(name: &[u8]) -> bool {
-    name.len() == 15 && name.starts_with(b"vc")
+/// Whether this is the name of the bridge or of a pod's link, and not one such as `vcan0`.
+pub fn is_pod_link(name: &str) -> bool {
+    name == BRIDGE || name.len() == 15 && (name.starts_with("vc") || name.starts_with("vq"))
 }
 
 /// Deletes a link, if it exists.

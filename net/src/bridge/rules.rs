@@ -7,10 +7,15 @@ use ipnet::IpNet;
 
 use super::leases::Lease;
 use super::links::BRIDGE;
+use super::other_nodes::OtherNodes;
 use crate::netfilter::{ChainType, Family, Field, Hook, Rule, Set, Table, Value};
 
 pub const TABLE: &str = "coracle";
 const HOST_PORTS_CHAIN: &str = "host-ports";
+/// Services mark the packets that they will masquerade themselves, here as with kube-proxy.
+const SERVICE_MASQUERADE_MARK: u32 = 0x4000;
+/// On a connection's first packet, from its host port until it leaves.
+const HOST_PORT_MARK: u32 = 0x1000;
 const LOOPBACK: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::LOCALHOST), 8);
 const MULTICAST: [IpNet; 2] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(224, 0, 0, 0)), 4),
@@ -22,8 +27,6 @@ struct HostPorts {
     /// Those that name one address of the host.
     on_one_address: Set,
     on_every_address: Set,
-    /// The pods that have any.
-    pods: Set,
 }
 
 impl HostPorts {
@@ -33,7 +36,6 @@ impl HostPorts {
         let target = [address, Field::DestinationPort];
         let mut on_one_address = Set::map(format!("address-ports-{suffix}"), &key, &target);
         let mut on_every_address = Set::map(format!("ports-{suffix}"), &key[1..], &target);
-        let mut pods = Set::new(format!("published-{suffix}"), &[address]);
         for lease in leases {
             for pod in lease.addresses.iter().map(IpNet::addr).filter(|pod| Family::of(*pod) == family) {
                 for port in lease.ports.iter().filter(|port| port.host_ip.is_none_or(|ip| Family::of(ip) == family)) {
@@ -44,30 +46,37 @@ impl HostPorts {
                         Some(ip) => on_one_address.insert(&[Value::Address(ip), protocol, host_port], &target),
                         None => on_every_address.insert(&[protocol, host_port], &target),
                     }
-                    pods.insert(&[Value::Address(pod)], &[]);
                 }
             }
         }
-        Self { on_one_address, on_every_address, pods }
+        Self { on_one_address, on_every_address }
     }
 }
 
-pub fn table(leases: &[Lease], no_masquerade: &[IpNet]) -> Table {
+pub fn table(leases: &[Lease], no_masquerade: &[IpNet], other_nodes: &OtherNodes) -> Table {
     let rule = Rule::default;
     let subnets: BTreeSet<_> = leases.iter().flat_map(|lease| &lease.addresses).map(IpNet::trunc).collect();
     let mut table = Table::new(TABLE);
     // The kernel cannot route ::1 off the host, so that address is left to the host's own listeners.
     let mut host_ports = vec![rule().destination(IpAddr::from(Ipv6Addr::LOCALHOST).into()).accept()];
-    let mut outgoing = Vec::new();
+    // Whoever set the mark must clear it, or else the tunnel's own packet would be masqueraded too.
+    let mut outgoing = vec![rule().marked(SERVICE_MASQUERADE_MARK).accept()];
     for (family, suffix) in [(Family::Ipv4, "v4"), (Family::Ipv6, "v6")] {
-        let HostPorts { on_one_address, on_every_address, pods } = HostPorts::of(leases, family, suffix);
+        let HostPorts { on_one_address, on_every_address } = HostPorts::of(leases, family, suffix);
         let maps = [&on_one_address, &on_every_address].into_iter().filter(|map| !map.is_empty());
         host_ports.extend(maps.map(|map| rule().family(family).dnat(family, map)));
-        // Answers to a neighbour or to 127.0.0.1 must come back through the host to be translated.
-        let near = subnets.iter().chain([&LOOPBACK]).filter(|range| Family::of(range.addr()) == family);
-        outgoing.extend(near.map(|range| rule().source(*range).in_set(&pods).was_dnatted().masquerade()));
-        [on_one_address, on_every_address, pods].into_iter().for_each(|set| table.add_set(set));
+        [on_one_address, on_every_address].into_iter().for_each(|set| table.add_set(set));
     }
+    if leases.iter().any(|lease| !lease.ports.is_empty()) {
+        let unmark = |rule: Rule| rule.marked(HOST_PORT_MARK).mark(HOST_PORT_MARK, false);
+        host_ports.insert(1, rule().mark(HOST_PORT_MARK, true));
+        host_ports.push(unmark(rule()));
+        // Answers to a neighbour or to 127.0.0.1 must come back through the host to be translated.
+        outgoing.extend(subnets.iter().chain([&LOOPBACK]).map(|near| unmark(rule().source(*near)).masquerade()));
+        outgoing.push(unmark(rule()));
+    }
+    outgoing.extend(other_nodes.masquerade_rules(&mut table));
+    other_nodes.guard_tunnel(&mut table);
     let unmasqueraded = subnets.iter().chain(no_masquerade).chain(&MULTICAST);
     outgoing.extend(unmasqueraded.map(|range| rule().destination(*range).accept()));
     outgoing.extend(subnets.iter().map(|subnet| rule().source(*subnet).masquerade()));

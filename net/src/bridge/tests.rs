@@ -13,7 +13,7 @@ fn table(host_ports: std::ops::Range<u16>) -> Table {
         PortMapping { protocol: Protocol::Tcp, host_port, container_port: 80, host_ip }
     };
     let addresses = vec!["10.5.0.2/24".parse().unwrap(), "fd05::2/64".parse().unwrap()];
-    rules::table(&[Lease { pod: "web".into(), addresses, ports: host_ports.map(port).collect() }], &[])
+    rules::table(&[Lease { addresses, ports: host_ports.map(port).collect(), ..<_>::default() }], &[], &<_>::default())
 }
 
 #[test]

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::host_local;
+use crate::bandwidth::Bandwidth;
 use crate::error::{Error, blocking};
 use crate::pod::{INTERFACE, PodNetwork};
 
@@ -170,20 +171,12 @@ impl Chain {
 
 fn bandwidth(pod: &PodNetwork) -> Result<Option<Value>, Error> {
     let mut limits = Value::Null;
-    for (way, what) in [("ingress", "kubernetes.io/ingress-bandwidth"), ("egress", "kubernetes.io/egress-bandwidth")] {
-        if let Some(text) = pod.annotations.get(what) {
-            let rate = bits_per_second(text).ok_or_else(|| Error::Invalid { what, value: text.clone() })?;
+    let Bandwidth { ingress, egress } = Bandwidth::of(pod)?;
+    for (way, rate) in [("ingress", ingress), ("egress", egress)] {
+        if let Some(rate) = rate {
             limits[format!("{way}Rate")] = json!(rate);
             limits[format!("{way}Burst")] = json!(u32::MAX);
         }
     }
     Ok(Some(limits).filter(Value::is_object))
-}
-
-/// A quantity from 1k to 1P.
-fn bits_per_second(text: &str) -> Option<u64> {
-    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
-    let power = |units: [&str; 6], base: f64| Some(base.powi(units.iter().position(|known| *known == unit)? as i32));
-    let scale = power(["", "k", "M", "G", "T", "P"], 1e3).or(power(["", "Ki", "Mi", "Gi", "Ti", "Pi"], 1024.0))?;
-    Some(number.parse::<f64>().ok()? * scale).filter(|rate| (1e3..=1e15).contains(rate)).map(|rate| rate.ceil() as u64)
 }

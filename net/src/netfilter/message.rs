@@ -11,7 +11,7 @@ pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
 /// The most that the kernel puts into one datagram.
 pub const DATAGRAM_BYTES: usize = 32 << 10;
 const NESTED: u16 = libc::NLA_F_NESTED as u16;
-const MESSAGE_HEADER_BYTES: usize = 16;
+pub const MESSAGE_HEADER_BYTES: usize = 16;
 const FAMILY_HEADER_BYTES: usize = 4;
 const ATTRIBUTE_HEADER_BYTES: usize = 4;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,6 +49,11 @@ impl Attributes {
     pub fn nested(mut self, kind: u16, inner: Self) -> Self {
         self.has_overflowed |= inner.has_overflowed;
         self.raw_nested(kind, &inner.encoded)
+    }
+
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.encoded.len()
     }
 
     pub fn raw_nested(self, kind: u16, inner: &[u8]) -> Self {
@@ -103,24 +108,33 @@ pub fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags | SocketFlags::CLOEXEC, protocol)?)
 }
 
+pub fn send(socket: &OwnedFd, request: &[u8]) -> io::Result<()> {
+    if request.len() > sockopt::socket_send_buffer_size(socket)? / 2 {
+        sockopt::set_socket_send_buffer_size_force(socket, request.len() * 2)?;
+    }
+    Ok(net::send(socket, request, SendFlags::empty()).map(drop)?)
+}
+
+/// What the body of an acknowledgement says.
+pub fn outcome(body: &[u8]) -> io::Result<()> {
+    match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
 /// Sends `request` and reads until the first acknowledgement, error or end of a dump.
 /// `each` gets the family and the attributes of every other answer.
 pub fn exchange(request: &[u8], mut each: impl FnMut(u8, &[u8])) -> io::Result<()> {
     let socket = socket(SocketFlags::empty())?;
     sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(ANSWER_TIMEOUT))?;
-    if request.len() > sockopt::socket_send_buffer_size(&socket)? / 2 {
-        sockopt::set_socket_send_buffer_size_force(&socket, request.len() * 2)?;
-    }
-    net::send(&socket, request, SendFlags::empty())?;
+    send(&socket, request)?;
     let mut buffer = vec![0; DATAGRAM_BYTES];
     loop {
         let (received, _) = rustix::io::retry_on_intr(|| net::recv(&socket, &mut buffer[..], RecvFlags::empty()))?;
         for (kind, body) in each_message(&buffer[..received]) {
             if matches!(i32::from(kind), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
-                return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
-                    0 => Ok(()),
-                    code => Err(io::Error::from_raw_os_error(code.saturating_abs())),
-                };
+                return outcome(body);
             }
             if let Some((family, attributes)) = split_body(body) {
                 each(family, attributes);

@@ -24,6 +24,54 @@ pub fn nft(commands: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// The kernel's sets and chains as `nft` prints them, in an order that does not depend on their history.
+pub fn ruleset() -> Vec<String> {
+    let listed = nft("list ruleset");
+    let block = |block: &str| match block.split_once("elements = {") {
+        Some((head, elements)) => {
+            let mut elements: Vec<_> = elements.trim_end_matches('}').split(',').map(str::trim).collect();
+            elements.sort();
+            format!("{} {elements:?}", head.trim())
+        }
+        None => block.trim().to_owned(),
+    };
+    let bodies = listed.lines().filter(|line| line.starts_with('\t')).collect::<Vec<_>>().join("\n") + "\n";
+    let mut blocks: Vec<_> = bodies.split("\n\t}\n").map(block).collect();
+    blocks.sort();
+    blocks
+}
+
+/// Applies `changes`, and asserts that the kernel then has what writing `afresh` gives, and that `nft` can reload that.
+pub fn assert_same_as_afresh(changes: &Changes, afresh: &[Table], step: usize) {
+    changes.commit(&transaction::Connection::open().unwrap()).unwrap_or_else(|cause| panic!("step {step}: {cause}"));
+    let changed = ruleset();
+    let afresh = afresh.to_vec();
+    in_own_network(async move || {
+        afresh.iter().for_each(|table| table.write().unwrap());
+        let written = ruleset();
+        let only_in =
+            |these: &[String], those: &[String]| Vec::from_iter(these.iter().filter(|it| !those.contains(it)).cloned());
+        assert_eq!(only_in(&changed, &written), only_in(&written, &changed), "step {step}");
+        if step.is_multiple_of(10) {
+            let mut saved = tempfile::NamedTempFile::new().unwrap();
+            std::io::Write::write_all(&mut saved, nft("list ruleset").as_bytes()).unwrap();
+            nft(&format!("flush ruleset; include {:?}", saved.path()));
+            assert_eq!(ruleset().len(), written.len());
+        }
+    });
+}
+
+#[test]
+fn ranges_that_touch_overlap_or_reach_the_last_address_are_merged() {
+    in_own_network(async || {
+        let ranges = ["10.0.1.0/24", "10.0.2.0/24", "10.0.2.7/32", "224.0.0.0/3", "0.0.0.0/8", "fd00::/8"];
+        let mut table = Table::new("test");
+        table.add_set(Set::ranges("some".into(), Field::Source(Family::Ipv4), &ranges.map(|it| it.parse().unwrap())));
+        table.write().unwrap();
+        assert!(ruleset()[1].ends_with(r#"["0.0.0.0/8", "10.0.1.0-10.0.2.255", "224.0.0.0/3"]"#), "{:?}", ruleset());
+    });
+}
+
 fn table_with(elements: u16) -> Table {
     let address = Field::Destination(Family::Ipv6);
     let target = [address, Field::DestinationPort];

@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::{Inner, Network, locked};
-use crate::error::{Error, off_thread};
+use super::{Inner, Network};
+use crate::error::{Error, locked, off_thread};
 use crate::pod::PodNetwork;
 use crate::record::{self, Attachment, Found};
 
@@ -85,6 +85,7 @@ impl Network {
         record::check_id(id)?;
         let Inner { records, bridge, plugins, cni_calls, inherited, .. } = &*self.0;
         bridge.release(id).await?;
+        self.forget(id);
         let reader = records.clone();
         let own = id.clone();
         let log = records.path(id, "log");
@@ -152,7 +153,7 @@ impl Network {
         }
     }
 
-    /// Detaches every pod, and removes the built-in bridge and its rules.
+    /// Detaches every pod, and removes the built-in bridge, its rules and its tunnels.
     pub async fn dismantle(&self) -> Result<(), Error> {
         let records = self.0.records.clone();
         let mut detached = Ok(());
@@ -160,6 +161,9 @@ impl Network {
             detached = detached.and(self.undo(&id).await);
         }
         detached?;
+        self.0.services.turn_off().await?;
+        self.0.policies.turn_off().await?;
+        self.0.overlay.lock().await.remove().await?;
         self.0.bridge.dismantle().await?;
         // Each stays if it holds anything else.
         for folder in [&self.0.records.0, &self.0.options.state_dir] {

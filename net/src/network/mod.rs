@@ -1,12 +1,14 @@
 //! Chooses the network for each pod, and says whether there is one. `detach` undoes it from the pod's record.
 
+mod between_nodes;
 mod detach;
+mod enrol;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use coracle_base::id::SandboxId;
@@ -16,10 +18,14 @@ use tracing::warn;
 
 use crate::bridge::{Bridge, self_test};
 use crate::cni::{self, Chain, Plugins};
-use crate::error::{Error, off_thread};
+use crate::error::{Error, locked, off_thread};
+use crate::netfilter::SharedConnection;
 use crate::options::Options;
+use crate::overlay::Overlay;
 use crate::pod::PodNetwork;
+use crate::policy::Policies;
 use crate::record::{Attachment, Found, Records};
+use crate::services::Services;
 
 const DEFAULT_SUBNET: IpNet = IpNet::V4(Ipv4Net::new_assert(std::net::Ipv4Addr::new(10, 87, 0, 0), 16));
 /// How long the plugins' word that they are ready holds.
@@ -34,6 +40,11 @@ struct Inner {
     records: Records,
     plugins: Plugins,
     bridge: Bridge,
+    services: Services,
+    policies: Policies,
+    overlay: tokio::sync::Mutex<Overlay>,
+    /// Whether a new pod would get the bridge, as last seen.
+    uses_bridge: tokio::sync::watch::Sender<bool>,
     builtin: AtomicBool,
     pod_cidr: Mutex<Vec<IpNet>>,
     /// The pods that an earlier process attached.
@@ -56,10 +67,15 @@ enum Backend {
 impl Network {
     /// Reads and changes nothing.
     pub fn new(options: Options) -> Self {
+        let connection = SharedConnection::default();
         Self(Arc::new(Inner {
             records: Records(options.state_dir.join("pods")),
             plugins: Plugins { folders: options.cni_bin_dirs.clone() },
             bridge: Bridge::new(&options),
+            services: Services::new(connection.clone()),
+            policies: Policies::new(connection),
+            overlay: Overlay::new(&options).into(),
+            uses_bridge: <_>::default(),
             builtin: options.builtin.into(),
             pod_cidr: Mutex::default(),
             inherited: OnceLock::new(),
@@ -70,6 +86,14 @@ impl Network {
             live_at_start: Mutex::default(),
             options,
         }))
+    }
+
+    pub fn services(&self) -> Services {
+        self.0.services.clone()
+    }
+
+    pub fn policies(&self) -> Policies {
+        self.0.policies.clone()
     }
 
     /// Fails if a later release has written any record. It only reads, and it blocks.
@@ -95,7 +119,9 @@ impl Network {
             }
             Ok(leases)
         };
-        self.0.bridge.recover(off_thread(read).await?).await;
+        let leases = off_thread(read).await?;
+        self.0.overlay.lock().await.recover(&self.0.bridge).await;
+        self.0.bridge.recover(leases).await;
         Ok(())
     }
 
@@ -142,6 +168,14 @@ impl Network {
         }
     }
 
+    /// The ranges from which a new pod would get its addresses, if the built-in bridge would give them.
+    pub async fn bridge_subnets(&self) -> Option<Vec<IpNet>> {
+        match self.backend().await {
+            Ok(Backend::Bridge(subnets)) => Some(subnets),
+            _ => None,
+        }
+    }
+
     /// The configuration is read at each use, so it is never stale.
     async fn current_chain(&self) -> Result<Chain, Error> {
         let folder = self.0.options.cni_conf_dir.clone();
@@ -150,8 +184,11 @@ impl Network {
 
     async fn backend(&self) -> Result<Backend, Error> {
         let options = &self.0.options;
-        match self.current_chain().await {
-            Err(Error::NoConfiguration(_)) if self.0.builtin.load(Relaxed) => {
+        let chain = self.current_chain().await;
+        let uses_bridge = matches!(chain, Err(Error::NoConfiguration(_))) && self.0.builtin.load(Relaxed);
+        self.0.uses_bridge.send_if_modified(|known| std::mem::replace(known, uses_bridge) != uses_bridge);
+        match chain {
+            _ if uses_bridge => {
                 let pod_cidr = locked(&self.0.pod_cidr).clone();
                 let fallback = if options.await_pod_cidr { vec![] } else { vec![DEFAULT_SUBNET] };
                 let subnets = [options.subnets.clone(), pod_cidr, fallback].into_iter().find(|list| !list.is_empty());
@@ -189,18 +226,18 @@ impl Network {
                 records.begin(&pod.id, &Attachment::Cni { pod: kept, chain: chain.clone() }).await?;
                 let result = plugins.add(&chain, pod, records.path(&pod.id, "log")).await?;
                 records.add_result(&pod.id, &result).await?;
-                chain.addresses(&result)
+                let addresses = chain.addresses(&result)?;
+                self.enrol(pod, &addresses, enrol::Link::of_cni_result(&result)).await?;
+                Ok(addresses)
             }
             Backend::Bridge(subnets) => {
                 let lease = bridge.reserve(pod, &subnets)?;
                 records.begin(&pod.id, &Attachment::Bridge(lease.clone())).await?;
                 bridge.connect(pod, &lease).await?;
-                Ok(lease.addresses.iter().map(IpNet::addr).collect())
+                let addresses: Vec<_> = lease.addresses.iter().map(IpNet::addr).collect();
+                self.enrol(pod, &addresses, enrol::Link::BuiltinBridge).await?;
+                Ok(addresses)
             }
         }
     }
-}
-
-fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -388,6 +388,9 @@ pub struct ContainerStatusResponse {
 pub struct ContainerResources {
     #[prost(message, optional, tag = "1")]
     pub linux: Option<LinuxContainerResources>,
+    /// coracle's own, which other clients skip: what the kubelet asked for, once an NRI plugin has had its say.
+    #[prost(message, optional, boxed, tag = "1000")]
+    pub requested: Option<Box<LinuxContainerResources>>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -21,6 +21,7 @@ use super::{MESSAGE_LIMIT, Stream};
 pub struct Client {
     channel: Channel,
     peer: Arc<str>,
+    header: Option<(&'static str, Arc<str>)>,
 }
 
 impl Client {
@@ -37,14 +38,19 @@ impl Client {
             }
         });
         let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
-        Self { channel, peer: socket.to_string_lossy().into() }
+        Self { channel, peer: socket.to_string_lossy().into(), header: None }
     }
 
     /// A client for a TCP port that speaks gRPC without TLS.
     pub fn tcp(address: SocketAddr) -> Result<Self, Status> {
         let endpoint = Endpoint::from_shared(format!("http://{address}"));
         let channel = endpoint.map_err(|error| Status::invalid_argument(error.to_string()))?.connect_lazy();
-        Ok(Self { channel, peer: address.to_string().into() })
+        Ok(Self { channel, peer: address.to_string().into(), header: None })
+    }
+
+    /// Sends this header with every call.
+    pub fn with_header(self, name: &'static str, value: &str) -> Self {
+        Self { header: Some((name, value.into())), ..self }
     }
 
     #[doc(hidden)]
@@ -67,9 +73,14 @@ impl Client {
     }
 
     async fn call(&self, path: &'static str, request: Bytes) -> Result<Stream<Bytes>, Status> {
+        let mut request = Request::new(request);
+        if let Some((name, value)) = &self.header {
+            let value = value.parse().map_err(|_| Status::invalid_argument(format!("{value:?} is no {name}")))?;
+            request.metadata_mut().insert(*name, value);
+        }
         let mut grpc = tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(MESSAGE_LIMIT);
         grpc.ready().await.map_err(|error| Status::unavailable(format!("{}: {error}", self.peer)))?;
-        let answer = grpc.server_streaming(Request::new(request), PathAndQuery::from_static(path), Raw).await?;
+        let answer = grpc.server_streaming(request, PathAndQuery::from_static(path), Raw).await?;
         Ok(answer.into_inner().boxed())
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::Empty;
+
 crate::service! {
     /// Makes the devices of a claim usable on the node.
     DraPlugin, dra_routes, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin" {
@@ -16,6 +18,50 @@ crate::service! {
         unary node_prepare_resources "NodePrepareResources" (Claims) -> NodePrepareResourcesResponse;
         unary node_unprepare_resources "NodeUnprepareResources" (Claims) -> NodeUnprepareResourcesResponse;
     }
+}
+
+crate::service! {
+    /// Tells of the health of a driver's devices. A driver need not serve it.
+    DraHealth, dra_health_routes, "v1.DRAResourceHealth" {
+        stream node_watch_resources "NodeWatchResources" (Empty) -> NodeWatchResourcesResponse;
+    }
+}
+
+crate::service! {
+    /// [`DraHealth`] under the name that drivers built before Kubernetes 1.37 serve.
+    DraHealthAlpha, dra_health_alpha_routes, "v1alpha1.DRAResourceHealth" {
+        stream node_watch_resources "NodeWatchResources" (Empty) -> NodeWatchResourcesResponse;
+    }
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct NodeWatchResourcesResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub devices: Vec<DeviceHealth>,
+}
+
+pub const HEALTHY: i32 = 1;
+pub const UNHEALTHY: i32 = 2;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct DeviceHealth {
+    #[prost(message, optional, tag = "1")]
+    pub device: Option<DeviceIdentifier>,
+    /// [`HEALTHY`], [`UNHEALTHY`] or unknown.
+    #[prost(int32, tag = "2")]
+    pub health: i32,
+    #[prost(int64, tag = "4")]
+    pub health_check_timeout_seconds: i64,
+    #[prost(string, tag = "5")]
+    pub message: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct DeviceIdentifier {
+    #[prost(string, tag = "1")]
+    pub pool_name: String,
+    #[prost(string, tag = "2")]
+    pub device_name: String,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -48,6 +94,8 @@ pub struct Device {
     pub device_name: String,
     #[prost(string, repeated, tag = "4")]
     pub cdi_device_ids: Vec<String>,
+    #[prost(string, optional, tag = "5")]
+    pub share_id: Option<String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

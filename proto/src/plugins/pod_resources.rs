@@ -92,6 +92,8 @@ pub struct ClaimResource {
     pub pool_name: String,
     #[prost(string, tag = "4")]
     pub device_name: String,
+    #[prost(string, optional, tag = "5")]
+    pub share_id: Option<String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

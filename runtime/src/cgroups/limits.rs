@@ -17,6 +17,8 @@ pub struct Limits {
     pub cpu_quota: Option<i64>,
     pub cpu_period: Option<u64>,
     pub memory: Option<i64>,
+    /// Bytes that are never reclaimed. Ignored on v1.
+    pub memory_min: Option<i64>,
     /// Bytes of swap, on top of `memory`.
     pub swap: Option<i64>,
     pub pids: Option<i64>,
@@ -72,6 +74,7 @@ impl Limits {
             cpu_quota: given(resources.cpu_quota),
             cpu_period: u64::try_from(resources.cpu_period).ok().filter(|period| *period > 0),
             memory,
+            memory_min: None,
             swap,
             pids: None,
             hugepages: resources.hugepage_limits.iter().map(|pages| (pages.page_size.clone(), pages.limit)).collect(),
@@ -91,6 +94,7 @@ impl Limits {
             set("cpu", "cpu.weight", self.cpu_shares.map(|shares| group_weight(shares).to_string()));
             set("cpu", "cpu.max", self.cpu_quota.map(|quota| format!("{} {period}", max_or(quota))));
             set("memory", "memory.max", self.memory.map(max_or));
+            set("memory", "memory.min", self.memory_min.map(max_or));
             set("memory", "memory.swap.max", self.swap.map(max_or));
         } else {
             set("cpu", "cpu.shares", self.cpu_shares.map(|shares| shares.to_string()));
@@ -109,8 +113,10 @@ impl Limits {
         set("cpuset", "cpuset.cpus", self.cpuset_cpus.clone());
         set("cpuset", "cpuset.mems", self.cpuset_mems.clone());
         for (size, bytes) in &self.hugepages {
-            let file = format!("hugetlb.{size}.{}", if v2 { "max" } else { "limit_in_bytes" });
-            set("hugetlb", &file, Some(bytes.to_string()));
+            let limit = if v2 { "max" } else { "limit_in_bytes" };
+            set("hugetlb", &format!("hugetlb.{size}.{limit}"), Some(bytes.to_string()));
+            // A mapping reserves its pages before it touches them, and would keep them from other pods.
+            set("hugetlb", &format!("hugetlb.{size}.rsvd.{limit}"), Some(bytes.to_string()));
         }
         for (file, value) in self.unified.iter().filter(|_| v2) {
             set("", file, Some(value.clone()));

@@ -165,6 +165,11 @@ impl Tree {
         Stats::read(&Group::new(path)?)
     }
 
+    /// Like [`Tree::stats_at`], but only CPU time, memory in use and swap, which take half the files.
+    pub fn usage_at(&self, path: &str) -> io::Result<Stats> {
+        Stats::read_usage(&Group::new(path)?)
+    }
+
     /// Wakes when the kernel reclaims or stalls for the group's memory and, on v1, when usage crosses `threshold`.
     pub fn watch_memory(&self, name: &Name, threshold: Option<u64>) -> io::Result<MemoryWatch> {
         MemoryWatch::open(&self.group(name)?, threshold)

@@ -96,6 +96,7 @@ fn limit_properties(limits: &Limits) -> Properties {
         ("CPUQuotaPerSecUSec", limits.cpu_quota.map(per_second)),
         ("CPUQuotaPeriodUSec", limits.cpu_period),
         (if v2 { "MemoryMax" } else { "MemoryLimit" }, limits.memory.map(amount)),
+        ("MemoryMin", limits.memory_min.filter(|_| v2).map(amount)),
         ("MemorySwapMax", limits.swap.filter(|_| v2).map(amount)),
         ("TasksMax", limits.pids.map(amount)),
     ];

@@ -12,7 +12,7 @@ use super::records::Stored;
 use super::stream_ends::{StdioMode, StreamEnds};
 use super::table::{Item, Owner};
 use super::usage::{CpuRate, DiskUse};
-use crate::cgroups::Leaf;
+use crate::cgroups::{Leaf, Limits};
 use crate::locked;
 use crate::process::Handle;
 
@@ -44,6 +44,12 @@ pub struct Record {
     /// Whether a worker has something to do after its exit.
     #[prost(bool, tag = "11")]
     pub needs_release: bool,
+    /// Whether it runs in its pod's gVisor sandbox. Its process and its cgroup are then those of a stand-in.
+    #[prost(bool, tag = "12")]
+    pub gvisor: bool,
+    /// From an NRI plugin. It is 0 if none was ever set, and -1 if that was lifted.
+    #[prost(int64, tag = "13")]
+    pub pids_limit: i64,
 }
 
 impl Record {
@@ -59,6 +65,24 @@ impl Record {
     pub fn resources(&self) -> cri::LinuxContainerResources {
         self.status.resources.as_ref().and_then(|resources| resources.linux.clone()).unwrap_or_default()
     }
+
+    pub fn set_resources(&mut self, resources: cri::LinuxContainerResources) {
+        self.status.resources.get_or_insert_default().linux = Some(resources);
+    }
+
+    /// To be called before a plugin changes the limits, so that the kubelet does not take that for a resize to undo.
+    pub fn keep_requested_resources(&mut self) {
+        let cri::ContainerResources { linux, requested } = self.status.resources.get_or_insert_default();
+        requested.get_or_insert_with(|| linux.clone().unwrap_or_default().into());
+    }
+
+    /// Those of its own cgroup. In gVisor, only the pod's limits hold.
+    pub fn limits(&self) -> Limits {
+        if self.gvisor {
+            return Limits::default();
+        }
+        Limits { pids: (self.pids_limit != 0).then_some(self.pids_limit), ..Limits::of_container(&self.resources()) }
+    }
 }
 
 pub struct Container {
@@ -69,6 +93,8 @@ pub struct Container {
     record: Mutex<Record>,
     /// Held while it is started, updated or removed. True once it is removed.
     pub(super) operation_lock: tokio::sync::Mutex<bool>,
+    /// Held while its limits are set. True once its start has set them on its cgroup.
+    pub(super) limits_lock: tokio::sync::Mutex<bool>,
     /// Present while it runs.
     pub(super) process: watch::Sender<Option<Arc<Handle>>>,
     pub(super) streams: Mutex<Option<Arc<StreamEnds>>>,
@@ -109,6 +135,7 @@ impl Container {
             pod_uid: record.status.labels.get(cri::label::POD_UID).map(|uid| uid.as_str().into()),
             record: Mutex::new(record),
             operation_lock: Default::default(),
+            limits_lock: Default::default(),
             process: Default::default(),
             streams: Default::default(),
             cleaned: Default::default(),

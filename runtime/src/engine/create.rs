@@ -9,9 +9,11 @@ use coracle_base::id::ContainerId;
 use coracle_images::Image;
 use coracle_proto::Status;
 use coracle_proto::cri::{self, ContainerConfig, ContainerEventType, ContainerState, NamespaceMode};
+use coracle_proto::nri::Event;
 
 use super::container::{Container, Record};
 use super::inventory::Inventory;
+use super::plugins::{NewContainer, Plugins};
 use super::records::{Copies, Records};
 use super::sandbox::Sandbox;
 use super::sandbox_files::own_ids;
@@ -20,8 +22,9 @@ use super::stop::ContainerRemover;
 use crate::cgroups::Leaf;
 use crate::error::{Context, blocking, invalid_request, status};
 use crate::folders::{Folders, file, new_id};
-use crate::launch::{self, Inputs, accounts, signals};
-use crate::{keeper, process, sys};
+use crate::keeper::KeeperClient;
+use crate::launch::{self, Gvisor, Inputs, accounts, signals};
+use crate::{process, sys};
 
 pub struct ContainerCreator {
     pub folders: Folders,
@@ -31,6 +34,8 @@ pub struct ContainerCreator {
     pub images: coracle_images::Store,
     pub accounts: accounts::Cache,
     pub remover: Arc<ContainerRemover>,
+    pub plugins: Arc<Plugins>,
+    pub reaper: Arc<KeeperClient>,
 }
 
 fn security(config: &ContainerConfig) -> Option<&cri::LinuxContainerSecurityContext> {
@@ -63,13 +68,19 @@ impl ContainerCreator {
         let creator = self.clone();
         let owner = sandbox.clone();
         let created = async {
-            let container = Container::new(blocking(move || creator.prepare(&owner, &config, &image, record)).await?);
-            self.records.save(&container, Copies::ThisBoot).await.map(|()| container)
+            let prepare = move || creator.prepare(&owner, &config, &image, record).map(|record| (record, config));
+            let (record, config) = blocking(prepare).await?;
+            let unlisted = self.plugins.hold_back_new().await;
+            let driver = self.settings.driver();
+            let new = NewContainer { sandbox: &sandbox, config: &config, record, driver, reaper: &self.reaper };
+            let container = Container::new(self.plugins.create_container(new).await?);
+            self.records.save(&container, Copies::ThisBoot).await.map(|()| (container, unlisted))
         };
         match created.await {
-            Ok(container) => {
+            Ok((container, _unlisted)) => {
                 self.inventory.containers.insert(container.clone());
                 self.inventory.announce_container(&container, ContainerEventType::Created);
+                self.plugins.tell_of_container(Event::PostCreateContainer, &container).await;
                 Ok(id)
             }
             Err(error) => {
@@ -121,6 +132,7 @@ impl ContainerCreator {
             tty: config.tty,
             stop_signal,
             pids_of,
+            gvisor: pod.gvisor,
             status: cri::ContainerStatus {
                 id: id.into(),
                 metadata: Some(
@@ -134,7 +146,10 @@ impl ContainerCreator {
                 annotations: config.annotations.clone(),
                 mounts: config.mounts.clone(),
                 log_path: log.map(|path| path.to_string_lossy().into()).unwrap_or_default(),
-                resources: Some(cri::ContainerResources { linux: Some(resources.unwrap_or_default()) }),
+                resources: Some(cri::ContainerResources {
+                    linux: Some(resources.unwrap_or_default()),
+                    requested: None,
+                }),
                 stop_signal: named_signal,
                 ..Default::default()
             },
@@ -168,7 +183,7 @@ impl ContainerCreator {
             NamespaceMode::Pod => namespaces.pid() == NamespaceMode::Node,
             NamespaceMode::Container | NamespaceMode::Target => false,
         };
-        let launch = launch::plan(Inputs {
+        let mut launch = launch::plan(Inputs {
             id: &id,
             config,
             image_id: image.id.as_str(),
@@ -184,14 +199,17 @@ impl ContainerCreator {
             pod_files: sandbox.files.shared(&namespaces),
             handler: self.settings.handler(&pod.status.runtime_handler)?,
         })?;
+        if pod.gvisor {
+            let pids_of = if launch.own_pids { id.to_string() } else { record.pids_of.clone() };
+            let pids_of = Some(pids_of).filter(|owner| *owner != *sandbox.id);
+            launch.gvisor = Some(Gvisor { pids_of, ..Gvisor::of_pod(&sandbox.id, &sandbox.files.run, &pod.hostname) });
+        }
         process::store(&run.join(file::LAUNCH), &launch)?;
-        let log = Path::new(&record.status.log_path);
-        if let Some(folder) = log.parent() {
+        if let Some(folder) = Path::new(&record.status.log_path).parent() {
             fs::create_dir_all(folder).context(|| format!("create {}", folder.display()))?;
-            keeper::open_log(log)?;
         }
 
-        record.needs_release = launch.handler.is_some() || launch.hooks.iter().any(|hook| hook.stage == "poststop");
+        record.needs_release = launch.needs_release();
         let launch::Process { uid, gid, groups, .. } = launch.process;
         let user = cri::LinuxContainerUser {
             uid: uid.into(),

@@ -1,6 +1,7 @@
 //! Following a running container to its exit, and cleaning up after it.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tokio::time::timeout;
 
 use super::container::Container;
 use super::inventory::Inventory;
+use super::plugins::Plugins;
 use super::records::{Copies, Records};
 use super::stdio::Stdio;
 use crate::error::{blocking, unless_missing};
@@ -38,6 +40,7 @@ pub struct ExitWatcher {
     pub records: Arc<Records>,
     pub reaper: Arc<KeeperClient>,
     pub stdio: Arc<Stdio>,
+    pub plugins: Arc<Plugins>,
 }
 
 impl ExitWatcher {
@@ -76,9 +79,11 @@ impl ExitWatcher {
 
     /// Whether the OOM killer has struck. systemd removes an empty scope at once, and then the pod's count must do.
     /// Blocks.
-    fn ran_out_of_memory(container: &Container, code: i32) -> bool {
+    fn ran_out_of_memory(&self, container: &Container, code: i32) -> bool {
         let record = container.record().clone();
-        match record.leaf.group().ok().and_then(|group| group.oom_kills()) {
+        let sandbox = self.inventory.sandboxes.get(&container.sandbox_id).ok().filter(|_| record.gvisor);
+        let leaf = sandbox.map_or_else(|| record.leaf.clone(), |sandbox| sandbox.record().leaf.clone());
+        match leaf.group().ok().and_then(|group| group.oom_kills()) {
             Some(kills) => kills > 0 && code != 0,
             None => {
                 let in_pod = record.leaf.parent().and_then(|pod| pod.oom_kills()).unwrap_or(0);
@@ -91,7 +96,8 @@ impl ExitWatcher {
         let mut out_of_memory = false;
         if let Termination::Exited(Exit { code, .. }) = termination {
             let container = container.clone();
-            out_of_memory = blocking(move || Ok(Self::ran_out_of_memory(&container, code))).await.unwrap_or(false);
+            let watcher = self.clone();
+            out_of_memory = blocking(move || Ok(watcher.ran_out_of_memory(&container, code))).await.unwrap_or(false);
         }
         let (code, at, reason, message) = match termination {
             Termination::Exited(Exit { code, at }) if out_of_memory => (code, at, "OOMKilled", String::new()),
@@ -125,6 +131,7 @@ impl ExitWatcher {
         if let Err(error) = unless_missing(self.records.save(container, Copies::Both).await) {
             tracing::warn!("{error}");
         }
+        self.plugins.stop_container(container).await;
         container.process.send_replace(None);
         self.inventory.announce_container(container, ContainerEventType::Stopped);
         self.clean_up_later(container);
@@ -140,6 +147,18 @@ impl ExitWatcher {
         });
     }
 
+    /// Runs the last hooks, or the external runtime's `delete`, of the container or gVisor sandbox in `folder`.
+    pub(super) async fn release(&self, id: &str, folder: &Path) -> io::Result<()> {
+        if tokio::fs::try_exists(folder.join(file::LAUNCH)).await? {
+            let job = Job::Release { folder: folder.into() };
+            let release = async { self.reaper.start_worker(&job, &[]).await?.reply().await };
+            if let Err(error) = timeout(RELEASE_TIMEOUT, release).await.unwrap_or_else(|late| Err(late.into())) {
+                tracing::warn!("container {id}: {error}");
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn clean_up(&self, container: &Container) -> io::Result<()> {
         let mut cleaned = container.cleaned.lock().await;
         if *cleaned {
@@ -148,11 +167,8 @@ impl ExitWatcher {
         let record = container.record().clone();
         let folder = self.folders.run_of(&container.id);
         let launch = folder.join(file::LAUNCH);
-        if record.needs_release && record.attempted_at != 0 && tokio::fs::try_exists(&launch).await? {
-            let release = async { self.reaper.start_worker(&Job::Release { folder }, &[]).await?.reply().await };
-            if let Err(error) = timeout(RELEASE_TIMEOUT, release).await.unwrap_or_else(|late| Err(late.into())) {
-                tracing::warn!("container {}: {error}", container.id);
-            }
+        if record.needs_release && record.attempted_at != 0 {
+            self.release(&container.id, &folder).await?;
         }
         record.leaf.remove().await?;
         // It holds the environment, and with it perhaps secrets.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use coracle_base::id::{ContainerId, SandboxId};
 use coracle_images::Store;
 use coracle_net::Network;
-use coracle_proto::cri::{ContainerState, NamespaceMode, PodSandboxState};
+use coracle_proto::cri::{ContainerState, PodSandboxState};
 use futures::future::join_all;
 use tokio_util::task::TaskTracker;
 
@@ -106,6 +106,7 @@ impl Recovery {
         .await?;
 
         let ready = self.inventory.sandboxes.select(|sandbox| sandbox.check_ready().is_ok());
+        ready.iter().for_each(|sandbox| self.adopt_network(sandbox));
         let ready: HashSet<_> = ready.iter().map(|sandbox| sandbox.id.clone()).collect();
         let tasks = TaskTracker::new();
         tasks.spawn(async move {
@@ -116,6 +117,26 @@ impl Recovery {
         });
         tasks.close();
         Ok(tasks)
+    }
+
+    /// Services and policies must know every running pod before they write their rules anew.
+    fn adopt_network(&self, sandbox: &Sandbox) {
+        let status = sandbox.record().status.clone();
+        let network = status.network.unwrap_or_default();
+        let addresses = std::iter::once(&network.ip).chain(network.additional_ips.iter().map(|other| &other.ip));
+        let addresses: Vec<_> = addresses.filter_map(|address| address.parse().ok()).collect();
+        let metadata = status.metadata.unwrap_or_default();
+        let pod = coracle_net::PodNetwork {
+            id: sandbox.id.clone(),
+            name: metadata.name,
+            namespace: metadata.namespace,
+            uid: metadata.uid.into(),
+            labels: super::run_sandbox::pod_labels(&status.labels),
+            ..Default::default()
+        };
+        if !addresses.is_empty() {
+            self.network.adopt(&pod, &addresses);
+        }
     }
 
     /// Blocks.
@@ -145,7 +166,7 @@ impl Recovery {
             return Ok(FoundSandbox::Unfinished(sandbox));
         }
         let options = record.namespaces();
-        let intact = sandbox.files.are_pinned(&options) && (init.is_some() || options.pid() != NamespaceMode::Pod);
+        let intact = sandbox.files.are_pinned(&options) && (init.is_some() || !record.has_init());
         let ready = intact && record.status.state() == PodSandboxState::Ready;
         if !ready {
             sandbox.record().mark_stopped();

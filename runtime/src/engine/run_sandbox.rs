@@ -1,5 +1,6 @@
 //! Making a sandbox.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use coracle_net::{Dns, Network, PodNetwork};
 use coracle_proto::Status;
 use coracle_proto::cri::{self, ContainerEventType, NamespaceMode, PodSandboxConfig, PodSandboxState};
 
+use super::boot_gvisor;
 use super::inventory::Inventory;
 use super::records::{Copies, Records};
 use super::sandbox::{Record, Sandbox};
@@ -21,7 +23,7 @@ use crate::keeper::KeeperClient;
 use crate::launch::apparmor;
 use crate::process::Handle;
 use crate::protocol::{Job, Reply, SandboxPlan};
-use crate::{locked, sys};
+use crate::{gvisor, locked, sys};
 
 pub struct SandboxRunner {
     pub folders: Folders,
@@ -34,7 +36,7 @@ pub struct SandboxRunner {
 }
 
 impl SandboxRunner {
-    fn describe_sandbox(&self, config: &PodSandboxConfig, handler: String) -> io::Result<Record> {
+    fn describe_sandbox(&self, config: &PodSandboxConfig, handler: String, gvisor: bool) -> io::Result<Record> {
         let id: SandboxId = new_id()?;
         let linux = config.linux.clone().unwrap_or_default();
         let security = linux.security_context.unwrap_or_default();
@@ -47,6 +49,9 @@ impl SandboxRunner {
                 "the runtime handler {handler:?} cannot run a pod in a user namespace"
             )));
         }
+        if gvisor {
+            boot_gvisor::check(&options, !linux.sysctls.is_empty())?;
+        }
         let pins = Files::of(&self.folders, &id).pins(&options);
         linux.sysctls.keys().try_for_each(|name| sandbox_files::check_sysctl(name, &pins))?;
         let own_name = Some(config.hostname.clone()).filter(|name| !name.is_empty());
@@ -57,6 +62,9 @@ impl SandboxRunner {
             cgroup_parent: linux.cgroup_parent,
             privileged: security.privileged,
             made: false,
+            gvisor,
+            resources: linux.resources.map(Box::new),
+            overhead: linux.overhead.map(Box::new),
             status: cri::PodSandboxStatus {
                 id: id.into(),
                 metadata: Some(config.metadata.clone().ok_or_else(|| invalid_request("the sandbox has no metadata"))?),
@@ -72,10 +80,23 @@ impl SandboxRunner {
     }
 
     pub async fn run_sandbox(self: Arc<Self>, config: PodSandboxConfig, handler: String) -> Result<SandboxId, Status> {
-        let record = self.describe_sandbox(&config, handler).map_err(status)?;
+        let gvisor = match self.settings.handler(&handler).map_err(status)? {
+            Some(external) => blocking(move || gvisor::is_runsc(&external)).await.map_err(status)?,
+            None => false,
+        };
+        let record = self.describe_sandbox(&config, handler, gvisor).map_err(status)?;
         self.inventory.sandboxes.reserve(record.name(), &record.status.id.as_str().into())?;
         let sandbox = Sandbox::new(record, &self.folders);
-        if let Err(error) = self.make_sandbox(&sandbox, config).await {
+        let made = async {
+            self.make_sandbox(&sandbox, config).await?;
+            let _unlisted = self.remover.plugins.hold_back_new().await;
+            self.remover.plugins.run_pod(&sandbox).await?;
+            sandbox.record().made = true;
+            self.records.save(&sandbox, Copies::Both).await?;
+            self.inventory.sandboxes.insert(sandbox.clone());
+            io::Result::Ok(())
+        };
+        if let Err(error) = made.await {
             let undone = self.remover.undo_sandbox(&sandbox).await;
             self.inventory.sandboxes.remove(&sandbox.id);
             if let Err(error) = undone {
@@ -86,7 +107,6 @@ impl SandboxRunner {
             }
             return Err(status(error));
         }
-        self.inventory.sandboxes.insert(sandbox.clone());
         watch_init(&self.inventory, &sandbox);
         self.inventory.announce_sandbox(&sandbox, ContainerEventType::Created);
         self.inventory.announce_sandbox(&sandbox, ContainerEventType::Started);
@@ -103,7 +123,7 @@ impl SandboxRunner {
         blocking(move || std::fs::create_dir(&folder).context(|| format!("create {}", folder.display()))).await?;
         self.records.save(sandbox, Copies::ThisBoot).await?;
 
-        let shares_pids = options.pid() == NamespaceMode::Pod;
+        let shares_pids = options.pid() == NamespaceMode::Pod && !record.gvisor;
         let plan = SandboxPlan {
             folder: sandbox.files.run.clone(),
             pins: pins.clone(),
@@ -137,12 +157,14 @@ impl SandboxRunner {
         if !sysctls.is_empty() {
             self.reaper.start_worker(&Job::SetSysctls { pins, sysctls }, &[]).await?.reply().await?;
         }
+        if let Some(handler) = self.settings.handler(&record.status.runtime_handler)?.filter(|_| record.gvisor) {
+            Box::pin(boot_gvisor::boot(&self.reaper, sandbox, handler)).await?;
+        }
 
         let ip = addresses.next().unwrap_or_default();
         sandbox.record().status.network =
             Some(cri::PodSandboxNetworkStatus { ip, additional_ips: addresses.map(|ip| cri::PodIp { ip }).collect() });
-        sandbox.record().made = true;
-        self.records.save(sandbox, Copies::Both).await
+        Ok(())
     }
 }
 
@@ -188,10 +210,18 @@ fn pod_network(id: &SandboxId, config: &PodSandboxConfig, netns: std::path::Path
         uid: pod.uid.into(),
         netns,
         ports,
+        labels: pod_labels(&config.labels),
         annotations: config.annotations.clone(),
         dns: Dns { servers: dns.servers, searches: dns.searches, options: dns.options },
         cgroup: config.linux.as_ref().map(|linux| linux.cgroup_parent.clone()).unwrap_or_default(),
     })
+}
+
+/// A sandbox's labels, without those that the kubelet adds to the pod's own.
+pub(super) fn pod_labels(labels: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    let mut labels = labels.clone();
+    labels.retain(|key, _| ![cri::label::POD_NAME, cri::label::POD_NAMESPACE, cri::label::POD_UID].contains(&&**key));
+    labels
 }
 
 fn confine_init(group: &Group) -> io::Result<()> {

@@ -33,11 +33,23 @@ pub struct Record {
     /// False until RunPodSandbox has succeeded.
     #[prost(bool, tag = "7")]
     pub made: bool,
+    /// Whether its containers run in a gVisor sandbox, which then takes the place of its PID 1.
+    #[prost(bool, tag = "8")]
+    pub gvisor: bool,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub resources: Option<Box<cri::LinuxContainerResources>>,
+    #[prost(message, optional, boxed, tag = "10")]
+    pub overhead: Option<Box<cri::LinuxContainerResources>>,
 }
 
 impl Record {
     pub fn namespaces(&self) -> NamespaceOption {
         self.status.linux.as_ref().and_then(|linux| linux.namespaces.as_ref()?.options.clone()).unwrap_or_default()
+    }
+
+    /// Whether it has a process of its own, in `leaf`, and ends with that.
+    pub fn has_init(&self) -> bool {
+        self.gvisor || self.namespaces().pid() == cri::NamespaceMode::Pod
     }
 
     pub fn name(&self) -> String {

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use coracle_proto::Status;
 use coracle_proto::cri::ContainerState;
+use coracle_proto::nri::Event;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::timeout;
 
@@ -17,10 +19,10 @@ use super::records::{Copies, Records};
 use super::sandbox::Sandbox;
 use super::stdio::Stdio;
 use super::stream_ends::{self, StreamEnds};
-use crate::cgroups::{Limits, devices};
+use crate::cgroups::devices;
 use crate::error::{Context, blocking};
 use crate::folders::{Folders, shared};
-use crate::keeper::KeeperClient;
+use crate::keeper::{self, KeeperClient};
 use crate::launch::Launch;
 use crate::process::Handle;
 use crate::protocol::{Job, Reply};
@@ -56,6 +58,7 @@ impl ContainerStarter {
         match launched.unwrap_or_else(|_| Err(io::Error::other("the start did not finish in two minutes"))) {
             Ok(process) => {
                 self.exits.adopt(&container, process);
+                self.exits.plugins.tell_of_container(Event::PostStartContainer, &container).await;
                 Ok(())
             }
             Err(error) => {
@@ -76,6 +79,7 @@ impl ContainerStarter {
         let record = container.record().clone();
         let pid_namespace_member = match record.pids_of.as_str() {
             "" => None,
+            _ if record.gvisor => None,
             id if id == &*sandbox.id => Some(locked(&sandbox.init).clone()),
             id => Some(self.inventory.containers.get(id).and_then(|target| target.running()).ok()),
         };
@@ -84,7 +88,12 @@ impl ContainerStarter {
             .transpose()?;
         let own_folder = folder.clone();
         let mode = record.stdio();
+        let log = record.status.log_path.clone();
         let make_streams = move || {
+            // Not sooner: to a kubelet, a log with no container says that the container has run.
+            if !log.is_empty() {
+                keeper::open_log(Path::new(&log))?;
+            }
             let streams = stream_ends::create(&own_folder, mode).context(|| "make the standard streams")?;
             Ok((streams, Launch::load(&own_folder)?))
         };
@@ -97,14 +106,16 @@ impl ContainerStarter {
             self.empty_namespace.get_or_try_init(|| blocking(move || empty_namespace::make(&scratch))).await?;
         let fds = [empty_namespace].into_iter().chain(&ends).map(AsFd::as_fd);
         let fds: Vec<_> = fds.chain(pid_namespace_member.as_deref().map(AsFd::as_fd)).collect();
-        let worker = self.reaper.start_worker(&Job::Start { folder }, &fds).await?;
+        let pause = self.exits.plugins.want(Event::StartContainer).await;
+        let worker = self.reaper.start_worker(&Job::Start { folder, pause }, &fds).await?;
         drop(ends);
         let (Reply::NeedsGroup { pid }, _) = worker.reply().await? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
 
         let group = record.leaf.create(pid, launch.handler.is_some()).await?;
-        let limits = Limits::of_container(&record.resources());
+        let mut has_limits = container.limits_lock.lock().await;
+        let limits = container.record().limits();
         blocking(move || {
             limits.apply(&group)?;
             // An external runtime filters devices itself.
@@ -112,7 +123,16 @@ impl ContainerStarter {
             rules.map_or(Ok(()), |rules| devices::restrict(&group, &rules))
         })
         .await?;
+        *has_limits = true;
+        drop(has_limits);
         worker.send(&Job::Proceed, &[]).await?;
+        if pause {
+            let (Reply::Paused { pid }, _) = worker.reply().await? else {
+                return Err(io::ErrorKind::InvalidData.into());
+            };
+            self.exits.plugins.start_container(container, pid).await?;
+            worker.send(&Job::Proceed, &[]).await?;
+        }
 
         let (Reply::Started { process, oom_score_refused }, fds) = worker.reply().await? else {
             return Err(io::ErrorKind::InvalidData.into());

@@ -112,7 +112,7 @@ impl KeeperClient {
             let hung_up = async { while channel.receive::<Notification>().await.is_ok() {} };
             timeout(SEND_TIMEOUT, hung_up).await.context(|| format!("stop {}", self.role.name()))?;
         }
-        spawn::plain_group(self.role)?.group()?.remove().await
+        spawn::plain_group(self.role.name())?.group()?.remove().await
     }
 }
 

@@ -20,6 +20,7 @@ use std::process::ExitCode;
 pub use client::{KeeperClient, WriterEvent, running_version};
 pub use idle_workers::IdleWorkers;
 pub use role::Role;
+pub use spawn::{build, leave_daemons_group, plain_group};
 pub use writer::log::open as open_log;
 
 /// Runs this process as a half of the keeper, if it was started as one. Call it first in `main`, before any thread.

@@ -69,8 +69,23 @@ fn listen(role: Role, run_root: &Path) -> io::Result<OwnedFd> {
 }
 
 /// The group without systemd. With it, each process gets a scope that ends with it.
-pub fn plain_group(role: Role) -> io::Result<Leaf> {
-    Leaf::new(Driver::Cgroupfs, "", role.name())
+pub fn plain_group(name: &str) -> io::Result<Leaf> {
+    Leaf::new(Driver::Cgroupfs, "", name)
+}
+
+/// Gives the process `name` a cgroup of its own.
+pub async fn leave_daemons_group(name: &str, pid: i32) {
+    let moved = async {
+        let leaf = match Driver::of_host() {
+            Driver::Cgroupfs => plain_group(name)?,
+            Driver::Systemd => Leaf::new(Driver::Systemd, "", &format!("{}-{pid}", &name["coracle-".len()..]))?,
+        };
+        let group = leaf.create(pid, false).await?;
+        blocking(move || group.add(pid)).await
+    };
+    if let Err(error) = moved.await {
+        tracing::warn!("{name} stays in the daemon's cgroup, and ends if that is stopped: {error}");
+    }
 }
 
 pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
@@ -95,18 +110,7 @@ pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
         command.spawn().context(|| format!("start {}", role.name()))
     })
     .await?;
-    let pid = child.id().unwrap_or_default() as i32;
-    let moved = async {
-        let leaf = match Driver::of_host() {
-            Driver::Cgroupfs => plain_group(role)?,
-            Driver::Systemd => Leaf::new(Driver::Systemd, "", &format!("{}-{pid}", &role.name()["coracle-".len()..]))?,
-        };
-        let group = leaf.create(pid, false).await?;
-        blocking(move || group.add(pid)).await
-    };
-    if let Err(error) = moved.await {
-        tracing::warn!("{} stays in the daemon's cgroup, and ends if that is stopped: {error}", role.name());
-    }
+    leave_daemons_group(role.name(), child.id().unwrap_or_default() as i32).await;
     tokio::spawn(async move {
         if let Some(status) = child.wait().await.ok().filter(|status| !status.success()) {
             tracing::warn!("{} has ended: {status}", role.name());

@@ -98,7 +98,7 @@ pub fn choose(asked: Option<&SecurityProfile>, privileged: bool) -> io::Result<O
         Some((ProfileType::RuntimeDefault, _)) => load_default().map(|()| Some(DEFAULT.into())),
         Some((ProfileType::Localhost, name)) => match name.trim_start_matches("localhost/") {
             name if is_loaded(name)? => Ok(Some(name.into())),
-            name => Err(invalid_request(format!("the AppArmor profile {name:?} is not loaded"))),
+            name => Err(invalid_request(format!("apparmor profile not found {name}: load it on this node"))),
         },
     }
 }

@@ -74,7 +74,7 @@ impl Launch {
     }
 }
 
-fn check_access(access: &str, path: &str) -> io::Result<()> {
+pub(super) fn check_access(access: &str, path: &str) -> io::Result<()> {
     if access.len() > 3 || !access.chars().all(|letter| "rwm".contains(letter)) {
         return Err(invalid_request(format!(
             "the permissions {access:?} of the device {path} are not letters of \"rwm\""
@@ -111,7 +111,7 @@ pub fn add(launch: &mut Launch, config: &ContainerConfig) -> io::Result<()> {
     edit(launch, cdi::edits(&names).map_err(|error| invalid_request(error.to_string()))?)
 }
 
-fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
+pub(super) fn edit(launch: &mut Launch, edits: cdi::Edits) -> io::Result<()> {
     launch.process.env = super::environment::merge(
         launch.process.env.drain(..).chain(edits.env.iter().map(|entry| entry.as_str().into())),
     );

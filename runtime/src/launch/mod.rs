@@ -1,6 +1,7 @@
 //! Everything that a worker needs to start a container or to enter it, decided when the container is created.
 
 pub mod accounts;
+mod adjust;
 pub mod apparmor;
 pub mod capabilities;
 mod devices;
@@ -10,22 +11,31 @@ mod mounts;
 mod plan;
 pub mod seccomp;
 mod seccomp_default;
-
 pub mod signals;
+mod tuning;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use coracle_base::id::ContainerId;
+use coracle_base::id::{ContainerId, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::devices::Rule;
 use crate::folders::file;
 use crate::protocol::Pins;
+pub use adjust::adjust;
 pub use environment::Variable;
 pub use plan::{Inputs, plan};
 
 pub const VERSION: u32 = 1;
+
+/// The OCI annotations that tie a container to its sandbox.
+pub mod annotation {
+    pub const CONTAINER_TYPE: &str = "io.kubernetes.cri.container-type";
+    pub const SANDBOX_ID: &str = "io.kubernetes.cri.sandbox-id";
+}
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -58,6 +68,27 @@ pub struct Launch {
     pub hooks: Vec<Hook>,
     /// The OCI runtime that runs it, if not the built-in one.
     pub handler: Option<Handler>,
+    /// Present if that runtime is gVisor's.
+    pub gvisor: Option<Gvisor>,
+    /// For an external runtime and for hooks. A pod's own are never among them, since runtimes take orders from some.
+    pub annotations: BTreeMap<String, String>,
+}
+
+/// A pod's gVisor sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Gvisor {
+    pub sandbox_id: SandboxId,
+    /// Where runsc keeps its notes on the sandbox and all of its containers.
+    pub state: PathBuf,
+    pub hostname: String,
+    /// The container whose PID namespace this one is in, which may be itself. `None` is the pod's.
+    pub pids_of: Option<String>,
+}
+
+impl Gvisor {
+    pub fn of_pod(id: &SandboxId, folder: &Path, hostname: &str) -> Self {
+        Self { sandbox_id: id.clone(), state: folder.join("state"), hostname: hostname.into(), pids_of: None }
+    }
 }
 
 /// An external OCI runtime, with runc's command line.
@@ -66,6 +97,15 @@ pub struct Handler {
     pub path: PathBuf,
     /// Given before the subcommand.
     pub args: Vec<String>,
+}
+
+impl Handler {
+    /// The runtime's command line, up to the subcommand.
+    pub fn command(&self, state: &Path) -> Command {
+        let mut command = Command::new(&self.path);
+        command.args(&self.args).arg("--root").arg(state);
+        command
+    }
 }
 
 /// What the main process and every exec have in common, and the main process's command.
@@ -89,6 +129,7 @@ pub struct Process {
     pub seccomp: Option<PathBuf>,
     pub apparmor: Option<String>,
     pub oom_score_adj: i64,
+    pub tuning: tuning::Tuning,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -165,9 +206,61 @@ impl Bind {
         let target = target.into();
         Self { source, target, access, propagation: Propagation::Private, id_mapped: false, takes_mount_points: false }
     }
+
+    /// As the OCI runtime specification writes it.
+    pub fn mount_from(&self, source: &Path) -> Mount {
+        let access = if self.access == Access::Writable { "rw" } else { "ro" };
+        let propagation = match self.propagation {
+            Propagation::Private => "rprivate",
+            Propagation::FromHost => "rslave",
+            Propagation::BothWays => "rshared",
+        };
+        Mount {
+            destination: self.target.to_string_lossy().into(),
+            kind: "bind".into(),
+            source: source.to_string_lossy().into(),
+            options: ["rbind", access, propagation].map(String::from).into(),
+        }
+    }
 }
 
 impl Launch {
+    /// The pause container that gVisor starts a sandbox with.
+    pub fn of_gvisor_sandbox(handler: Handler, gvisor: Gvisor, cgroup: &str, network: Option<PathBuf>) -> Self {
+        const NOBODY: u32 = 65535;
+        let command = vec!["/pause".into()];
+        Self {
+            version: VERSION,
+            id: gvisor.sandbox_id.as_str().into(),
+            process: Process { command, cwd: "/".into(), uid: NOBODY, gid: NOBODY, ..Process::default() },
+            pins: Pins { net: network, ..Pins::default() },
+            cgroup: cgroup.into(),
+            handler: Some(handler),
+            gvisor: Some(gvisor),
+            annotations: [(annotation::CONTAINER_TYPE.into(), "sandbox".into())].into(),
+            ..Self::default()
+        }
+    }
+
+    /// Whether a worker has something to do after the exit.
+    pub fn needs_release(&self) -> bool {
+        self.handler.is_some() || self.hooks.iter().any(|hook| hook.stage == "poststop")
+    }
+
+    /// Where an external runtime keeps its notes on the container that has this `folder`.
+    pub fn state_folder(&self, folder: &Path) -> PathBuf {
+        self.gvisor.as_ref().map_or_else(|| folder.join("state"), |gvisor| gvisor.state.clone())
+    }
+
+    /// The binds, for those who read about the container. An image volume shows as its top layer.
+    pub fn bind_mounts(&self) -> Vec<Mount> {
+        let mount = |bind: &Bind| match &bind.source {
+            Source::Host(path) => Some(bind.mount_from(path)),
+            Source::Image { layers, .. } => layers.first().map(|top| bind.mount_from(top)),
+        };
+        self.binds.iter().filter_map(mount).collect()
+    }
+
     /// Refuses a newer format, in which a field that confines the process could be missed.
     pub fn load(folder: &Path) -> io::Result<Self> {
         let launch: Self = crate::process::load(&folder.join(file::LAUNCH))?;

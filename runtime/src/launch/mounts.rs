@@ -17,7 +17,7 @@ use crate::overlay;
 const IMAGE_VOLUME_LIMIT: usize = 256;
 
 /// An absolute path with no `.` or `..`.
-fn clean(path: &str) -> PathBuf {
+pub(super) fn clean(path: &str) -> PathBuf {
     Path::new(path).components().fold(PathBuf::from("/"), |mut clean, part| {
         match part {
             Component::Normal(name) => clean.push(name),
@@ -29,7 +29,7 @@ fn clean(path: &str) -> PathBuf {
 }
 
 /// Mounts can only be passed on where the source's own mount takes part in propagation.
-fn check_propagation(path: &Path, propagation: Propagation) -> io::Result<()> {
+pub(super) fn check_propagation(path: &Path, propagation: Propagation) -> io::Result<()> {
     let accepted: &[&str] = match propagation {
         Propagation::Private => return Ok(()),
         Propagation::FromHost => &["shared:", "master:"],

@@ -100,6 +100,7 @@ pub fn plan(inputs: Inputs) -> io::Result<Launch> {
         seccomp: seccomp::choose(filter.as_ref(), capabilities, &inputs.folders.run.join(shared::SECCOMP))?,
         apparmor: apparmor::choose(profile(&asked.apparmor, &asked.apparmor_profile)?.as_ref(), asked.privileged)?,
         oom_score_adj: linux.resources.map_or(0, |resources| resources.oom_score_adj),
+        tuning: Default::default(),
     };
     // An empty list cannot be told from an absent one. The kubelet asks for none only in a user namespace.
     let defaults = inputs.ids.is_none() && asked.masked_paths.is_empty() && asked.readonly_paths.is_empty();

@@ -77,13 +77,26 @@ impl Profile {
         {
             return Err(invalid_request("it is not a regular file of at most 1 MiB"));
         }
-        let profile: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?;
-        action(&profile.default_action, None)?;
-        for rule in profile.syscalls.iter().flatten() {
+        serde_json::from_slice::<Self>(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))?.checked()
+    }
+
+    pub fn checked(self) -> io::Result<Self> {
+        action(&self.default_action, None)?;
+        for rule in self.syscalls.iter().flatten() {
             action(&rule.action, None)?;
             rule.args.iter().flatten().try_for_each(|condition| condition.compare().map(drop))?;
         }
-        Ok(profile)
+        Ok(self)
+    }
+
+    /// Gives its path in the `cache`.
+    pub fn store(&self, cache: &Path) -> io::Result<PathBuf> {
+        let text = serde_json::to_vec(self)?;
+        let path = cache.join(hex::encode(ring::digest::digest(&ring::digest::SHA256, &text))).with_extension("json");
+        if !path.exists() {
+            publish(&path, &text)?;
+        }
+        Ok(path)
     }
 
     fn compile(&self) -> io::Result<Vec<u8>> {
@@ -164,12 +177,7 @@ pub fn choose(asked: Option<&SecurityProfile>, capabilities: u64, cache: &Path) 
         Some((ProfileType::RuntimeDefault, _)) => seccomp_default::profile(capabilities),
         Some((ProfileType::Unconfined, _)) | None => return Ok(None),
     };
-    let text = serde_json::to_vec(&profile)?;
-    let path = cache.join(hex::encode(ring::digest::digest(&ring::digest::SHA256, &text))).with_extension("json");
-    if !path.exists() {
-        publish(&path, &text)?;
-    }
-    Ok(Some(path))
+    profile.store(cache).map(Some)
 }
 
 pub fn compiled(profile: &Path) -> io::Result<Vec<u8>> {

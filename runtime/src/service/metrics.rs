@@ -58,7 +58,7 @@ fn metric(name: &str, label_values: Vec<String>, value: u64) -> Metric {
     }
 }
 
-pub fn of_sandboxes(inventory: &Inventory) -> Vec<cri::PodSandboxMetrics> {
+pub fn of_sandboxes(inventory: &Inventory, disk: &stats::Disk) -> Vec<cri::PodSandboxMetrics> {
     let mut all = Vec::new();
     for sandbox in inventory.sandboxes.select(|sandbox| sandbox.check_ready().is_ok()) {
         let record = sandbox.record().clone();
@@ -72,7 +72,7 @@ pub fn of_sandboxes(inventory: &Inventory) -> Vec<cri::PodSandboxMetrics> {
             metrics.extend(OF_INTERFACE.map(|(name, _, column)| metric(name, labels.clone(), counters[column])));
         }
         let container_metrics = containers.iter().filter_map(|container| {
-            let stats = stats::read(container)?;
+            let stats = stats::read_container(disk, container)?;
             let record = container.record().clone();
             let image = record.status.image.unwrap_or_default();
             let own = record.status.metadata.unwrap_or_default();

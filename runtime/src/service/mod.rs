@@ -19,8 +19,8 @@ pub use self::stats::Disk;
 pub use self::target::Target;
 use crate::cgroups::Driver;
 use crate::engine::{
-    self, ContainerCreator, ContainerRemover, ContainerStarter, Executor, Inventory, Owner, Records, SandboxRemover,
-    SandboxRunner, Settings, Stdio,
+    self, Checkpointer, ContainerCreator, ContainerRemover, ContainerStarter, Executor, Inventory, Owner, Plugins,
+    Records, SandboxRemover, SandboxRunner, Settings, Stdio,
 };
 use crate::error::{blocking, status};
 use crate::image_service::Images;
@@ -39,6 +39,8 @@ pub struct Service {
     pub creator: Arc<ContainerCreator>,
     pub starter: Arc<ContainerStarter>,
     pub remover: Arc<ContainerRemover>,
+    pub checkpointer: Checkpointer,
+    pub plugins: Arc<Plugins>,
     pub executor: Arc<Executor>,
     pub stdio: Arc<Stdio>,
     pub streams: streams::Server,
@@ -206,7 +208,7 @@ impl RuntimeService for Service {
 
     async fn stop_container(&self, request: StopContainerRequest) -> Result<StopContainerResponse, Status> {
         if let Some(container) = self.inventory.containers.find(&request.container_id)? {
-            engine::stop_container(&container, request.timeout).await?;
+            self.remover.stop_container(&container, request.timeout).await?;
         }
         Ok(StopContainerResponse {})
     }
@@ -243,11 +245,9 @@ impl RuntimeService for Service {
         request: UpdateContainerResourcesRequest,
     ) -> Result<UpdateContainerResourcesResponse, Status> {
         let container = self.inventory.containers.get(&request.container_id)?;
-        let records = self.records.clone();
-        run_to_completion(async move {
-            engine::update_container(&records, &container, request.linux.unwrap_or_default()).await
-        })
-        .await?;
+        let plugins = self.plugins.clone();
+        let change = request.linux.unwrap_or_default();
+        run_to_completion(async move { plugins.update_container(&container, change).await.map_err(status) }).await?;
         Ok(UpdateContainerResourcesResponse {})
     }
 
@@ -256,7 +256,13 @@ impl RuntimeService for Service {
         &self,
         request: UpdatePodSandboxResourcesRequest,
     ) -> Result<UpdatePodSandboxResourcesResponse, Status> {
-        self.inventory.sandboxes.get(&request.pod_sandbox_id).map(|_| UpdatePodSandboxResourcesResponse {})
+        let sandbox = self.inventory.sandboxes.get(&request.pod_sandbox_id)?;
+        let plugins = self.plugins.clone();
+        run_to_completion(async move {
+            plugins.update_pod(&sandbox, request.overhead, request.resources).await.map_err(status)
+        })
+        .await?;
+        Ok(UpdatePodSandboxResourcesResponse {})
     }
 
     async fn reopen_container_log(
@@ -336,9 +342,7 @@ impl RuntimeService for Service {
         &self,
         _: ListPodSandboxMetricsRequest,
     ) -> Result<ListPodSandboxMetricsResponse, Status> {
-        Ok(ListPodSandboxMetricsResponse {
-            pod_metrics: self.measure(|inventory, _| metrics::of_sandboxes(inventory)).await?,
-        })
+        Ok(ListPodSandboxMetricsResponse { pod_metrics: self.measure(metrics::of_sandboxes).await? })
     }
 
     async fn update_runtime_config(
@@ -356,6 +360,13 @@ impl RuntimeService for Service {
 
     async fn status(&self, request: StatusRequest) -> Result<StatusResponse, Status> {
         Ok(info::of_runtime(&self.settings, &self.disk.folders, &self.network, request.verbose).await)
+    }
+
+    async fn checkpoint_container(
+        &self,
+        request: CheckpointContainerRequest,
+    ) -> Result<CheckpointContainerResponse, Status> {
+        self.checkpointer.checkpoint(request).await.map(|()| CheckpointContainerResponse {})
     }
 
     async fn get_container_events(&self, _: GetEventsRequest) -> Result<grpc::Stream<ContainerEventResponse>, Status> {

@@ -10,7 +10,7 @@ use super::target::in_network;
 use crate::cgroups::Stats;
 use crate::engine::{Container, CpuRate, Inventory, Measurement, Sandbox};
 use crate::folders::Folders;
-use crate::sys;
+use crate::{gvisor, sys};
 
 /// Where writable layers are.
 pub struct Disk {
@@ -60,16 +60,23 @@ fn io(stats: &Stats, timestamp: i64) -> Option<cri::IoUsage> {
 }
 
 /// `None` unless it runs.
-pub fn read(container: &Container) -> Option<Stats> {
+fn read(container: &Container) -> Option<Stats> {
     container.running().ok()?;
     let group = container.record().leaf.group().ok()?;
     Stats::read(&group).ok()
 }
 
+/// Like [`read`], but a container in gVisor has no cgroup of its own to ask.
+pub fn read_container(disk: &Disk, container: &Container) -> Option<Stats> {
+    let in_gvisor = container.record().gvisor && container.running().is_ok();
+    if in_gvisor { gvisor::stats(&disk.folders.run_of(&container.id)) } else { read(container) }
+}
+
 /// The pod's own cgroup or, for a sandbox that was given none, the sum of its containers.
 pub fn read_pod(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Stats {
     let record = sandbox.record().clone();
-    let own = record.leaf.parent().filter(|_| !record.cgroup_parent.is_empty()).and_then(|pod| Stats::read(&pod).ok());
+    let own = record.leaf.parent().filter(|_| !record.cgroup_parent.is_empty());
+    let own = own.or_else(|| record.leaf.group().ok().filter(|_| record.gvisor)).and_then(|pod| Stats::read(&pod).ok());
     own.unwrap_or_else(|| {
         containers.iter().filter_map(|container| read(container)).fold(Stats::default(), |sum, one| Stats {
             cpu_usage_ns: sum.cpu_usage_ns + one.cpu_usage_ns,
@@ -85,7 +92,7 @@ pub fn read_pod(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Stats {
 
 pub fn of_containers(disk: &Disk, containers: &[Arc<Container>]) -> Vec<cri::ContainerStats> {
     let one = |container: &Arc<Container>| {
-        let stats = read(container);
+        let stats = read_container(disk, container);
         let timestamp = sys::now();
         let cri::Container { id, metadata, labels, annotations, .. } = super::info::container_summary(container);
         cri::ContainerStats {
@@ -108,7 +115,8 @@ pub fn of_containers(disk: &Disk, containers: &[Arc<Container>]) -> Vec<cri::Con
 pub fn interfaces(sandbox: &Sandbox, containers: &[Arc<Container>]) -> Vec<(String, Vec<u64>)> {
     let read = |process: &str| fs::read_to_string(format!("/proc/{process}/net/dev")).ok();
     // A running container shows the namespace without a thread to enter it.
-    let member = containers.iter().find_map(|container| read(&container.running().ok()?.started.pid.to_string()));
+    let mut members = containers.iter().filter(|container| !container.record().gvisor);
+    let member = members.find_map(|container| read(&container.running().ok()?.started.pid.to_string()));
     let table = member.or_else(|| in_network(sandbox.network_namespace().as_deref(), || read("thread-self")).ok()?);
     let parse = |line: &str| {
         let (name, counters) = line.split_once(':')?;

@@ -46,6 +46,15 @@ impl StreamTarget for Target {
     async fn dial(&self, sandbox_id: &str, port: u16) -> Result<TcpStream, Status> {
         let sandbox = self.inventory.sandboxes.get(sandbox_id)?;
         sandbox.check_ready()?;
+        // gVisor has its own loopback, and has taken the pod's address out of the namespace.
+        let in_gvisor = Some(sandbox.record().clone()).filter(|record| record.gvisor);
+        if let Some(network) = in_gvisor.and_then(|record| record.status.network) {
+            let refused = |error: io::Error| {
+                Status::unavailable(format!("cannot connect to port {port} of {}: {error}", network.ip))
+            };
+            let address: IpAddr = network.ip.parse().map_err(|_| refused(io::ErrorKind::AddrNotAvailable.into()))?;
+            return TcpStream::connect(std::net::SocketAddr::new(address, port)).await.map_err(refused);
+        }
         // A socket stays in the namespace where it was made.
         let sockets =
             move || in_network(sandbox.network_namespace().as_deref(), || [TcpSocket::new_v4(), TcpSocket::new_v6()]);

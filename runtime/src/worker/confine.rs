@@ -93,6 +93,7 @@ impl Confinement {
         // SAFETY: a null name is allowed.
         unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
         sys::reset_signals();
+        process.tuning.apply()?;
 
         for capability in each(!process.capabilities) {
             match thread::remove_capability_from_bounding_set(capability) {

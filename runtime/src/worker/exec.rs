@@ -14,6 +14,7 @@ use rustix::pty::OpenptFlags;
 use super::cgroup::CgroupFiles;
 use super::confine::Confinement;
 use super::drain::drain;
+use super::gvisor::ExecPid;
 use super::host::Host;
 use super::post_start::{HookFile, HookResult};
 use super::start::Running;
@@ -64,7 +65,8 @@ fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs
         return wire::send(daemon, &Reply::Exited(result.code), &[]);
     }
     let launch = Launch::load(&request.folder)?;
-    let (child, terminal) = start(host, &launch, &request, &container, streams)?;
+    let in_gvisor = launch.gvisor.as_ref().map(|_| ExecPid::in_folder(&request.folder));
+    let (child, terminal) = start(host, &launch, &request, &container, in_gvisor.as_ref(), streams)?;
     // If the daemon is gone, the poll below says so.
     let _ = wire::send(daemon, &Reply::Running, terminal.as_ref().map(AsFd::as_fd).as_slice());
     drop(terminal);
@@ -73,10 +75,16 @@ fn exec(daemon: &OwnedFd, host: &Host, request: Exec, fds: Vec<OwnedFd>, outputs
     rustix::io::retry_on_intr(|| poll(&mut ends, None))?;
     let mut output = Vec::new();
     if ends[0].revents().is_empty() {
+        // The child is then only runsc, which waits for the command.
+        let signal_in_gvisor = |signal| in_gvisor.as_ref().map(|pid| pid.signal(&launch, &request.folder, signal));
         match request.on_disconnect {
-            OnDisconnect::Kill => kill_process_tree(host.processes(), child.pid),
+            OnDisconnect::Kill => {
+                // This fails if the command has just exited.
+                let _ = signal_in_gvisor(libc::SIGKILL);
+                kill_process_tree(host.processes(), child.pid)
+            }
             // The reaper adopts a command that outlasts the signal.
-            OnDisconnect::HangUp => return hang_up(child.pid),
+            OnDisconnect::HangUp => return signal_in_gvisor(libc::SIGHUP).unwrap_or_else(|| hang_up(child.pid)),
             OnDisconnect::Continue => output = drain(outputs, Some(&child.handle))?,
         }
     }
@@ -103,6 +111,7 @@ fn start(
     launch: &Launch,
     request: &Exec,
     container: &OwnedFd,
+    in_gvisor: Option<&ExecPid>,
     streams: Option<[OwnedFd; 3]>,
 ) -> io::Result<Running> {
     let mut process = Process { command: request.command.clone(), ..launch.process.clone() };
@@ -112,7 +121,7 @@ fn start(
     streams.iter().try_for_each(|streams| chown_pipes(streams, process.host_uid))?;
     if let Some(handler) = &launch.handler {
         set_oom_score(host.processes(), process.oom_score_adj);
-        return external::exec(handler, launch, &request.folder, &process, streams);
+        return external::exec(handler, launch, &request.folder, &process, in_gvisor, streams);
     }
     let main: Started = process::load(&request.folder.join(file::STARTED))?;
     let cgroup = CgroupFiles::beside(&launch.cgroup, main.pid)?;

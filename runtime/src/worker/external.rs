@@ -9,37 +9,38 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, PidfdFlags};
 
+use super::gvisor::ExecPid;
 use super::oci;
 use super::start::{Prepared, Running};
 use crate::error::Context;
-use crate::launch::{Access, Handler, Launch, Mount, Process, Propagation};
+use crate::launch::{Handler, Launch, Mount, Process};
+use crate::overlay::Stage;
 use crate::sys::Child;
 use crate::wire;
 use crate::{overlay, process};
 
 /// One worker's calls of the runtime, and the scratch files that they need.
-struct Invocation<'a> {
+pub struct Invocation<'a> {
     handler: &'a Handler,
-    folder: &'a Path,
+    state: PathBuf,
     scratch: PathBuf,
 }
 
 impl<'a> Invocation<'a> {
-    fn new(handler: &'a Handler, folder: &'a Path) -> io::Result<Self> {
+    pub fn new(handler: &'a Handler, launch: &Launch, folder: &Path) -> io::Result<Self> {
         let scratch = folder.join(format!("call-{}", std::process::id()));
         fs::create_dir_all(&scratch)?;
-        Ok(Self { handler, folder, scratch })
+        Ok(Self { handler, state: launch.state_folder(folder), scratch })
     }
 
-    fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new(&self.handler.path);
-        command.args(&self.handler.args);
-        command.arg("--root").arg(self.folder.join("state")).arg("--log").arg(self.scratch.join("log")).arg(verb);
+    pub fn command(&self, verb: &str) -> Command {
+        let mut command = self.handler.command(&self.state);
+        command.arg("--log").arg(self.scratch.join("log")).arg(verb);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         command
     }
 
-    fn run(&self, command: &mut Command) -> io::Result<()> {
+    pub fn run(&self, command: &mut Command) -> io::Result<()> {
         let status = command.status().context(|| format!("run {}", self.handler.path.display()))?;
         if status.success() {
             return Ok(());
@@ -49,25 +50,41 @@ impl<'a> Invocation<'a> {
     }
 
     /// Runs a command that leaves a process behind, which becomes this worker's child.
-    fn spawn(&self, mut command: Command, id: &str, streams: Option<[OwnedFd; 3]>) -> io::Result<Running> {
+    pub fn spawn(&self, mut command: Command, id: &str, streams: Option<[OwnedFd; 3]>) -> io::Result<Running> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        // The scratch folder's own path is too long for a socket address.
-        let scratch = overlay::handle(&self.scratch)?;
-        let address = format!("/proc/{}/fd/{}/console", std::process::id(), scratch.as_raw_fd());
-        let console = streams.is_none().then(|| UnixListener::bind(&address)).transpose()?;
-        match streams {
-            Some([input, output, errors]) => command.stdin(input).stdout(output).stderr(errors),
-            None => command.arg("--console-socket").arg(address),
-        };
+        let console = streams.is_none().then(|| self.offer_console(&mut command)).transpose()?;
+        if let Some([input, output, errors]) = streams {
+            command.stdin(input).stdout(output).stderr(errors);
+        }
         let pid_file = self.scratch.join("pid");
         self.run(command.arg("--pid-file").arg(&pid_file).arg(id))?;
         let pid =
             Pid::from_raw(process::load(&pid_file)?).ok_or_else(|| io::Error::other("the runtime named no process"))?;
         let child = Child { pid: pid.as_raw_pid(), handle: rustix::process::pidfd_open(pid, PidfdFlags::empty())? };
-        let Some(console) = console else { return Ok((child, None)) };
-        console.set_nonblocking(true)?;
-        let (connection, _) = console.accept().context(|| "receive the terminal")?;
-        Ok((child, wire::receive_bytes(connection.as_fd())?.1.pop()))
+        Ok((child, console.map(Console::terminal).transpose()?.flatten()))
+    }
+
+    /// Has the command make a terminal, and send it to the returned socket.
+    pub fn offer_console(&self, command: &mut Command) -> io::Result<Console> {
+        // The scratch folder's own path is too long for a socket address.
+        let folder = overlay::handle(&self.scratch)?;
+        let address = format!("/proc/{}/fd/{}/console", std::process::id(), folder.as_raw_fd());
+        command.arg("--console-socket").arg(&address);
+        Ok(Console { listener: UnixListener::bind(address)?, _folder: folder })
+    }
+}
+
+pub struct Console {
+    listener: UnixListener,
+    _folder: OwnedFd,
+}
+
+impl Console {
+    /// The terminal that a command has sent before it exited.
+    pub fn terminal(self) -> io::Result<Option<OwnedFd>> {
+        self.listener.set_nonblocking(true)?;
+        let (connection, _) = self.listener.accept().context(|| "receive the terminal")?;
+        Ok(wire::receive_bytes(connection.as_fd())?.1.pop())
     }
 }
 
@@ -78,23 +95,19 @@ impl Drop for Invocation<'_> {
     }
 }
 
+/// Gives each bind's tree a path on the stage, from which the runtime mounts it.
+pub fn hold_binds(launch: &Launch, trees: &[OwnedFd], stage: &mut Stage) -> io::Result<Vec<Mount>> {
+    launch.binds.iter().zip(trees).map(|(bind, tree)| Ok(bind.mount_from(&stage.hold(tree)?))).collect()
+}
+
 pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
-    let Prepared { launch, folder, mut stage, root, trees, streams, pid_namespace_member } = prepared;
-    let mut binds = Vec::new();
-    for (bind, tree) in launch.binds.iter().zip(&trees) {
-        let access = if bind.access == Access::Writable { "rw" } else { "ro" };
-        let propagation = match bind.propagation {
-            Propagation::Private => "rprivate",
-            Propagation::FromHost => "rslave",
-            Propagation::BothWays => "rshared",
-        };
-        binds.push(Mount {
-            destination: bind.target.to_string_lossy().into(),
-            kind: "bind".into(),
-            source: stage.hold(tree)?.to_string_lossy().into(),
-            options: ["rbind", access, propagation].map(String::from).into(),
-        });
-    }
+    let Prepared { launch, folder, mut stage, root, trees, streams, pid_namespace_member, pause } = prepared;
+    let binds = hold_binds(launch, &trees, &mut stage)?;
+    // runc starts an exec in the root's folder, which must therefore exist outside this mount namespace too.
+    let staged_root = overlay::private_tree(&root)?;
+    let root = folder.join("rootfs");
+    fs::create_dir_all(&root)?;
+    overlay::attach(staged_root, overlay::handle(&root)?)?;
     // Our own /proc entry names the namespace without trusting another process's number.
     let pids = pid_namespace_member.map(|pid_namespace_member| -> io::Result<fs::File> {
         let own = fs::File::open("/proc/self/ns/pid")?;
@@ -107,10 +120,11 @@ pub fn run(handler: &Handler, prepared: Prepared) -> io::Result<Running> {
     let pids_path = pids.as_ref().map(|pids| format!("/proc/{}/fd/{}", std::process::id(), pids.as_raw_fd()));
     process::store(&folder.join("config.json"), &oci::config(launch, &root, binds, pids_path)?)?;
 
-    let invocation = Invocation::new(handler, folder)?;
+    let invocation = Invocation::new(handler, launch, folder)?;
     let mut create = invocation.command("create");
     create.arg("--bundle").arg(folder);
     let running = invocation.spawn(create, &launch.id, (!launch.terminal).then_some(streams))?;
+    super::await_plugins(pause, running.0.pid)?;
     invocation.run(invocation.command("start").arg(launch.id.as_str()))?;
     Ok(running)
 }
@@ -120,20 +134,26 @@ pub fn exec(
     launch: &Launch,
     folder: &Path,
     command: &Process,
+    in_gvisor: Option<&ExecPid>,
     streams: Option<[OwnedFd; 3]>,
 ) -> io::Result<Running> {
-    let invocation = Invocation::new(handler, folder)?;
+    let invocation = Invocation::new(handler, launch, folder)?;
     let description = invocation.scratch.join("process.json");
     process::store(&description, &oci::process(command, streams.is_none()))?;
     let mut exec = invocation.command("exec");
-    exec.arg("--detach").arg("--process").arg(description).args(streams.is_none().then_some("--tty"));
+    exec.arg("--detach").arg("--process").arg(description);
+    match in_gvisor {
+        Some(ExecPid(file)) => exec.arg("--internal-pid-file").arg(file),
+        None => exec.args(streams.is_none().then_some("--tty")),
+    };
     invocation.spawn(exec, &launch.id, streams)
 }
 
 pub fn release(handler: &Handler, launch: &Launch, folder: &Path) -> io::Result<()> {
-    if !folder.join("state").join(&launch.id).exists() {
+    let notes = crate::folders::names(&launch.state_folder(folder));
+    if !notes.iter().any(|name| name.starts_with(&*launch.id)) {
         return Ok(());
     }
-    let invocation = Invocation::new(handler, folder)?;
+    let invocation = Invocation::new(handler, launch, folder)?;
     invocation.run(invocation.command("delete").arg("--force").arg(launch.id.as_str()))
 }

@@ -25,11 +25,14 @@ use super::cgroup::CgroupFiles;
 use super::confine::Confinement;
 use super::masks::Masks;
 use super::start::{Prepared, Running};
-use super::{await_exec, become_namespace_root, binds, enter, enter_pins, exit_with_error, take_streams};
+use super::{
+    await_exec, await_plugins, become_namespace_root, binds, enter, enter_pins, exit_with_error, take_streams,
+};
 use crate::cgroups::layout;
 use crate::error::{Context, unless_missing};
 use crate::launch::{Bind, Launch, Mount};
 use crate::overlay;
+use crate::protocol::{Job, Reply};
 use crate::sys::{self, MountChange};
 use crate::wire;
 
@@ -52,6 +55,8 @@ struct FinalSetup {
     privileged: bool,
     confinement: Confinement,
     report: OwnedFd,
+    /// Whether the worker's word is awaited before the command runs.
+    pauses: bool,
 }
 
 impl FinalSetup {
@@ -116,7 +121,8 @@ impl Executor for FinalExecutor {
     fn exec(&self, _: &Spec) -> Result<(), ExecutorError> {
         let confinement = &self.0.confinement;
         let chosen = overlay::handle("/proc").and_then(|processes| confinement.choose_profile(processes.as_fd()));
-        let Err(cause) = chosen.and_then(|()| confinement.execute(self.0.report.as_fd()));
+        let allowed = chosen.and_then(|()| await_plugins(self.0.pauses.then_some(&self.0.report), 0));
+        let Err(cause) = allowed.and_then(|()| confinement.execute(self.0.report.as_fd()));
         exit_with_error(&self.0.report, &cause)
     }
 }
@@ -205,7 +211,7 @@ fn start_signal(folder: &Path) -> io::Result<NotifyListener> {
 }
 
 pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: File) -> io::Result<Running> {
-    let Prepared { launch, folder, root, trees, streams, pid_namespace_member, .. } = prepared;
+    let Prepared { launch, folder, root, trees, streams, pid_namespace_member, pause, .. } = prepared;
     // The child takes the staged mount namespace over. In a user namespace, it makes a copy of its own instead.
     let staged = launch.pins.user.is_none().then(|| File::open("/proc/self/ns/mnt")).transpose()?;
     if staged.is_some() {
@@ -248,6 +254,7 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
             privileged,
             confinement,
             report: reporter,
+            pauses: pause.is_some(),
         });
         let arguments = ContainerArgs {
             container_type: ContainerType::InitContainer,
@@ -296,6 +303,14 @@ pub fn run(prepared: Prepared, cgroups: Vec<(PathBuf, OwnedFd)>, host_mounts: Fi
             run_hooks(launch, stage, folder, ContainerStatus::Creating, Some(child.pid))?;
         }
         to_init.hook_done().map_err(flatten)?;
+    }
+    if pause.is_some() {
+        if let (Reply::Failed(cause), _) = wire::receive(&report)? {
+            return Err(io::Error::other(cause));
+        }
+        // The child has the worker's lock on the folder too, and would keep a new daemon waiting.
+        await_plugins(pause, child.pid).inspect_err(|_| drop(sys::signal(&child.handle, libc::SIGKILL)))?;
+        wire::send(&report, &Job::Proceed, &[])?;
     }
     await_exec(&report)?;
     let terminal = if launch.terminal { wire::receive_bytes(console.as_fd())?.1.pop() } else { None };

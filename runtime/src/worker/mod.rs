@@ -8,6 +8,7 @@ mod confine;
 mod drain;
 mod exec;
 mod external;
+mod gvisor;
 mod host;
 mod init;
 mod masks;
@@ -25,9 +26,9 @@ use rustix::fs::{FileType, Mode, OFlags, Uid};
 use rustix::process::{DumpableBehavior, WaitId, WaitIdOptions};
 
 use crate::error::Context;
+use crate::launch::Launch;
 use crate::protocol::{Job, Pins, Reply};
-use crate::sys;
-use crate::wire;
+use crate::{checkpoint, sys, wire};
 
 pub fn run(daemon: OwnedFd, run_root: &Path) {
     if let Err(error) = work(&daemon, run_root) {
@@ -49,7 +50,16 @@ fn work(daemon: &OwnedFd, run_root: &Path) -> io::Result<()> {
             sandbox::set_sysctls(&pins, &sysctls)?;
             wire::send(daemon, &Reply::Done, &[])
         }
-        (Job::Start { folder }, fds) => start::start(daemon, run_root, &folder, fds),
+        (Job::Start { folder, pause }, fds) => start::start(daemon, run_root, &folder, pause, fds),
+        (Job::BootGvisor { folder }, _) => gvisor::boot(daemon, run_root, &folder),
+        (Job::Signal { folder, signal }, _) => {
+            gvisor::signal(&Launch::load(&folder)?, &folder, None, signal)?;
+            wire::send(daemon, &Reply::Done, &[])
+        }
+        (Job::Checkpoint(job), _) => {
+            checkpoint::take(daemon, &job)?;
+            wire::send(daemon, &Reply::Done, &[])
+        }
         (Job::Exec(first), fds) => exec::serve(daemon, first, fds),
         (Job::Release { folder }, _) => {
             start::release(&folder)?;
@@ -67,6 +77,13 @@ fn lock_and_await_cgroup(daemon: &OwnedFd, folder: &Path) -> io::Result<File> {
     wire::send(daemon, &Reply::NeedsGroup { pid: rustix::process::getpid().as_raw_pid() }, &[])?;
     wire::receive::<Job>(daemon)?;
     Ok(lock)
+}
+
+/// Lets the daemon, if it has asked for the `pause`, show the process to its NRI plugins.
+fn await_plugins(pause: Option<&OwnedFd>, pid: i32) -> io::Result<()> {
+    let Some(daemon) = pause else { return Ok(()) };
+    wire::send(daemon, &Reply::Paused { pid }, &[])?;
+    wire::receive::<Job>(daemon).map(drop)
 }
 
 /// Writes to a file of the calling thread in the /proc that `processes` is.

@@ -18,6 +18,7 @@ pub fn process(process: &Process, terminal: bool) -> Value {
         "env": process.env,
         "cwd": process.cwd,
         "capabilities": {"bounding": held, "effective": held, "permitted": held, "inheritable": ambient, "ambient": ambient},
+        "rlimits": process.tuning.oci_rlimits(),
         "noNewPrivileges": process.no_new_privileges,
     });
     if let Some(profile) = &process.apparmor {
@@ -64,6 +65,7 @@ pub fn config(launch: &Launch, root: &Path, binds: Vec<Mount>, pids: Option<Stri
         "process": process(&launch.process, launch.terminal),
         "root": {"path": root, "readonly": launch.read_only},
         "mounts": mounts,
+        "annotations": launch.annotations,
         "linux": {
             "namespaces": namespaces,
             "devices": launch.nodes,

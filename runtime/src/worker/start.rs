@@ -6,7 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
-use super::{binds, chown_pipes, enter, external, init, lock_and_await_cgroup, missing_descriptor, set_oom_score};
+use super::{
+    binds, chown_pipes, enter, external, gvisor, init, lock_and_await_cgroup, missing_descriptor, set_oom_score,
+};
 use crate::cgroups::{Group, layout};
 use crate::empty_namespace;
 use crate::error::{Context, remove_tree};
@@ -29,6 +31,8 @@ pub struct Prepared<'a> {
     pub streams: [OwnedFd; 3],
     /// A process in the PID namespace to join.
     pub pid_namespace_member: Option<OwnedFd>,
+    /// The daemon, if it wants to hear of the process before the command runs.
+    pub pause: Option<&'a OwnedFd>,
 }
 
 /// A command that runs, with its terminal.
@@ -52,7 +56,7 @@ impl<'a> HostMounts<'a> {
     }
 }
 
-pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, pause: bool, mut fds: Vec<OwnedFd>) -> io::Result<()> {
     let pid_namespace_member = (fds.len() > 4).then(|| fds.remove(4));
     let [empty_namespace, streams @ ..]: [OwnedFd; 4] = fds.try_into().map_err(missing_descriptor)?;
     let launch = Launch::load(folder)?;
@@ -79,10 +83,12 @@ pub fn start(daemon: &OwnedFd, run_root: &Path, folder: &Path, mut fds: Vec<Owne
     let root = stage.overlay(layers)?;
 
     let at = sys::now();
-    let prepared = Prepared { launch: &launch, folder, stage, root, trees, streams, pid_namespace_member };
-    let (child, terminal) = match &launch.handler {
-        None => init::run(prepared, cgroups, host_mounts)?,
-        Some(handler) => external::run(handler, prepared)?,
+    let pause = pause.then_some(daemon);
+    let prepared = Prepared { launch: &launch, folder, stage, root, trees, streams, pid_namespace_member, pause };
+    let (child, terminal) = match (&launch.handler, &launch.gvisor) {
+        (None, _) => init::run(prepared, cgroups, host_mounts)?,
+        (Some(handler), None) => external::run(handler, prepared)?,
+        (Some(_), Some(sandbox)) => gvisor::run(sandbox, prepared, host_mounts)?,
     };
     let process = Started::announce(child.pid, at, run_root, folder)?;
     let fds: Vec<_> = [&child.handle].into_iter().chain(&terminal).map(AsFd::as_fd).collect();

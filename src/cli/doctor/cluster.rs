@@ -1,8 +1,11 @@
 //! The API server, asked as the node asks it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use coracle_cluster::api::Login;
+use coracle_cluster::api::{Login, Route};
+use coracle_cluster::join;
+use coracle_cluster::k3s::Certificate;
 use coracle_kubelet::config::Config;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
@@ -10,6 +13,7 @@ use serde_json::Value;
 
 use super::clock;
 use super::finding::Finding;
+use crate::settings::Settings;
 
 const CHECK: &str = "API server";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,14 +28,13 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         return vec![Finding::fault(CHECK, format!("there is no kubeconfig {}", own.display()), JOIN)];
     };
     let joined = kubeconfig == own;
-    let renewed = config.cert_dir.join("kubelet-client-current.pem");
-    let certificate = Some(renewed).filter(|file| joined && config.rotate_certificates && file.exists());
+    let certificate = renewed_certificate(config).filter(|_| joined);
     let login = Login { kubeconfig: kubeconfig.clone(), certificate };
     if let Err(cause) = login.read().await {
         return vec![Finding::fault(CHECK, format!("{cause:#}"), JOIN)];
     }
     let path = if joined { format!("/api/v1/nodes/{}", config.node_name) } else { "/version".to_owned() };
-    let answer = tokio::time::timeout(ANSWER_TIMEOUT, login.get_once(&path)).await;
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, route(&login).get_once(&path)).await;
     match answer.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer within {ANSWER_TIMEOUT:?}"))) {
         Ok(answer) => {
             let date = answer.headers().get(http::header::DATE).and_then(|date| date.to_str().ok());
@@ -48,6 +51,30 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
             vec![Finding::fault(CHECK, format!("{cause:#}"), mend)]
         }
     }
+}
+
+/// A node that `coracle join` has made fails over to the cluster's other servers.
+pub fn route(login: &Login) -> Route {
+    match join::Membership::load().filter(|_| login.kubeconfig == join::files().kubeconfig()) {
+        Some(membership) => membership.route_as(login.clone()),
+        None => login.clone().into(),
+    }
+}
+
+fn renewed_certificate(config: &Config) -> Option<PathBuf> {
+    Some(config.cert_dir.join("kubelet-client-current.pem")).filter(|file| config.rotate_certificates && file.exists())
+}
+
+/// The logins with which the built-in network reads the cluster.
+pub fn network_logins(config: &Config, settings: &Settings) -> Vec<Login> {
+    if let Some(kubeconfig) = settings.network.kubeconfig.clone() {
+        return vec![Login { kubeconfig, certificate: None }];
+    }
+    let Some(kubeconfig) = config.kubeconfig.clone() else { return Vec::new() };
+    let of_k3s = [Certificate::Proxy, Certificate::Controller].map(|job| join::files().certificate(job));
+    let certificates =
+        [renewed_certificate(config)].into_iter().chain(of_k3s.into_iter().filter(|it| it.exists()).map(Some));
+    certificates.map(|certificate| Login { kubeconfig: kubeconfig.clone(), certificate }).collect()
 }
 
 fn standing(name: &str, joined: bool, status: StatusCode, node: &Value) -> Finding {

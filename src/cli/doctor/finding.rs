@@ -41,6 +41,23 @@ impl Finding {
     pub fn fault(check: &'static str, detail: impl Into<String>, mend: impl Into<String>) -> Self {
         Self { check, status: Status::Fault, detail: detail.into(), mend: mend.into() }
     }
+
+    pub fn sentence(&self) -> String {
+        escaped(&format!("{}: {}. {}", self.check, self.detail, self.mend))
+    }
+
+    pub fn at_most_a_warning_unless(self, check: &str) -> Self {
+        let is_lowered = self.status == Status::Fault && self.check != check;
+        Self { status: if is_lowered { Status::Warning } else { self.status }, ..self }
+    }
+}
+
+/// Prints the warnings, and makes one error of the faults.
+pub fn refuse_faults(findings: &[Finding]) -> Result<()> {
+    let with = |status| findings.iter().filter(move |finding| finding.status == status);
+    let faults: Vec<_> = with(Status::Fault).map(Finding::sentence).collect();
+    anyhow::ensure!(faults.is_empty(), "this box is not ready to be a node. {}", faults.join("\n"));
+    Ok(with(Status::Warning).try_for_each(|finding| print(format_args!("warning: {}\n", finding.sentence())))?)
 }
 
 /// Prints the findings. The code is 1 if one of them is a fault.

@@ -1,18 +1,23 @@
 //! `coracle doctor`: what this host lacks for a node, and how to mend it.
 
+mod applications;
 mod clock;
 mod cluster;
 mod disk;
 mod finding;
 mod kernel;
 mod network;
+mod rights;
+mod traffic;
+mod tunnel;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use coracle_cluster::join::NetworkPlan;
 use coracle_kubelet::config::{Config, Flags};
 
-use self::finding::Finding;
+use self::finding::{Finding, Status};
 use super::local::Format;
 use super::node_flags::{NodeFlags, Origin, node_is_running};
 use crate::settings::Settings;
@@ -37,7 +42,37 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     findings.extend(network::examine(&config, &settings, node_is_running()).await);
     findings.push(clock::examine());
     findings.extend(cluster::examine(&config).await);
+    findings.extend(applications::examine().await);
+    let reader = rights::Reader(cluster::network_logins(&config, &settings));
+    findings.extend(traffic::examine(&config, &settings, reader).await);
     finding::report(&findings, arguments.output)
+}
+
+/// The checks that need no cluster, of a node with `config`. It shows what is not in order, and fails on a fault.
+/// `ports_come_free` says that the join will stop the program which has the node's ports.
+pub async fn before_join(config: &Config, ports_come_free: bool) -> Result<()> {
+    let mut findings = Vec::new();
+    let settings = settings(&mut findings);
+    findings.extend(kernel::examine(config));
+    // How full the disk may be is the cluster's to say.
+    let mut with_no_thresholds = config.clone();
+    with_no_thresholds.eviction_hard.clear();
+    findings.extend(disk::examine(&with_no_thresholds));
+    // Which network the pods get is not known yet.
+    let of_network = network::examine(config, &settings, ports_come_free || node_is_running()).await;
+    findings.extend(of_network.into_iter().map(|finding| finding.at_most_a_warning_unless("ports")));
+    findings.push(clock::examine());
+    finding::refuse_faults(&findings)
+}
+
+/// The checks of the network that a join has chosen. It shows what is not in order, and fails on a fault.
+pub async fn before_network(plan: &NetworkPlan) -> Result<()> {
+    finding::refuse_faults(&traffic::examine_plan(plan).await)
+}
+
+/// What the cluster's `config` adds to the checks before a join.
+pub fn disk_warnings(config: &Config) -> Vec<String> {
+    disk::examine(config).iter().filter(|finding| finding.status == Status::Fault).map(Finding::sentence).collect()
 }
 
 /// A configuration that is refused leaves the flags and the defaults for the other checks.

@@ -3,19 +3,25 @@
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
 use coracle_kubelet::config::{AuthorizationMode, Config};
+use coracle_kubelet::node::machine;
 use coracle_net::{Error, Network};
 
 use super::finding::Finding;
 use crate::settings::Settings;
+use crate::wiring::runtime::serves_names;
 
 pub async fn examine(config: &Config, settings: &Settings, node_is_running: bool) -> Vec<Finding> {
     let mut findings = ports(config, node_is_running);
     findings.extend(anonymous_access(config));
+    let room = machine::text("/proc/sys/net/ipv4/neigh/default/gc_thresh3").parse().ok();
+    findings.extend(room.and_then(|room| neighbour_table(config.max_pods.into(), room)));
     // Another runtime has its own settings for CNI.
+    let network = Network::new(settings.network.options(config.kubeconfig.is_none()));
     if config.external_runtime().is_none() {
-        findings.push(pod_network(config, settings).await);
+        findings.push(pod_network(&network).await);
     }
-    findings.extend(name_servers(config));
+    let is_forwarded = serves_names(config) && network.bridge_subnets().await.is_some();
+    findings.extend(name_servers(config, is_forwarded));
     findings
 }
 
@@ -49,6 +55,17 @@ fn ports(config: &Config, node_is_running: bool) -> Vec<Finding> {
     wanted.into_iter().filter(|(_, _, port)| *port != 0).map(examine).collect()
 }
 
+/// All network namespaces share the table. A pod has an entry for its gateway, and the host one for the pod.
+fn neighbour_table(max_pods: i64, room: i64) -> Option<Finding> {
+    (2 * max_pods > room).then(|| {
+        Finding::warning(
+            "pod network",
+            format!("the kernel's neighbour table holds {room} entries, too few for maxPods: {max_pods}"),
+            format!("Set net.ipv4.neigh.default.gc_thresh3 and its IPv6 twin to {} or more.", 8 * max_pods),
+        )
+    })
+}
+
 fn anonymous_access(config: &Config) -> Option<Finding> {
     let unguarded = config.anonymous_auth && config.authorization_mode == AuthorizationMode::AlwaysAllow;
     (config.enable_server && unguarded).then(|| {
@@ -62,9 +79,8 @@ fn anonymous_access(config: &Config) -> Option<Finding> {
     })
 }
 
-async fn pod_network(config: &Config, settings: &Settings) -> Finding {
+async fn pod_network(network: &Network) -> Finding {
     const CHECK: &str = "pod network";
-    let network = Network::new(settings.network.options(config.kubeconfig.is_none()));
     let cause = match network.diagnose().await {
         Ok(network) => return Finding::ok(CHECK, network),
         Err(cause) => cause,
@@ -80,7 +96,8 @@ async fn pod_network(config: &Config, settings: &Settings) -> Finding {
     Finding::fault(CHECK, cause.to_string(), mend)
 }
 
-fn name_servers(config: &Config) -> Option<Finding> {
+/// The node's own server forwards from the host, and so reaches a resolver on loopback too.
+fn name_servers(config: &Config, is_forwarded: bool) -> Option<Finding> {
     const CHECK: &str = "DNS";
     let file = config.resolv_conf.as_ref()?;
     let mend = "Set resolvConf to a file that names real servers, such as /run/systemd/resolve/resolv.conf.";
@@ -91,7 +108,7 @@ fn name_servers(config: &Config) -> Option<Finding> {
     };
     let servers = text.lines().filter_map(|line| line.trim().strip_prefix("nameserver")?.split_whitespace().next());
     let reachable: Vec<_> =
-        servers.filter(|server| !server.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())).collect();
+        servers.filter(|server| is_forwarded || !server.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())).collect();
     Some(match reachable.is_empty() {
         true => Finding::warning(CHECK, format!("{} names no server that a pod can reach", file.display()), mend),
         false => Finding::ok(CHECK, format!("{} names {}", file.display(), reachable.join(", "))),

@@ -1,5 +1,6 @@
 //! `coracle images`: the image store, with or without a running node.
 
+mod prune;
 mod remove;
 
 use std::fs::File;
@@ -13,7 +14,7 @@ use coracle_images::{Exported, Image, Login, Options, Progress, Reference, Repor
 use coracle_kubelet::config::{Config, Flags};
 use coracle_kubelet::credentials;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::local::{Format, Table};
 use super::print;
@@ -65,6 +66,24 @@ pub enum Command {
         #[arg(required = true, value_name = "IMAGE")]
         names: Vec<String>,
     },
+    /// Print images' names and configuration as JSON
+    #[command(after_help = "Example:\n  coracle images inspect busybox:1.36")]
+    Inspect {
+        /// Names or IDs
+        #[arg(required = true, value_name = "IMAGE")]
+        names: Vec<String>,
+    },
+    /// Give an image another name
+    #[command(after_help = "Example:\n  coracle images tag shop:build-17 registry.example/shop:2")]
+    Tag {
+        /// Its name or ID
+        image: String,
+        /// The new name, which leaves any image that has it now
+        name: String,
+    },
+    /// Remove the images that have no tag, are not pinned, and that no pod or rollback needs
+    #[command(after_help = "Example:\n  coracle images prune --all --dry-run")]
+    Prune(prune::Arguments),
     /// Remove names of images; an image goes with its last name, or by its ID
     #[command(alias = "rm", after_help = "Example:\n  coracle images remove busybox:1.36")]
     Remove {
@@ -77,15 +96,24 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command) -> Result<()> {
+pub fn open_store() -> Result<Store> {
     let images = Settings::load()?.images;
     let defaults = Options::default();
     let options = Options { registries_file: images.registries_file.unwrap_or(defaults.registries_file), ..defaults };
-    let store = Store::open(options).context(if rustix::process::geteuid().is_root() {
+    Store::open(options).context(if rustix::process::geteuid().is_root() {
         "cannot open the image store"
     } else {
         "cannot open the image store, which takes root"
-    })?;
+    })
+}
+
+/// The node's, as of its last start.
+pub fn root_dir() -> PathBuf {
+    Flags::recall_root_dir().unwrap_or_else(|| Config::default().root_dir)
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    let store = open_store()?;
     match command {
         Command::List { output } => Ok(print(format_args!("{}", listing(store.list(), output)))?),
         Command::Pull { names } => {
@@ -106,6 +134,14 @@ pub async fn run(command: Command) -> Result<()> {
             }
         }
         Command::Export { output, offline, names } => export(&store, &names, &output, offline).await,
+        Command::Inspect { names } => {
+            let described = names.iter().map(|name| inspect(&store, &*find(&store, name)?));
+            Ok(print(format_args!("{:#}\n", described.collect::<Result<Value>>()?))?)
+        }
+        Command::Tag { image, name } => {
+            announce("tagged", &*store.tag(&find(&store, &image)?.id, &Reference::parse(&name)?)?)
+        }
+        Command::Prune(arguments) => prune::run(&store, &arguments).await,
         Command::Remove { force, names } => remove::run(&store, &names, force).await,
     }
 }
@@ -115,8 +151,7 @@ fn find(store: &Store, name: &str) -> Result<Arc<Image>> {
 }
 
 fn logins(image: &Reference) -> Result<Vec<Login>, coracle_images::Error> {
-    let root_dir = Flags::recall_root_dir().unwrap_or_else(|| Config::default().root_dir);
-    let known = credentials::node_logins(&root_dir, image);
+    let known = credentials::node_logins(&root_dir(), image);
     let login = |auth: coracle_proto::cri::AuthConfig| match auth.registry_token.is_empty() {
         true => Login::from_fields(&auth.username, &auth.password, &auth.auth, &auth.identity_token),
         false => Ok(Login::RegistryToken(auth.registry_token)),
@@ -199,11 +234,20 @@ fn announce(verb: &str, image: &Image) -> Result<()> {
     Ok(print(format_args!("{verb} {} ({})\n", title(image), image.id))?)
 }
 
+fn summary(image: &Image) -> Value {
+    json!({"id": image.id, "tags": image.tags, "digests": image.digests, "size": image.size, "pinned": image.pinned})
+}
+
+fn inspect(store: &Store, image: &Image) -> Result<Value> {
+    let mut described = summary(image);
+    described["config"] = serde_json::from_slice(&store.configuration(image)?)?;
+    Ok(described)
+}
+
 fn listing(mut images: Vec<Arc<Image>>, format: Format) -> String {
     images.sort_by_key(|image| title(image));
     if let Format::Json = format {
-        let item = |image: &Arc<Image>| json!({"id": image.id, "tags": image.tags, "digests": image.digests, "size": image.size, "pinned": image.pinned});
-        return format!("{:#}\n", serde_json::Value::from_iter(images.iter().map(item)));
+        return format!("{:#}\n", Value::from_iter(images.iter().map(|image| summary(image))));
     }
     let mut table = Table::with_heading(&["NAME", "ID", "SIZE", "PINNED"]);
     for image in &images {

@@ -13,10 +13,7 @@ pub async fn run(store: &Store, names: &[String], force: bool) -> Result<()> {
     let removals = plan(store, names)?;
     if !force {
         // A node that is stopped names no pod, and one that has not reached its cluster yet names too few.
-        // From text, since a parser of pods from values would be a second large one.
-        let listed = local::pods(None).await.unwrap_or_default();
-        let pods: Vec<Pod> =
-            listed.iter().map(|pod| serde_json::from_str(&pod.to_string())).collect::<Result<_, _>>()?;
+        let pods = typed(&local::pods(None).await.unwrap_or_default())?;
         for removal in &removals {
             let users = users(store, removal, &pods)?;
             if !users.is_empty() {
@@ -32,6 +29,11 @@ pub async fn run(store: &Store, names: &[String], force: bool) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// From text, since a parser of pods from values would be a second large one.
+pub fn typed(pods: &[serde_json::Value]) -> Result<Vec<Pod>> {
+    Ok(pods.iter().map(|pod| serde_json::from_str(&pod.to_string())).collect::<Result<_, _>>()?)
 }
 
 /// One removal for each image, since several of the names may be those of one.

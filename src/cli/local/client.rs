@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use coracle_apps::spec::{labels_of, parse_selector};
 use coracle_kubelet::server::LOCAL_SOCKET;
 use coracle_kubelet::spec::SOURCE;
 use http::header::HOST;
@@ -17,23 +18,47 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct PodName {
-    /// A pod's name. Commands that only read also take a start of it that no other pod shares
-    pod: String,
+    /// A pod's name, or KIND/NAME for a pod of that workload or Service. Commands that only read also take a start of it that no other pod shares
+    pub pod: String,
     /// Look only in this namespace
     #[arg(short, long)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
 }
 
 #[derive(clap::Args)]
 pub struct ContainerName {
     #[command(flatten)]
-    pod: PodName,
+    pub pod: PodName,
     /// The container, if not the pod's first
     #[arg(short, long)]
-    container: Option<String>,
+    pub container: Option<String>,
+}
+
+/// For a command that lists the pods of every namespace unless it is told otherwise.
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Only this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Every namespace, which is the default
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Only the pods with these labels, such as app=front
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+}
+
+impl Selection {
+    pub async fn pods(&self) -> Result<Vec<Value>> {
+        selected_pods(self.namespace.as_deref().filter(|_| !self.all_namespaces), self.selector.as_deref()).await
+    }
 }
 
 pub async fn send(request: http::request::Builder) -> Result<http::Response<Incoming>> {
+    send_with(request, String::new()).await
+}
+
+pub async fn send_with(request: http::request::Builder, body: String) -> Result<http::Response<Incoming>> {
     let socket = UnixStream::connect(LOCAL_SOCKET).await.map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => anyhow!("only root may ask the node ({LOCAL_SOCKET})"),
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
@@ -43,7 +68,7 @@ pub async fn send(request: http::request::Builder) -> Result<http::Response<Inco
     })?;
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
     tokio::spawn(connection.with_upgrades());
-    let answer = sender.send_request(request.header(HOST, "localhost").body(String::new())?);
+    let answer = sender.send_request(request.header(HOST, "localhost").body(body)?);
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.context("the node does not answer")??;
     if answer.status().as_u16() >= 400 {
         bail!("{}", String::from_utf8_lossy(&answer.into_body().collect().await?.to_bytes()).trim());
@@ -63,6 +88,14 @@ pub async fn pods(namespace: Option<&str>) -> Result<Vec<Value>> {
     };
     pods.retain(|pod| namespace.is_none_or(|namespace| pod["metadata"]["namespace"] == namespace));
     pods.sort_by_cached_key(title);
+    Ok(pods)
+}
+
+/// Those of them that have the labels of a `selector`, such as `app=web`.
+pub async fn selected_pods(namespace: Option<&str>, selector: Option<&str>) -> Result<Vec<Value>> {
+    let selector = parse_selector(selector.unwrap_or_default())?;
+    let mut pods = pods(namespace).await?;
+    pods.retain(|pod| selector.matches(&labels_of(&pod["metadata"]["labels"])));
     Ok(pods)
 }
 
@@ -88,13 +121,17 @@ pub enum Matching {
 
 impl PodName {
     pub async fn find(&self, matching: Matching) -> Result<Value> {
+        if let Some(mut pods) = super::apps::pods_of(&self.pod, self.namespace.as_deref()).await? {
+            return Ok(pods.swap_remove(0));
+        }
         self.choose(pods(self.namespace.as_deref()).await?, matching)
     }
 
     fn choose(&self, mut pods: Vec<Value>, matching: Matching) -> Result<Value> {
+        let name = self.pod.split_once('/').map_or(&*self.pod, |(_, name)| name);
         // A pod from a manifest has the node's name after its own.
         let closeness = |pod: &Value| {
-            let rest = text(&pod["metadata"]["name"]).strip_prefix(&self.pod)?;
+            let rest = text(&pod["metadata"]["name"]).strip_prefix(name)?;
             let from_manifest = pod["metadata"]["annotations"][SOURCE].as_str().is_some_and(|source| source != "api");
             let as_written = from_manifest && rest.strip_prefix('-') == Some(text(&pod["spec"]["nodeName"]));
             (rest.is_empty() || as_written || matching == Matching::Start).then_some((rest.is_empty(), as_written))
@@ -120,27 +157,22 @@ pub fn statuses(status: &Value) -> impl Iterator<Item = &Value> {
 }
 
 impl ContainerName {
-    /// `namespace/pod/container`.
-    pub async fn path(&self, matching: Matching) -> Result<String> {
-        self.find(matching).await.map(|(path, _)| path)
+    /// The container's `namespace/pod/container`, and its status.
+    pub async fn find(&self, matching: Matching) -> Result<(String, Value)> {
+        Self::within(&self.pod.find(matching).await?, self.container.as_deref())
     }
 
-    /// That path, and the container's status.
-    pub async fn find(&self, matching: Matching) -> Result<(String, Value)> {
-        let pod = self.pod.find(matching).await?;
+    /// The same, for the container of this name or else the usual one.
+    pub fn within(pod: &Value, container: Option<&str>) -> Result<(String, Value)> {
         let lists = ["containers", "initContainers", "ephemeralContainers"];
         let names: Vec<_> =
             lists.iter().flat_map(|list| items(&pod["spec"][list])).map(|one| text(&one["name"])).collect();
         let usual = pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].as_str();
-        let name = self
-            .container
-            .as_deref()
-            .or(usual.filter(|name| names.contains(name)))
-            .or(names.first().copied())
-            .unwrap_or_default();
-        ensure!(names.contains(&name), "pod {} has no container {name:?}, only {}", title(&pod), names.join(", "));
+        let name =
+            container.or(usual.filter(|name| names.contains(name))).or(names.first().copied()).unwrap_or_default();
+        ensure!(names.contains(&name), "pod {} has no container {name:?}, only {}", title(pod), names.join(", "));
         let status = statuses(&pod["status"]).find(|status| status["name"] == name);
-        Ok((format!("{}/{name}", title(&pod)), status.cloned().unwrap_or_default()))
+        Ok((format!("{}/{name}", title(pod)), status.cloned().unwrap_or_default()))
     }
 }
 

@@ -3,22 +3,21 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::client::{self, items, text};
+use super::client::{Selection, items, text};
 use super::table::{Format, Table, age};
 use crate::cli::print;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// List only this namespace
-    #[arg(short, long)]
-    namespace: Option<String>,
+    #[command(flatten)]
+    selection: Selection,
     /// A table for people, or JSON for programs
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let pods = client::pods(arguments.namespace.as_deref()).await?;
+    let pods = arguments.selection.pods().await?;
     if arguments.output == Format::Json {
         return Ok(print(format_args!("{:#}\n", json!({"apiVersion": "v1", "kind": "PodList", "items": pods})))?);
     }
@@ -26,28 +25,37 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     for pod in &pods {
         let metadata = &pod["metadata"];
         let status = &pod["status"];
-        let all = || items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
-        let sidecars = items(&pod["spec"]["initContainers"]).iter().filter(|init| init["restartPolicy"] == "Always");
-        let lasting: Vec<_> =
-            sidecars.chain(items(&pod["spec"]["containers"])).map(|container| &container["name"]).collect();
-        let ready = all().filter(|own| own["ready"] == true && lasting.contains(&&own["name"])).count();
-        let restarts: u64 = all().filter_map(|own| own["restartCount"].as_u64()).sum();
+        let [ready, summary, restarts] = state(pod);
         table.row(&[
             text(&metadata["namespace"]),
             text(&metadata["name"]),
-            &format!("{ready}/{}", lasting.len()),
-            &summary(pod),
-            &restarts.to_string(),
+            &ready,
+            &summary,
+            &restarts,
             &age(&status["startTime"]),
             text(&status["podIP"]),
         ]);
     }
-    Ok(print(format_args!("{table}"))?)
+    print(format_args!("{table}"))?;
+    super::apps::warn_of_refusals().await;
+    Ok(())
+}
+
+/// The columns READY, STATUS and RESTARTS.
+pub fn state(pod: &Value) -> [String; 3] {
+    let status = &pod["status"];
+    let all = || items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
+    let sidecars = items(&pod["spec"]["initContainers"]).iter().filter(|init| init["restartPolicy"] == "Always");
+    let lasting: Vec<_> =
+        sidecars.chain(items(&pod["spec"]["containers"])).map(|container| &container["name"]).collect();
+    let ready = all().filter(|own| own["ready"] == true && lasting.contains(&&own["name"])).count();
+    let restarts: u64 = all().filter_map(|own| own["restartCount"].as_u64()).sum();
+    [format!("{ready}/{}", lasting.len()), summary(pod), restarts.to_string()]
 }
 
 /// One word for the pod's state, as in kubectl's list.
 pub fn summary(pod: &Value) -> String {
-    let phase = text(&pod["status"]["phase"]);
+    let phase = pod["status"]["phase"].as_str().unwrap_or("Pending");
     let status = &pod["status"];
     if !pod["metadata"]["deletionTimestamp"].is_null() && !matches!(phase, "Succeeded" | "Failed") {
         return "Terminating".into();

@@ -15,6 +15,7 @@ pub enum Format {
 #[derive(Default)]
 pub struct Table {
     indent: usize,
+    least_widths: &'static [usize],
     rows: Vec<Vec<String>>,
 }
 
@@ -26,7 +27,11 @@ impl Table {
     }
 
     pub fn indented() -> Self {
-        Self { indent: 2, rows: Vec::new() }
+        Self { indent: 2, ..Self::default() }
+    }
+
+    pub fn with_widths(least_widths: &'static [usize]) -> Self {
+        Self { least_widths, ..Self::default() }
     }
 
     pub fn row(&mut self, cells: &[&str]) {
@@ -41,7 +46,8 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = |column: usize| {
-            self.rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0)
+            let cells = self.rows.iter().filter_map(|row| Some(row.get(column)?.chars().count()));
+            cells.chain(self.least_widths.get(column).copied()).max().unwrap_or(0)
         };
         let widths: Vec<usize> = (0..self.rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
         for row in &self.rows {

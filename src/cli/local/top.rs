@@ -1,5 +1,6 @@
 //! `coracle top`.
 
+use std::collections::HashSet;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::client::{self, items, text};
+use super::client::{self, Selection, items, text, title};
 use super::table::{Format, Table};
 use crate::cli::print;
 
@@ -17,15 +18,24 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Show only this namespace
-    #[arg(short, long)]
-    namespace: Option<String>,
+    /// Only the pods, or only the node
+    only: Option<Part>,
+    #[command(flatten)]
+    selection: Selection,
     /// Show it anew each second
     #[arg(short, long)]
     watch: bool,
     /// A table for people, or JSON for programs
     #[arg(short, long, value_enum, default_value = "table")]
     output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    #[value(aliases = ["pod", "po"])]
+    Pods,
+    #[value(aliases = ["nodes", "no"])]
+    Node,
 }
 
 #[derive(Serialize)]
@@ -54,13 +64,16 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         };
         let mut pods: Vec<_> =
             items(&summary["pods"]).iter().map(|pod| Use::between(earlier(pod), pod, now - then)).collect();
-        pods.retain(|pod| arguments.namespace.as_ref().is_none_or(|namespace| pod.namespace == namespace));
+        let selected: HashSet<_> = arguments.selection.pods().await?.iter().map(title).collect();
+        pods.retain(|pod| {
+            arguments.only != Some(Part::Node) && selected.contains(&format!("{}/{}", pod.namespace, pod.name))
+        });
         pods.sort_by_key(|pod| (std::cmp::Reverse((pod.millicores, pod.working_set_bytes)), pod.name));
         if arguments.output == Format::Json {
             print(format_args!("{}\n", json!({"node": node, "pods": pods})))?;
         } else {
             let clear = if arguments.watch && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-            print(format_args!("{clear}{}", table(&node, &pods)))?;
+            print(format_args!("{clear}{}", table((arguments.only != Some(Part::Pods)).then_some(&node), &pods)))?;
         }
         if !arguments.watch {
             return Ok(());
@@ -83,9 +96,9 @@ impl<'a> Use<'a> {
     }
 }
 
-fn table(node: &Use, pods: &[Use]) -> Table {
+fn table(node: Option<&Use>, pods: &[Use]) -> Table {
     let mut table = Table::with_heading(&["NAMESPACE", "NAME", "CPU", "MEMORY"]);
-    for one in [node].into_iter().chain(pods) {
+    for one in node.into_iter().chain(pods) {
         let cpu = one.millicores.map_or("-".into(), |millicores| format!("{millicores}m"));
         let memory =
             one.working_set_bytes.map_or("-".into(), |bytes| format!("{:.1}Mi", bytes as f64 / f64::from(1 << 20)));

@@ -13,16 +13,18 @@ use super::Failures;
 use crate::wiring::STATE;
 
 /// In the state folder, which may be a disk that holds other things too. The flags go last: a second try needs them.
-const STATE_ENTRIES: [&str; 12] = [
+const STATE_ENTRIES: [&str; 14] = [
     "containers",
     "sandboxes",
     "trash",
     "net",
+    "manifest-pods",
     "offline",
     "offline-objects",
     "claims.json",
     "cpus.json",
     "devices.json",
+    "memory.json",
     "last-good-config.json",
     "last-good-settings.json",
     "last-flags.json",

@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_cluster::join::Membership;
 use coracle_kubelet::config::Config;
 use coracle_kubelet::resources;
 use coracle_runtime::cgroups::{Driver, Name, Tree};
 use coracle_runtime::{Options, Runtime};
 
+pub use self::files::remove_state;
 use super::node_flags::{NodeFlags, Origin, node_is_running};
 use super::print;
 use crate::host;
@@ -29,6 +31,9 @@ pub struct Arguments {
     /// Keep the image store
     #[arg(long)]
     keep_images: bool,
+    /// Also delete the claims of a box with no cluster, with all data
+    #[arg(long)]
+    claims: bool,
     /// How long a container gets between its stop signal and SIGKILL
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     grace: u16,
@@ -62,29 +67,43 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let (config, _) = Config::load(&flags)
         .context("cannot tell where the node's files are; mend this, or give the node's flags after --")?;
     if !arguments.yes {
-        confirm(&config, arguments.keep_images)?;
+        confirm(&config, &arguments)?;
     }
+    take_down(&config, origin, arguments.grace).await?;
+    remove_applications(arguments.claims)?;
+    remove_state(&config, arguments.keep_images)?;
+    print(format_args!("The node is undone. Its configuration, manifests and certificates stay.\n"))?;
+    if let Some(membership) = Membership::load() {
+        print(format_args!(
+            "It is still a member of the cluster at {}: `coracle leave` ends that.\n",
+            membership.server
+        ))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
 
+/// Removes every pod, with its folders and cgroups, and the network.
+pub async fn take_down(config: &Config, origin: Origin, grace: u16) -> Result<()> {
     let runtime = open_runtime().await?;
-    let own = pods::remove_all(&*runtime.cri().runtime, arguments.grace).await?;
+    let own = pods::remove_all(&*runtime.cri().runtime, grace).await?;
     print(format_args!("Pods removed: {}.\n", own.len()))?;
 
-    let kubepods = resources::kubepods(&config);
+    let kubepods = resources::kubepods(config);
     let mut failures = Failures::default();
     let trees = [Tree::open(Driver::of_host())?, Tree::open(Driver::Cgroupfs)?];
     // Another kubelet uses the same folders and the same cgroup, and its pods are not ours to remove.
     let shared = trees.iter().any(|tree| tree.has_processes(&kubepods));
     if shared || origin == Origin::Assumed {
-        own.iter().for_each(|uid| failures.note(files::remove_pod(&config, uid)));
+        own.iter().for_each(|uid| failures.note(files::remove_pod(config, uid)));
         for tree in &trees {
             failures.note(remove_cgroups(tree, &kubepods, |group| own.iter().any(|uid| is_of(group, uid))).await);
         }
     } else {
-        files::remove_all_pods(&config, own, &mut failures);
+        files::remove_all_pods(config, own, &mut failures);
         for tree in &trees {
             failures.note(tree.remove(&kubepods).await.context("cannot remove the kubepods cgroup"));
         }
-        failures.note(host::undo(&config));
+        failures.note(host::undo(config));
     }
     if shared {
         print(format_args!("Another runtime's pods run here. They stay, with their folders and cgroups.\n"))?;
@@ -93,22 +112,33 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     drop(runtime);
     // The next try needs the node's flags, which are a part of the state.
     ensure!(failures.0 == 0, "the node is not wholly undone: mend the above, and reset again");
-    files::remove_state(&config, arguments.keep_images)?;
-    print(format_args!("The node is undone. Its configuration, manifests and certificates stay.\n"))?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-fn confirm(config: &Config, keep_images: bool) -> Result<()> {
+fn remove_applications(with_claims: bool) -> Result<()> {
+    let folder = wiring::apps::state_folder();
+    coracle_apps::reset(&folder, with_claims)?;
+    let _ = std::fs::remove_dir(wiring::apps::usual_claims_folder());
+    let kept = coracle_apps::Inventory::read(&folder).claims.len();
+    if kept > 0 {
+        print(format_args!("Claims kept: {kept}. `coracle reset --claims` deletes them.\n"))?;
+    }
+    Ok(())
+}
+
+fn confirm(config: &Config, arguments: &Arguments) -> Result<()> {
     ensure!(std::io::stdin().is_terminal(), "there is no terminal to ask on: give --yes");
     eprint!(
         "This stops every pod of this node, and deletes:\n  \
          the pods' folders, with their emptyDir volumes, in {}/pods\n  \
          their logs in {}\n  \
-         the node's state{} in {STATE}\n\
+         the node's state{} in {STATE}\n  \
+         what `coracle apply` has stored{}\n\
          Data in hostPath and persistent volumes stays.\nGo on? [y/N] ",
         config.root_dir.display(),
         config.pod_logs_dir.display(),
-        if keep_images { "" } else { " and all images" },
+        if arguments.keep_images { "" } else { " and all images" },
+        if arguments.claims { ", and EVERY CLAIM WITH ITS DATA" } else { ", except claims" },
     );
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;

@@ -14,8 +14,10 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::locality::narrow;
 use super::{DevicePlugins, Provider, TIMEOUT, host, is_healthy};
 use crate::plugins::socket::call;
+use crate::resources::NodeSet;
 use crate::spec::{PodExt, Role};
 
 /// A pod's devices: by container, then by resource.
@@ -139,19 +141,37 @@ impl DevicePlugins {
             .collect()
     }
 
+    /// The healthy devices that the container has or can take from its pod, and those that nobody holds.
+    pub(super) fn choices(&self, pod: &Pod, container: &str, resource: &str) -> (Vec<String>, Vec<String>) {
+        let healthy = self.healthy(resource);
+        candidates(&self.state.lock().pods, pod, container, resource, healthy)
+    }
+
     /// Assigns what the container does not hold yet. So a pod from before a restart is admitted with its plugin away.
-    pub async fn assign(&self, pod: &Pod, container: &Container) -> Result<()> {
+    pub async fn assign(&self, pod: &Pod, container: &Container, near: NodeSet) -> Result<()> {
         for (resource, count) in self.wanted_by(container) {
             if self.assignment(&pod.pod_uid(), &container.name, &resource).is_none() {
-                let ids = self.reserve(pod, &container.name, &resource, count).await?;
+                let ids = self.reserve(pod, &container.name, &resource, count, near).await?;
                 self.allocate(&pod.pod_uid(), &container.name, &resource, ids).await?;
             }
         }
         Ok(())
     }
 
-    async fn reserve(&self, pod: &Pod, container: &str, resource: &str, count: usize) -> Result<Vec<String>> {
-        let candidates = |pods: &_, healthy| candidates(pods, pod, container, resource, healthy);
+    /// Takes devices from the nodes `near` as far as they go.
+    async fn reserve(
+        &self,
+        pod: &Pod,
+        container: &str,
+        resource: &str,
+        count: usize,
+        near: NodeSet,
+    ) -> Result<Vec<String>> {
+        let aligned = self.near(resource, near);
+        let candidates = |pods: &_, healthy| {
+            let (own, free) = candidates(pods, pod, container, resource, healthy);
+            narrow(count, own, free, &aligned)
+        };
         let healthy = self.healthy(resource);
         ensure!(!healthy.is_empty(), none_healthy(resource));
         let (reusable, free) = candidates(&self.state.lock().pods, healthy);
@@ -212,7 +232,10 @@ impl DevicePlugins {
     ) -> Result<Vec<String>> {
         let healthy = BTreeSet::from_iter(self.healthy(resource));
         let Some(unhealthy) = ids.iter().find(|id| !healthy.contains(*id)) else { return Ok(ids) };
-        let replaced = self.reserve(pod, container, resource, ids.len()).await;
+        // The container's CPUs and memory may be aligned with the devices that it had.
+        let near =
+            self.locate(resource, &|id| ids.contains(id)).into_iter().fold(NodeSet::default(), |all, more| all | more);
+        let replaced = self.reserve(pod, container, resource, ids.len(), near).await;
         let replaced = replaced.with_context(|| format!("device {unhealthy} of {resource} is not healthy"))?;
         tracing::warn!(
             pod = pod.title(),
@@ -252,7 +275,8 @@ impl DevicePlugins {
             let mut assignment = match self.assignment(&pod.pod_uid(), &container.name, &resource) {
                 Some(assignment) => assignment,
                 None => {
-                    Assignment { ids: self.reserve(pod, &container.name, &resource, count).await?, ..<_>::default() }
+                    let ids = self.reserve(pod, &container.name, &resource, count, NodeSet::default()).await?;
+                    Assignment { ids, ..<_>::default() }
                 }
             };
             let provider = self.provider(&resource);

@@ -2,6 +2,7 @@
 
 mod assign;
 pub(super) mod host;
+mod locality;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::FileTypeExt;
@@ -54,6 +55,8 @@ struct DeviceResource {
     /// In the order in which they are given out.
     devices: Vec<Device>,
     listening: Option<AbortOnDropHandle<()>>,
+    /// Held by the pod that is being aligned with these devices.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub(super) struct DevicePlugins {
@@ -63,6 +66,7 @@ pub(super) struct DevicePlugins {
     state: SavedState<DeviceState>,
     /// Changes when a pod gives up its devices.
     pub freed: watch::Sender<()>,
+    pub health_changed: watch::Sender<()>,
 }
 
 fn is_healthy(device: &&Device) -> bool {
@@ -91,6 +95,7 @@ impl DevicePlugins {
             resources: Mutex::default(),
             state: SavedState::load(file, FORMAT),
             freed: <_>::default(),
+            health_changed: <_>::default(),
         };
         let known = plugins.state.lock().resources.clone();
         known.iter().for_each(|resource| plugins.edit(resource, |_| {}));
@@ -105,6 +110,7 @@ impl DevicePlugins {
         let mut resources = self.resources();
         let entry = resources.entry(resource.to_owned()).or_default();
         edit(entry);
+        self.health_changed.send_replace(());
         let count = DeviceCount {
             all: entry.devices.len() as i64,
             healthy: entry.devices.iter().filter(is_healthy).count() as i64,

@@ -80,6 +80,7 @@ impl Step {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     Finished,
+    RestartAll,
     StopContainer { id: ContainerId, why: StopReason, deadline: Instant },
 }
 
@@ -102,7 +103,9 @@ struct Planner<'a> {
 pub fn plan(pod: &Pod, seen: &Observed, now: Instant) -> Plan {
     let members = pod.members();
     let mut planner = Planner { pod, members: &members, seen, now, plan: Plan::default() };
-    if seen.end.is_none() && progress::is_finished(pod, &members, seen) {
+    if seen.end.is_none() && progress::is_round_over(pod, &members, seen) {
+        planner.plan.decisions.push(Decision::RestartAll);
+    } else if seen.end.is_none() && progress::is_finished(pod, &members, seen) {
         planner.plan.decisions.push(Decision::Finished);
     } else {
         planner.decide_stops();
@@ -188,6 +191,7 @@ impl<'a> Planner<'a> {
     /// Whether a container that was created is still the one that is wanted.
     fn can_start(&self, run: &Run) -> bool {
         self.seen.sandbox().is_some_and(|sandbox| sandbox.id == run.sandbox)
+            && run.round == self.seen.round
             && self.member(run).is_some_and(|member| !progress::is_outdated(member, run))
     }
 }
@@ -208,6 +212,26 @@ mod tests {
         });
         let seen = Observed { runs: runs.into(), ..Observed::default() };
         assert_eq!(plan(&pod, &seen, now).steps, [Step::RemoveContainer { id: "a1".into() }, Step::Prepare]);
+    }
+
+    #[test]
+    fn a_sidecar_that_was_stopped_after_the_work_starts_nothing_over() {
+        let rule = "{action: RestartAllContainers, exitCodes: {operator: NotIn, values: [0]}}";
+        let sidecar = format!("{{name: side, restartPolicy: Always, restartPolicyRules: [{rule}]}}");
+        let pod = pod(&format!("restartPolicy: Never, initContainers: [{sidecar}], containers: [{{name: main}}]"));
+        let now = Instant::now();
+        let decide = |exits: [(i32, &str, i64); 2]| {
+            let runs = ["main", "side"].into_iter().zip(exits).map(|(name, (code, reason, second))| {
+                let finished = jiff::Timestamp::from_second(second).ok();
+                let exit = Exit { code, reason: reason.into(), finished, ..Exit::unknown(None, now) };
+                Run { id: name.into(), name: name.into(), state: State::Exited(exit), ..Run::default() }
+            });
+            plan(&pod, &Observed { runs: runs.collect(), ..Observed::default() }, now).decisions
+        };
+        assert!(matches!(decide([(0, "Completed", 1), (143, "Error", 2)])[..], [Decision::Finished]));
+        assert!(matches!(decide([(0, "Completed", 2), (1, "Error", 1)])[..], [Decision::RestartAll]));
+        assert!(matches!(decide([(255, "Unknown", 1), (255, "Unknown", 2)])[..], [Decision::RestartAll]));
+        assert!(crate::pod::restart_policy::outlives_its_sandbox(&pod));
     }
 
     #[test]

@@ -14,6 +14,7 @@ impl Observed {
     pub fn apply_decision(&mut self, pod: &Pod, decision: Decision, now: Instant) {
         match decision {
             Decision::Finished => self.end_by(now + pod.grace()),
+            Decision::RestartAll => self.round += 1,
             Decision::StopContainer { id, why, deadline } => {
                 let Some(run) = self.run_mut(&id) else { return };
                 let hooks = pod.containers().find(|of| of.name == run.name).and_then(|of| of.lifecycle.as_ref());

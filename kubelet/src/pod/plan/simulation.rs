@@ -17,6 +17,7 @@ use crate::pod::{observe, progress};
 use crate::spec::{PodExt, RestartPolicy, Role, StatusExt};
 
 const TICK: Duration = Duration::from_millis(500);
+const ALL_ON_1: &str = "restartPolicyRules: [{action: RestartAllContainers, exitCodes: {operator: In, values: [1]}}]";
 
 struct World {
     random: Rng,
@@ -29,6 +30,8 @@ struct World {
     deleted: bool,
     cleared: bool,
     starts: HashMap<String, u32>,
+    /// The round in which each container's latest start was planned.
+    rounds: HashMap<String, u32>,
     /// When each container that ignores its signal is killed.
     kills: HashMap<ContainerId, Instant>,
 }
@@ -37,8 +40,15 @@ fn random_pod(random: &mut Rng) -> Pod {
     let container = |random: &mut Rng, name: String, lasting: bool| {
         let hook = if lasting && random.bool() { "lifecycle: {preStop: {sleep: {seconds: 1}}}," } else { "" };
         let probe = if lasting && random.bool() { "startupProbe: {}," } else { "" };
-        let sidecar = if lasting && name.starts_with("init") { "restartPolicy: Always" } else { "" };
-        format!("{{name: {name}, image: i, {hook} {probe} {sidecar}}}")
+        let policy = match random.u8(..12) {
+            2 if lasting && name.starts_with("init") => &format!("restartPolicy: Always, {ALL_ON_1}"),
+            _ if lasting && name.starts_with("init") => "restartPolicy: Always",
+            2 => &format!("restartPolicy: Never, {ALL_ON_1}"),
+            0 => "restartPolicy: Never",
+            1 => "restartPolicy: OnFailure",
+            _ => "",
+        };
+        format!("{{name: {name}, image: i, {hook} {probe} {policy}}}")
     };
     let inits = (0..random.usize(..4)).map(|n| (n, random.bool())).collect::<Vec<_>>();
     let inits: Vec<_> = inits.into_iter().map(|(n, lasting)| container(random, format!("init{n}"), lasting)).collect();
@@ -71,6 +81,7 @@ impl World {
             deleted: false,
             cleared: false,
             starts,
+            rounds: HashMap::new(),
             kills,
         }
     }
@@ -116,7 +127,8 @@ impl World {
         (self.running, self.kills) = Default::default();
         runs.iter_mut().for_each(|run| run.stopping = None);
         sandboxes.iter_mut().for_each(|sandbox| sandbox.stopped = false);
-        self.seen = Observed { runs, sandboxes, ..Observed::default() };
+        let round = runs.iter().map(|run| run.round).max().unwrap_or(0);
+        self.seen = Observed { runs, sandboxes, round, ..Observed::default() };
         if self.one_in(4) {
             self.seen = observe::from_status(&self.status, self.now);
             for run in self.seen.runs.clone() {
@@ -178,13 +190,23 @@ impl World {
         let starts = self.starts.entry(name.to_owned()).or_default();
         assert!(!self.seen.runs.iter().any(|run| run.name == name && run.is_running()), "{name} runs twice at once");
         assert_eq!(attempt, *starts, "the restart count of {name}");
+        let own_policy = member.container.restart_policy.as_deref().map(RestartPolicy::named);
+        let is_for_new_sandbox = member.role == Role::Init
+            && crate::pod::restart_policy::outlives_its_sandbox(&self.pod)
+            && self.seen.latest(name).is_some_and(Run::succeeded);
+        let round = self.rounds[name];
+        let is_for_new_round = self.seen.latest(name).is_some_and(|run| run.round < round);
         let once = member.role == Role::Ephemeral
-            || (member.role != Role::Sidecar && self.pod.restart_policy() == RestartPolicy::Never);
+            || own_policy.unwrap_or(self.pod.restart_policy()) == RestartPolicy::Never
+                && !is_for_new_sandbox
+                && !is_for_new_round;
+        let mut beside = self.seen.runs.iter().filter(|run| run.is_running() && run.name != "debug");
+        assert!(name == "debug" || beside.all(|run| run.round == round), "{name} runs beside another round");
         assert!(!once || *starts == 0, "{name} runs a second time");
         assert!(self.seen.mounted && !self.status.is_terminal());
         *starts += 1;
         for earlier in members[..at].iter().filter(|_| member.role != Role::Ephemeral) {
-            let run = self.seen.latest(earlier.name()).filter(|run| run.sandbox == *sandbox);
+            let run = self.seen.latest(earlier.name()).filter(|run| run.sandbox == *sandbox && run.round == round);
             match earlier.role {
                 Role::Init => {
                     assert!(run.is_some_and(Run::succeeded), "{name} starts before {} is done", earlier.name())
@@ -201,7 +223,15 @@ impl World {
         let state = State::Running { since: Timestamp::UNIX_EPOCH };
         self.seen.runs.insert(
             0,
-            Run { id: id.into(), name: name.to_owned(), sandbox: sandbox.to_owned(), attempt, state, ..Run::default() },
+            Run {
+                id: id.into(),
+                name: name.to_owned(),
+                sandbox: sandbox.to_owned(),
+                attempt,
+                round,
+                state,
+                ..Run::default()
+            },
         );
     }
 
@@ -224,6 +254,9 @@ impl World {
         };
         for step in steps {
             self.check_stop_order(&step);
+            if let Step::Start { name, .. } = &step {
+                self.rounds.insert(name.clone(), self.seen.round);
+            }
             self.seen.begin(&step);
             self.running.retain(|other| other.key() != step.key());
             self.running.push(step);
@@ -312,6 +345,7 @@ impl World {
 fn pods_keep_their_promises_through_random_lives() {
     let mut restarted = 0;
     let mut finished = 0;
+    let mut started_over = 0;
     for seed in 0..400 {
         println!("seed {seed}");
         let mut world = World::new(seed);
@@ -320,6 +354,7 @@ fn pods_keep_their_promises_through_random_lives() {
         }
         restarted += usize::from(world.starts.values().any(|starts| *starts > 1));
         finished += usize::from(world.status.is_terminal());
+        started_over += usize::from(world.rounds.values().any(|round| *round > 0));
         world.deleted = true;
         for _ in 0..world.random.u32(..6) {
             if !world.cleared {
@@ -333,5 +368,6 @@ fn pods_keep_their_promises_through_random_lives() {
             world.tick(false);
         }
     }
+    assert!(started_over > 10, "too few pods started over: {started_over}");
     assert!(restarted > 100 && finished > 50, "too few lives were eventful: {restarted} and {finished}");
 }

@@ -51,6 +51,12 @@ impl Planner<'_> {
     fn start_containers(&mut self, sandbox: &SandboxId) {
         let members = self.members;
         let seen = self.seen;
+        // A start that is still in flight belongs to the round before.
+        if progress::earlier_round_runs(members, seen)
+            || progress::is_round_empty(members, seen) && seen.is_starting_any()
+        {
+            return;
+        }
         let passed = progress::inits_passed(members, seen);
         let initialized = members.get(passed).is_none_or(|next| !matches!(next.role, Role::Init | Role::Sidecar));
         // Main containers start one at a time, so that a postStart hook holds up those after it.

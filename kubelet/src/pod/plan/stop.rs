@@ -19,6 +19,11 @@ impl Planner<'_> {
                 Some(end) if run.stopping.as_ref().is_none_or(|stopping| end < stopping.deadline) => {
                     (StopReason::PodEnding, end)
                 }
+                None if self.member(run).is_some_and(|member| progress::is_superseded(member, run, seen))
+                    && run.stopping.as_ref().is_none_or(|stopping| self.now < stopping.deadline) =>
+                {
+                    (StopReason::RestartAll, self.now)
+                }
                 None if run.stopping.is_none() => {
                     let Some(why) = self.stop_reason(run) else { continue };
                     (why, self.now + self.pod.grace())
@@ -121,5 +126,10 @@ mod tests {
         assert_eq!(plan(&pod, &seen, now).decisions, [Decision::StopContainer { id: "a0".into(), why, deadline }]);
         seen.busy.insert(StepKey::Start("a".into()));
         assert!(plan(&pod, &seen, now).decisions.is_empty());
+
+        // While it is being stopped, it must not count as started, and so become ready.
+        seen.busy.clear();
+        seen.apply_decision(&pod, Decision::StopContainer { id: "a0".into(), why, deadline }, now);
+        assert!(!progress::has_started(&pod.members()[0], &seen.runs[0], &seen));
     }
 }

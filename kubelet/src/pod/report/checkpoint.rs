@@ -73,7 +73,9 @@ impl Checkpoint {
         if desired.removed {
             return self.erase().await;
         }
-        let mut pod = Pod { status: Some(lasting(&actual.status)), ..Pod::clone(&desired.pod) };
+        let claimed = desired.pod.status.as_ref().and_then(|status| status.extended_resource_claim_status.clone());
+        let status = PodStatus { extended_resource_claim_status: claimed, ..lasting(&actual.status) };
+        let mut pod = Pod { status: Some(status), ..Pod::clone(&desired.pod) };
         pod.metadata.resource_version = None;
         self.on_disk(move || state_file::save(&file, offline::FORMAT, &pod)).await;
     }
@@ -100,6 +102,7 @@ fn lasting(status: &PodStatus) -> PodStatus {
         let lists = [&mut status.init_container_statuses, &mut status.container_statuses];
         for container in lists.into_iter().flatten().flatten() {
             container.ready = false;
+            container.allocated_resources_status = None;
             container.state.iter_mut().for_each(|state| state.waiting = None);
         }
     }

@@ -99,7 +99,7 @@ mod tests {
             let pod = from_value(json!({"metadata": {"deletionTimestamp": time}})).unwrap();
             let status = Arc::new(from_value(json!({"containerStatuses": containers})).unwrap());
             assert_eq!(
-                is_transient(&pod, &ActualState { status, released, ended_by_itself: true }),
+                is_transient(&pod, &ActualState { status, released, ..ActualState::default() }),
                 want,
                 "{deleted} {containers}"
             );

@@ -50,8 +50,7 @@ mod tests {
     #[tokio::test]
     async fn a_later_eviction_waits_for_the_report_of_an_earlier_one() {
         let status = serde_json::from_str(r#"{"phase": "Failed", "reason": "Evicted"}"#).unwrap();
-        let (_worker, evicted) =
-            watch::channel(ActualState { status: Arc::new(status), released: false, ended_by_itself: false });
+        let (_worker, evicted) = watch::channel(ActualState { status: Arc::new(status), ..ActualState::default() });
         let queue = EvictionQueue::default();
         let places = [QueuePosition::default(), QueuePosition::default()];
         let mut actual = futures::future::join_all(places.iter().map(|it| it.enqueue(queue.clone(), evicted.clone())));

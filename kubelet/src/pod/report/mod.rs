@@ -4,6 +4,7 @@ mod checkpoint;
 mod delay;
 mod eviction_queue;
 mod mirror;
+mod newer_fields;
 mod patch;
 
 use std::sync::Arc;
@@ -23,13 +24,15 @@ pub use delay::DelayedStatuses;
 pub use eviction_queue::EvictionQueue;
 
 /// Where a pod stands, by its worker's account.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ActualState {
     pub status: Arc<PodStatus>,
     /// Its volumes, devices and cgroup are given back.
     pub released: bool,
     /// If it has ended, that was not the node's doing.
     pub ended_by_itself: bool,
+    /// What drivers say of the health of its devices, by their IDs in the status.
+    pub health_messages: Vec<(String, String)>,
 }
 
 /// The last status that the API server took.
@@ -136,7 +139,7 @@ impl<'a> Reporter<'a> {
             if actual.status.was_evicted() {
                 position.wait_for_front().await;
             }
-            self.send(object, &actual.status).await?;
+            self.send(object, desired, actual).await?;
         }
         if actual.released && object.metadata.deletion_timestamp.is_some() {
             delete(&self.client, object).await?;
@@ -156,9 +159,11 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    async fn send(&mut self, object: &Pod, status: &Arc<PodStatus>) -> kube::Result<()> {
+    async fn send(&mut self, object: &Pod, desired: &DesiredPod, actual: &ActualState) -> kube::Result<()> {
+        let status = &actual.status;
         let sent = self.sent.as_ref().filter(|sent| sent.to == object.uid()).map(|sent| &*sent.status);
-        let body = patch::patch(object.uid(), status, &[object.status.as_ref(), sent]);
+        let mut body = patch::patch(object.uid(), status, &[object.status.as_ref(), sent]);
+        newer_fields::add(&mut body["status"], desired, actual);
         let path = format!("{}/status", path(object));
         let request = http::Request::patch(path).header(http::header::CONTENT_TYPE, api::STRATEGIC_PATCH);
         let request = request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?;

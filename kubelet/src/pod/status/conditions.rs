@@ -5,10 +5,10 @@ use k8s_openapi::api::core::v1::{PodCondition, PodStatus};
 use super::{Inputs, whole_seconds};
 use crate::pod::observed::StepKey;
 use crate::pod::progress;
-use crate::spec::{Member, PodExt, Role, StatusExt};
+use crate::spec::{Member, PodExt, RESTART_ALL, Role, StatusExt};
 
 /// The conditions that only the node writes. It may add `DisruptionTarget`, which others write too.
-pub const OWN_CONDITIONS: [&str; 7] = [
+pub const OWN_CONDITIONS: [&str; 8] = [
     "PodReadyToStartContainers",
     "Initialized",
     "Ready",
@@ -16,6 +16,7 @@ pub const OWN_CONDITIONS: [&str; 7] = [
     "PodScheduled",
     "PodResizePending",
     "PodResizeInProgress",
+    "AllContainersRestarting",
 ];
 
 #[derive(Clone)]
@@ -43,6 +44,7 @@ pub fn conditions(inputs: &Inputs, members: &[Member], status: &PodStatus) -> Ve
         ("Initialized", Some(initialized(inputs, members, status))),
         ("Ready", Some(ready)),
         ("ContainersReady", Some(containers_ready)),
+        ("AllContainersRestarting", all_restarting(inputs, members, status)),
         ("PodScheduled", Some(finding(true, "", ""))),
         (
             "DisruptionTarget",
@@ -74,7 +76,8 @@ fn initialized(inputs: &Inputs, members: &[Member], status: &PodStatus) -> Findi
     let left = members.iter().skip(progress::inits_passed(members, seen));
     let left: Vec<_> =
         left.filter(|member| matches!(member.role, Role::Init | Role::Sidecar)).map(Member::name).collect();
-    if begun || left.is_empty() {
+    let was = inputs.previous.conditions.iter().flatten().any(|of| of.type_ == "Initialized" && of.status == "True");
+    if begun || left.is_empty() || was && seen.round > 0 {
         finding(true, if status.phase.as_deref() == Some("Succeeded") { "PodCompleted" } else { "" }, "")
     } else {
         finding(false, "ContainersNotInitialized", format!("containers with incomplete status: [{}]", left.join(" ")))
@@ -90,6 +93,18 @@ fn containers_ready(members: &[Member], status: &PodStatus) -> Finding {
         _ if unready.is_empty() => finding(true, "", ""),
         _ => finding(false, "ContainersNotReady", format!("containers with unready status: [{}]", unready.join(" "))),
     }
+}
+
+fn all_restarting(inputs: &Inputs, members: &[Member], status: &PodStatus) -> Option<Finding> {
+    let mut rules = members.iter().flat_map(|member| member.container.restart_policy_rules.iter().flatten());
+    rules.any(|rule| rule.action == RESTART_ALL).then(|| match status.phase.as_deref() {
+        Some("Succeeded") => finding(false, "PodCompleted", ""),
+        Some("Failed") => finding(false, "PodFailed", ""),
+        _ if progress::earlier_round_runs(members, inputs.seen) || progress::is_round_empty(members, inputs.seen) => {
+            finding(true, "RestartAllContainersStarted", "container exited with restart policy rule")
+        }
+        _ => finding(false, "", ""),
+    })
 }
 
 fn gates(inputs: &Inputs) -> Finding {
@@ -114,6 +129,7 @@ fn resizing(inputs: &Inputs, status: &PodStatus) -> Option<Finding> {
             (&granted.requests, &granted.limits) != (&applied.requests, &applied.limits)
         })
     });
+    let behind = behind || inputs.seen.pod_resize_due && inputs.pod.spec().resources.is_some();
     behind.then(|| match inputs.seen.failed_steps.get(&StepKey::Resize) {
         Some(failed_step) => finding(true, "Error", failed_step.message.clone()),
         None => finding(true, "", ""),

@@ -39,7 +39,7 @@ pub fn status(inputs: &Inputs, members: &[Member], member: &Member) -> Container
     };
     let started = latest.is_some_and(|run| progress::has_started(member, run, seen));
     let ready = latest.is_some_and(|run| match member.role {
-        Role::Init => run.succeeded(),
+        Role::Init => run.succeeded() && run.round == seen.round,
         Role::Sidecar | Role::Main => started && (container.readiness_probe.is_none() || run.readiness_passed),
         Role::Ephemeral => false,
     });
@@ -119,7 +119,9 @@ fn between_runs(inputs: &Inputs, member: &Member, run: &Run) -> Option<Container
     });
     // The API server refuses to see a container that ended for good run again.
     let interrupted = run.stopping.is_some().then(|| waiting("ContainerCreating", ""));
-    failed_step(inputs, member).or(backing_off).or(interrupted)
+    let superseded = progress::is_superseded(member, run, seen)
+        .then(|| waiting("RestartingAllContainers", "The container is removed because RestartAllContainers in place"));
+    failed_step(inputs, member).or(backing_off).or(superseded).or(interrupted)
 }
 
 fn failed_step(inputs: &Inputs, member: &Member) -> Option<ContainerState> {

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{HostIP, Pod, PodIP, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::observed::{Observed, Run};
+use super::observed::Observed;
 use crate::admission::{PendingResize, Refusal};
 use crate::pod_table::Termination;
 use crate::resources::Qos;
@@ -42,7 +42,8 @@ pub fn status(inputs: &Inputs) -> PodStatus {
     let members = pod.members();
     let mains = || members.iter().filter(|member| member.role == Role::Main);
     let phase = if seen.has_stopped() {
-        let all_well = mains().all(|main| seen.latest(main.name()).is_some_and(Run::succeeded));
+        let all_well =
+            mains().all(|main| seen.latest(main.name()).is_some_and(|run| run.succeeded() && run.round == seen.round));
         if all_well && ending.is_none() { "Succeeded" } else { "Failed" }
     } else if previous.phase.as_deref() == Some("Running")
         || mains().all(|main| containers::shown_runs(main, seen).next().is_some())

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::pod::failure::Reason;
-use crate::pod::observed::{Backoff, Exit, FailedStep, Sandbox, State, StepKey, StopReason, Stopping};
+use crate::pod::observed::{Backoff, Exit, FailedStep, Run, Sandbox, State, StepKey, StopReason, Stopping};
 use crate::pod_table::Restart;
 use crate::spec::pod;
 

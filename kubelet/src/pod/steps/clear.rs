@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::plugins::Devices;
 use crate::pod::folders;
 use crate::pod::observed::Run;
-use crate::resources::{Cgroups, Cpus};
+use crate::resources::{Cgroups, Pinning};
 use crate::series::CGROUP_OPERATION;
 use crate::spec::PodExt;
 use crate::volumes::Volumes;
@@ -26,7 +26,7 @@ pub struct Cleaner {
     pub config: Arc<Config>,
     pub runtime: RuntimeClient,
     pub cgroups: Cgroups,
-    pub cpus: Arc<Cpus>,
+    pub pinning: Arc<Pinning>,
     pub volumes: Volumes,
     pub devices: Devices,
 }
@@ -83,7 +83,7 @@ impl Cleaner {
             let began = Instant::now();
             self.cgroups.remove_pod(uid).await.context("cannot remove the pod's cgroup")?;
             CGROUP_OPERATION.observe(&["destroy"], began.elapsed());
-            self.cpus.retain(|holder| holder != uid);
+            self.pinning.retain(|holder| holder != uid);
             Ok(())
         };
         let (volumes, devices, cgroup) = tokio::join!(self.volumes.tear_down(uid), self.devices.release(uid), cgroup);

@@ -4,6 +4,7 @@
 
 mod clear;
 mod post_start;
+mod prefetch;
 mod prepare;
 mod pull;
 mod resize;
@@ -20,6 +21,7 @@ use k8s_openapi::api::core::v1::Pod;
 use tokio_util::sync::CancellationToken;
 
 pub use self::clear::Cleaner;
+pub use self::prefetch::Prefetcher;
 pub use self::prepare::Preparer;
 pub use self::pull::Puller;
 pub(super) use self::resize::Sizes;
@@ -61,6 +63,7 @@ pub(super) struct Job {
     pub acquired: Acquired,
     pub sandboxes: Vec<Sandbox>,
     pub runs: Vec<Run>,
+    pub round: u32,
     pub ips: Vec<String>,
     /// When the pod came to the node.
     pub began: Instant,

@@ -1,18 +1,20 @@
 //! What a pod needs before its containers: folders, a cgroup and volumes.
 
 use std::fs::DirBuilder;
+use std::net::IpAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use coracle_proto::cri;
+use coracle_cluster::events::Kind;
+use coracle_net::names::NameServer;
 
 use super::{Done, Job, Outcome, Reason, blocking, sandbox};
 use crate::config::Config;
-use crate::pod::translate::Placement;
+use crate::pod::translate::{self, Placement};
 use crate::pod::{folders, id_ranges};
-use crate::resources::{self, Cgroups, Cpus};
+use crate::resources::{self, Cgroups, Pinning};
 use crate::series::CGROUP_OPERATION;
 use crate::sources::RuntimeClasses;
 use crate::spec::PodExt;
@@ -22,8 +24,9 @@ pub struct Preparer {
     pub config: Arc<Config>,
     pub runtime_classes: RuntimeClasses,
     pub cgroups: Cgroups,
-    pub cpus: Arc<Cpus>,
+    pub pinning: Arc<Pinning>,
     pub volumes: Volumes,
+    pub name_server: Option<NameServer>,
 }
 
 impl Preparer {
@@ -48,7 +51,7 @@ impl Preparer {
             .map_err(job.warn(Reason::FailedToMakePodDataDirectories, "error making pod data directories: "))?;
 
         let limits =
-            resources::pod_limits(pod, &config, self.cgroups.machine(), self.cpus.has_exclusive(&pod.pod_uid()));
+            resources::pod_limits(pod, &config, self.cgroups.machine(), self.pinning.has_exclusive(&pod.pod_uid()));
         // A pod that is found running may be in the middle of a resize, which sets its cgroup in a safe order.
         let resumed = job.runs.iter().any(|run| run.is_running());
         if !resumed {
@@ -57,15 +60,20 @@ impl Preparer {
             made.map_err(job.warn(Reason::FailedCreatePodContainer, "unable to ensure pod container exists: "))?;
             CGROUP_OPERATION.observe(&["create"], began.elapsed());
         }
-        let resources = cri::LinuxContainerResources {
-            cpu_shares: limits.cpu_shares.unwrap_or(0).cast_signed(),
-            cpu_period: limits.cpu_period.unwrap_or(0).cast_signed(),
-            cpu_quota: limits.cpu_quota.unwrap_or(0).max(0),
-            memory_limit_in_bytes: limits.memory.unwrap_or(0).max(0),
-            ..Default::default()
-        };
-        let placement = Placement { handler, cgroup_parent: self.cgroups.parent(pod), ids, resources };
+        let resources = translate::sandbox_resources(&limits);
+        let name_server = self.name_server(job).await;
+        let placement = Placement { handler, cgroup_parent: self.cgroups.parent(pod), ids, name_server, resources };
         Ok(Done::Prepared(placement, if resumed { Default::default() } else { limits }))
+    }
+
+    /// Starts the node's own name server if the pod is to use it. A pod that cannot have it still runs.
+    async fn name_server(&self, job: &Job) -> Option<IpAddr> {
+        let server = self.name_server.as_ref().filter(|_| translate::wants_cluster_names(&job.pod))?;
+        server.address().await.unwrap_or_else(|cause| {
+            let message = format!("The pod gets the host's resolvers, and finds no Service by name: {cause}");
+            job.events.pod(&job.pod, Kind::Warning, "MissingClusterDNS", message);
+            None
+        })
     }
 
     pub(super) async fn mount(&self, job: &Job) -> Outcome {

@@ -1,6 +1,7 @@
 //! Gets an image onto the node, as its pull policy says.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -20,6 +21,13 @@ use crate::spec::PodExt;
 /// A pull's first report of progress comes after this long, and each later one after twice the last wait.
 const FIRST_REPORT: Duration = Duration::from_secs(5);
 const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(600);
+/// For this long after a registry has failed, pods that have their image do not each wait for it in turn.
+const OUTAGE: Duration = Duration::from_secs(5);
+
+/// A pull that failed without the registry's word that the image is gone or forbidden.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unanswered(String);
 
 #[derive(Clone, Copy, PartialEq)]
 enum PullPolicy {
@@ -47,6 +55,10 @@ pub struct Puller {
     verifier: Verifier,
     permits: Semaphore,
     rate_limit: RateLimit,
+    /// With no cluster, `Always` makes do with the stored image while its registry is away.
+    is_alone: bool,
+    /// When each registry last gave no answer.
+    outages: Mutex<HashMap<String, Instant>>,
 }
 
 impl Puller {
@@ -62,6 +74,8 @@ impl Puller {
             verifier,
             permits: Semaphore::new(at_once),
             rate_limit,
+            is_alone: config.kubeconfig.is_none(),
+            outages: Mutex::default(),
         }
     }
 
@@ -122,6 +136,17 @@ impl Puller {
         if let Some(image) = present().await? {
             return Ok(image);
         }
+        let stored = async || {
+            let image = self.inspect(&spec).await.ok()?.filter(|_| self.is_alone)?;
+            self.may_use(job, &reference, &image).await.then_some(())?;
+            tell(Kind::Warning, "Pulled", format!("The registry is away, so the stored image {name:?} is used"));
+            Some(image)
+        };
+        let outages = || self.outages.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_away = outages().get(&reference.registry).is_some_and(|since| since.elapsed() < OUTAGE);
+        if is_away && let Some(image) = stored().await {
+            return Ok(image);
+        }
         self.rate_limit.wait().await;
         let began = Instant::now();
         let logins = self.keyring.logins(&reference, &job.pod, &self.pull_secrets(job).await).await;
@@ -141,8 +166,16 @@ impl Puller {
         let image = pull.await;
         RUNTIME_OPERATIONS.count(&["pull_image"]);
         RUNTIME_DURATION.observe(&["pull_image"], began.elapsed());
-        let image = image.map_err(|error| {
+        if let Err(error) = &image {
             RUNTIME_ERRORS.count(&["pull_image"]);
+            if self.is_alone && error.is::<Unanswered>() {
+                outages().insert(reference.registry.clone(), Instant::now());
+                if let Some(image) = stored().await {
+                    return Ok(image);
+                }
+            }
+        }
+        let image = image.map_err(|error| {
             tell(Kind::Warning, "Failed", format!("Failed to pull image {name:?}: {error:#}"));
             tell(Kind::Warning, "Failed", "Error: ErrImagePull".to_owned());
             Failure { reason: Reason::ErrImagePull, message: format!("{error:#}") }
@@ -178,6 +211,7 @@ impl Puller {
         sandbox: &cri::PodSandboxConfig,
     ) -> anyhow::Result<(String, &'a Login)> {
         let mut faults = Vec::new();
+        let mut is_refused = false;
         for login in logins {
             let auth = Some(login.auth.clone()).filter(|auth| *auth != cri::AuthConfig::default());
             let request =
@@ -197,11 +231,14 @@ impl Puller {
                 Err(status) if status.code() == Code::ResourceExhausted && self.extras.is_some() => {
                     return Err(anyhow!("{}", status.message()));
                 }
-                Err(status) => faults.push(status.message().to_owned()),
+                Err(status) => {
+                    is_refused |= matches!(status.code(), Code::NotFound | Code::PermissionDenied);
+                    faults.push(status.message().to_owned());
+                }
             }
         }
         faults.dedup();
-        Err(anyhow!("{}", faults.join("; ")))
+        Err(if is_refused { anyhow!("{}", faults.join("; ")) } else { Unanswered(faults.join("; ")).into() })
     }
 
     async fn report_progress(&self, job: &Job, container: &str, name: &str, reports: watch::Receiver<PullProgress>) {

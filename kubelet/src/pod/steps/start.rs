@@ -21,7 +21,7 @@ use crate::plugins::Devices;
 use crate::pod::translate::{self, Surroundings};
 use crate::pod::{folders, start_time};
 use crate::sources::ServiceLinks;
-use crate::spec::{Member, PodExt};
+use crate::spec::{Member, PodExt, confines};
 use crate::volumes;
 
 const BAD_CONFIG: Reason = Reason::CreateContainerConfigError;
@@ -125,6 +125,13 @@ impl Starter {
     ) -> anyhow::Result<cri::ContainerConfig> {
         let pod = &job.pod;
         let container = &*member.container;
+        // Admission has not seen an ephemeral container.
+        let mut ephemeral = pod.spec().ephemeral_containers.iter().flatten();
+        if let Some(index) = ephemeral.position(|other| other.name == container.name) {
+            let own = format!("spec.ephemeralContainers[{index}].");
+            let confining = pod.unknown_fields().find(|field| field.starts_with(&own) && confines(field));
+            confining.map_or(Ok(()), |field| Err(anyhow::anyhow!("this node does not know the field {field}")))?;
+        }
         let facts = self.node.current();
         let placement = job.placement();
         let objects = job.objects().map_err(|failure| anyhow::anyhow!(failure.message))?;
@@ -137,8 +144,13 @@ impl Starter {
             translate::container_security(pod, container, image, placement.ids, target.transpose()?, &self.config)?;
         security.supplemental_groups.extend(volumes.extra_groups());
 
-        let around =
-            Surroundings { objects, node: &facts, pod_ips: &job.ips, links: self.services.variables(pod).await? };
+        let around = Surroundings {
+            objects,
+            volumes: Some(volumes),
+            node: &facts,
+            pod_ips: &job.ips,
+            links: self.services.variables(pod).await?,
+        };
         let mut env = translate::environment(pod, container, around).await?;
         let device_options = self.devices.device_options(pod, &container.name).await?;
         for cri::KeyValue { key, value } in device_options.envs {
@@ -167,6 +179,7 @@ impl Starter {
         config.devices = devices.into_iter().chain(device_options.devices).collect();
         config.cdi_devices = device_options.cdi_devices;
         config.annotations = device_options.annotations.into_iter().chain(config.annotations).collect();
+        config.annotations.extend((job.round > 0).then(|| (translate::ROUND.to_owned(), job.round.to_string())));
         start_time::annotate(&mut config.annotations, Instant::now());
         let resources = Some(self.sizer.container_resources(pod, container));
         config.linux = Some(cri::LinuxContainerConfig { resources, security_context: Some(security) });

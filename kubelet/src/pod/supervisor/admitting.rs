@@ -10,18 +10,18 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{ManagedPod, Supervisor};
-use crate::admission::{self, Refusal, RefusalReason, Reservation};
+use crate::admission::{self, Refusal, Reservation};
 use crate::pod::desired::Admission;
 use crate::pod_table::Restart;
 use crate::pod_table::Termination;
-use crate::resources::Qos;
+use crate::resources::ClassRequests;
 use crate::sources::Source;
-use crate::spec::{PodExt, StatusExt};
+use crate::spec::{PodExt, StatusExt, UNKNOWN_FIELDS};
 
 /// A label or a device that the scheduler has seen reaches the node within this time.
 const NODE_LAG: Duration = Duration::from_secs(1);
 
-/// A pod's UID, and how the allocation of its CPUs and devices ended.
+/// A pod's UID, and how the allocation of its CPUs, memory and devices ended.
 pub(super) type Allocation = Abortable<BoxFuture<'static, (PodUid, Result<(), Refusal>)>>;
 
 /// A pod whose admission is pending. Those that ran before come first, since they have their place already.
@@ -99,6 +99,10 @@ impl Supervisor {
         };
         let pod = managed.desired.borrow().pod.clone();
         let mut victims = if is_new { self.check(managed, &pod)? } else { Vec::new() };
+        if let Some(fields) = pod.annotation(UNKNOWN_FIELDS) {
+            let message = format!("The pod runs without these fields, which this node does not know: {fields}");
+            self.handles.events.pod(&pod, Kind::Warning, "UnknownFields", message);
+        }
         for victim in &victims {
             self.preempt(victim);
         }
@@ -134,12 +138,7 @@ impl Supervisor {
                 if refusal.may_be_stale() && Instant::now() < settled {
                     return NotAdmitted::Until(Some(settled));
                 }
-                // Upstream assigns devices before it checks the fit, and so gives their reason for a lack of them.
-                let device_shortage = match &refusal.reason {
-                    RefusalReason::OutOf(resource) => self.handles.devices.shortage(pod, resource),
-                    _ => None,
-                };
-                NotAdmitted::Refused(device_shortage.map_or(refusal, Refusal::allocation_failed))
+                NotAdmitted::Refused(self.allocator.explain(pod, refusal))
             },
         )
     }
@@ -196,18 +195,23 @@ impl Supervisor {
         others.filter_map(|(_, managed)| managed.reservation.as_ref()).collect()
     }
 
-    pub(super) async fn update_burstable_weight(&mut self) {
-        let reservations = self.managed_pods.values().filter_map(|managed| managed.reservation.as_ref());
-        let cpu = reservations
-            .filter(|reservation| reservation.qos == Qos::Burstable)
-            .map(|reservation| reservation.request("cpu"))
-            .sum();
-        if !self.leftovers.is_run_command()
-            && self.burstable_cpu.replace(cpu) != Some(cpu)
-            && let Err(error) = self.handles.cgroups.set_burstable_weight(cpu).await
-        {
-            tracing::warn!("cannot set the CPU weight of Burstable pods: {error}");
+    pub(super) async fn update_class_cgroups(&mut self) {
+        let mut requests = ClassRequests::default();
+        for managed in self.managed_pods.values() {
+            let Some(reservation) = &managed.reservation else { continue };
+            // With a pod's old and new version both counted, the lower classes could be left no memory at all.
+            let counts = !managed.removed() && managed.desired.borrow().admission == Admission::Admitted;
+            let memory = if counts { reservation.request("memory") } else { Default::default() };
+            requests.add(reservation.qos, reservation.request("cpu"), memory);
         }
+        let limits = self.handles.cgroups.class_limits(&requests, &self.handles.config);
+        if self.leftovers.is_run_command() || self.class_limits == limits {
+            return;
+        }
+        if let Err(error) = self.handles.cgroups.set_class_limits(&limits).await {
+            tracing::warn!("cannot set the CPU weight and memory of the classes of pods: {error}");
+        }
+        self.class_limits = limits;
     }
 }
 

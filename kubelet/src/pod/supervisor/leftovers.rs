@@ -97,6 +97,7 @@ impl Leftovers {
             spec.termination_grace_period_seconds = note(translate::GRACE).parse().ok();
             spec.containers.push(Container {
                 name: container.metadata.clone().unwrap_or_default().name,
+                image: container.image.as_ref().map(|image| image.user_specified_image.clone()),
                 ports: serde_json::from_str(note(translate::PORTS)).ok(),
                 lifecycle: Some(Lifecycle {
                     pre_stop: serde_json::from_str(note(translate::PRE_STOP)).ok(),
@@ -114,6 +115,11 @@ impl Leftovers {
 
     pub fn has(&self, uid: &PodUid) -> bool {
         self.pods.contains_key(uid)
+    }
+
+    /// The containers of a pod that were running when this process began.
+    pub fn containers(&self, uid: &PodUid) -> &[Container] {
+        self.pods.get(uid).map_or(&[], |pod| &pod.spec().containers)
     }
 
     /// Whether a pod of this `namespace/name` still runs, though its manifest cannot be read.
@@ -137,14 +143,18 @@ impl Leftovers {
     pub fn orphans(
         &mut self,
         source: Source,
-        listed: &HashSet<&str>,
+        listed: &[Pod],
         spared: &[PathBuf],
         unsynced: &HashSet<Source>,
     ) -> Vec<Pod> {
-        let broken =
-            |pod: &Pod| pod.annotation(MANIFEST).is_some_and(|file| spared.iter().any(|path| path == Path::new(file)));
+        let uids: HashSet<&str> = listed.iter().map(PodExt::uid).collect();
+        // The good part of a broken file may hold the pod's successor.
+        let broken = |pod: &Pod| {
+            pod.annotation(MANIFEST).is_some_and(|file| spared.iter().any(|path| path == Path::new(file)))
+                && listed.iter().all(|other| other.title() != pod.title())
+        };
         for (uid, pod) in self.pods.iter().filter(|(_, pod)| Source::of(pod) == source) {
-            if listed.contains(uid.as_str()) || broken(pod) {
+            if uids.contains(uid.as_str()) || broken(pod) {
                 self.wanted.insert(uid.clone());
             } else {
                 self.wanted.remove(uid);
@@ -199,7 +209,7 @@ impl Supervisor {
             .chain(&self.leftovers.foreign)
             .cloned()
             .collect();
-        self.handles.cpus.retain(|uid| kept.contains(uid));
+        self.handles.pinning.retain(|uid| kept.contains(uid));
         self.handles.devices.retain(&kept);
     }
 }

@@ -3,6 +3,7 @@
 mod admitting;
 mod allocating;
 mod changes;
+mod debugging;
 mod leftovers;
 mod mirrors;
 mod resizing;
@@ -13,10 +14,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use coracle_base::id::PodUid;
-use coracle_base::quantity::Amount;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_proto::cri::RuntimeService;
+use coracle_runtime::cgroups::Limits;
 use futures::StreamExt;
 use futures::future::AbortHandle;
 use futures::stream::FuturesUnordered;
@@ -38,8 +39,8 @@ use crate::admission::Reservation;
 use crate::config::Config;
 use crate::node::Node;
 use crate::plugins::Devices;
-use crate::pod_table::{Entry, Pods, TerminationRequests};
-use crate::resources::{Cgroups, Cpus};
+use crate::pod_table::{Entry, Pods, Request, Requests};
+use crate::resources::{Cgroups, Pinning, Qos};
 use crate::series;
 use crate::sources::offline::OfflinePods;
 use crate::sources::{Listing, Source, Update};
@@ -52,7 +53,7 @@ pub struct SupervisorHandles {
     pub node: Node,
     pub events: Recorder,
     pub cgroups: Cgroups,
-    pub cpus: Arc<Cpus>,
+    pub pinning: Arc<Pinning>,
     pub devices: Devices,
 }
 
@@ -75,8 +76,8 @@ pub struct Supervisor {
     allocations: FuturesUnordered<Allocation>,
     /// They outlast the worker of a pod that starts afresh.
     restart_backoffs: HashMap<PodUid, RestartBackoff>,
-    /// What the Burstable class was last weighted for.
-    burstable_cpu: Option<Amount>,
+    /// What the cgroups of the classes were last given.
+    class_limits: Vec<(Qos, Limits)>,
 }
 
 struct ManagedPod {
@@ -113,7 +114,11 @@ impl Supervisor {
         sources: &[Source],
     ) -> Self {
         Self {
-            allocator: Allocator { cpus: handles.cpus.clone(), devices: handles.devices.clone(), pods: pods.clone() },
+            allocator: Allocator {
+                pinning: handles.pinning.clone(),
+                devices: handles.devices.clone(),
+                pods: pods.clone(),
+            },
             allocations: FuturesUnordered::new(),
             restart_backoffs: HashMap::new(),
             handles,
@@ -125,7 +130,7 @@ impl Supervisor {
             evictions: EvictionQueue::default(),
             leftovers: Leftovers::default(),
             workers: JoinSet::new(),
-            burstable_cpu: None,
+            class_limits: Vec::new(),
             pods,
             client,
             offline,
@@ -133,11 +138,12 @@ impl Supervisor {
     }
 
     /// Runs until it is dropped, which stops no container.
-    pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut terminations: TerminationRequests) {
+    pub async fn run(mut self, mut updates: mpsc::Receiver<Update>, mut requests: Requests) {
         let (mut changes, _listener) = changes::listen(self.handles.runtime.clone());
         self.leftovers = Leftovers::find(&*self.handles.runtime, self.unsynced.contains(&Source::Run)).await;
         let mut facts = self.handles.node.facts();
         let mut table = self.pods.changes();
+        let mut health = self.handles.devices.health_changes();
         let mut host_ips = facts.borrow().ips.clone();
         loop {
             // A round looks at every pod, so it takes in all that has come meanwhile.
@@ -150,8 +156,9 @@ impl Supervisor {
             }
             table.mark_unchanged();
             let wake = self.admit().into_iter().chain(self.restart_evicted(Instant::now())).min();
+            self.retry_refused();
             self.resize();
-            self.update_burstable_weight().await;
+            self.update_class_cgroups().await;
             // News of a container concerns its worker alone.
             loop {
                 tokio::select! {
@@ -159,10 +166,15 @@ impl Supervisor {
                         self.runtime_changed(uid.as_ref());
                         continue;
                     }
-                    Some(update) = updates.recv() => self.apply(update),
-                    Some((uid, ending)) = terminations.0.recv() => {
-                        self.edit(&uid, |desired| desired.ending = Some(ending));
+                    Ok(()) = health.changed() => {
+                        self.handles.devices.users().iter().for_each(|uid| self.runtime_changed(Some(uid)));
+                        continue;
                     }
+                    Some(update) = updates.recv() => self.apply(update),
+                    Some((uid, request)) = requests.0.recv() => match request {
+                        Request::End(ending) => self.edit(&uid, |desired| desired.ending = Some(ending)),
+                        Request::Debug(container) => self.add_ephemeral_container(&uid, *container),
+                    },
                     Some(ended) = self.workers.join_next() => match ended {
                         Ok(uid) => self.remove_worker(&uid),
                         Err(error) => std::panic::resume_unwind(error.into_panic()),
@@ -204,6 +216,8 @@ impl Supervisor {
                     self.remove(&uid);
                 }
             }
+            Update::Put(source, pod) => self.put(source, *pod),
+            Update::Removed(uid) => self.remove(&uid),
             Update::Listed(Listing { source, pods, spared, complete }) => {
                 let listed: HashSet<&str> = pods.iter().map(PodExt::uid).collect();
                 let unlisted = self
@@ -215,7 +229,7 @@ impl Supervisor {
                 }
                 if complete {
                     self.unsynced.remove(&source);
-                    for orphan in self.leftovers.orphans(source, &listed, &spared, &self.unsynced) {
+                    for orphan in self.leftovers.orphans(source, &pods, &spared, &self.unsynced) {
                         self.adopt(orphan);
                     }
                 }
@@ -241,6 +255,7 @@ impl Supervisor {
         } else if let Some(outdated) = self.leftovers.take_if_replaced_by(&pod) {
             self.adopt(outdated);
         }
+        self.keep_ephemeral_containers(&mut pod);
         let seen = self.managed_pods.get(&uid).and_then(|managed| managed.wanted.annotation(SEEN)).map(str::to_owned);
         let annotations = pod.metadata.annotations.get_or_insert_default();
         match seen {
@@ -281,7 +296,8 @@ impl Supervisor {
             mirror: Mirror::Unknown,
         };
         let (desired, desired_changes) = watch::channel(desired);
-        let (actual, actual_changes) = watch::channel(ActualState { status, released: false, ended_by_itself: true });
+        let (actual, actual_changes) =
+            watch::channel(ActualState { status, ended_by_itself: true, ..ActualState::default() });
         let runtime_changed = Arc::new(Notify::new());
         let managed = ManagedPod {
             source,

@@ -12,16 +12,21 @@ use crate::admission::{self, PendingResize, Reservation};
 use crate::resources::{self, Qos};
 use crate::spec::{PodExt, StatusExt};
 
-/// `wanted` itself if it has those sizes already.
-fn resized(wanted: &Arc<Pod>, size_of: impl Fn(&Container) -> Option<ResourceRequirements>) -> Arc<Pod> {
+/// `wanted` itself if it has those sizes already. `whole` is the size of the pod as a whole.
+fn resized(
+    wanted: &Arc<Pod>,
+    whole: Option<&ResourceRequirements>,
+    size_of: impl Fn(&Container) -> Option<ResourceRequirements>,
+) -> Arc<Pod> {
     let differs = |container: &Container| {
         let own = container.resources.clone().unwrap_or_default();
         size_of(container).filter(|size| (&size.requests, &size.limits) != (&own.requests, &own.limits))
     };
-    if wanted.containers().all(|container| differs(container).is_none()) {
+    if whole == wanted.spec().resources.as_ref() && wanted.containers().all(|container| differs(container).is_none()) {
         return wanted.clone();
     }
     let mut pod = Pod::clone(wanted);
+    pod.spec.iter_mut().for_each(|spec| spec.resources = whole.cloned());
     let lists =
         pod.spec.iter_mut().flat_map(|spec| spec.init_containers.iter_mut().flatten().chain(&mut spec.containers));
     for container in lists {
@@ -35,14 +40,18 @@ fn resized(wanted: &Arc<Pod>, size_of: impl Fn(&Container) -> Option<ResourceReq
 }
 
 pub fn with_sizes_of(wanted: &Arc<Pod>, granted: &Pod) -> Arc<Pod> {
-    resized(wanted, |container| {
+    resized(wanted, granted.spec().resources.as_ref(), |container| {
         Some(granted.containers().find(|old| old.name == container.name)?.resources.clone().unwrap_or_default())
     })
 }
 
 /// After a restart, the pod's own status tells what it had been granted.
 pub fn as_last_granted(wanted: &Arc<Pod>) -> Arc<Pod> {
-    resized(wanted, |container| {
+    let whole = serde_json::from_value(wanted.newer_field("resources")).ok();
+    let mut conditions = wanted.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    // Resources that the status does not show may be just what the waiting resize adds.
+    let is_held_back = conditions.any(|condition| condition.type_ == "PodResizePending");
+    resized(wanted, whole.as_ref().or(wanted.spec().resources.as_ref().filter(|_| !is_held_back)), |container| {
         let status = wanted.status.as_ref()?.containers().find(|status| status.name == container.name)?;
         Some(ResourceRequirements { requests: status.allocated_resources.clone(), ..status.resources.clone()? })
     })
@@ -73,8 +82,7 @@ impl Supervisor {
         let reservation = Reservation::of(&managed.wanted);
         let decision = if Arc::ptr_eq(&wanted, &managed.desired.borrow().pod) {
             Ok(())
-        } else if self.handles.cpus.is_static() && reservation.qos == Qos::Guaranteed {
-            let message = "Resize is infeasible for Guaranteed Pods alongside CPU Manager static policy".to_owned();
+        } else if let Some(message) = self.handles.pinning.resize_obstacle(&managed.desired.borrow().pod, &wanted) {
             Err(PendingResize { infeasible: true, message })
         } else {
             admission::resize(&reservation, &self.reservations_beside(uid), &self.handles.node.current())

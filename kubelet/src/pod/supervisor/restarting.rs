@@ -1,11 +1,13 @@
-//! Starts an evicted static pod afresh, since no controller will.
+//! Starts a static pod afresh that was evicted or found no room, since no controller will.
 
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Supervisor;
+use super::{ManagedPod, Supervisor};
+use crate::admission;
 use crate::node::Pressure;
+use crate::pod::desired::Admission;
 use crate::pod_table::Restart;
 use crate::sources::Source;
 use crate::spec::{PodExt, RestartPolicy, StatusExt};
@@ -38,7 +40,9 @@ impl Supervisor {
     pub(super) fn restart_evicted(&mut self, now: Instant) -> Option<Instant> {
         let mut wake = None;
         let mut due = Vec::new();
-        for (uid, managed) in self.managed_pods.iter().filter(|(_, managed)| managed.source != Source::Api) {
+        for (uid, managed) in
+            self.managed_pods.iter().filter(|(_, managed)| !matches!(managed.source, Source::Api | Source::Apps))
+        {
             let restart = managed.desired.borrow().ending.as_ref().map_or(Restart::No, |ending| ending.restart);
             let is_to_run = restart != Restart::No
                 && !managed.removed()
@@ -61,6 +65,25 @@ impl Supervisor {
             self.put(source, pod);
         }
         wake
+    }
+
+    /// Gives a pod that was refused a host port or a resource another try, once it would be admitted.
+    pub(super) fn retry_refused(&mut self) {
+        let found_no_room = |managed: &ManagedPod| match &managed.desired.borrow().admission {
+            Admission::Refused(refusal) => refusal.found_no_room,
+            _ => false,
+        };
+        let fits = |managed: &ManagedPod| {
+            let others = self.reservations_beside(&managed.wanted.pod_uid());
+            admission::admit(&managed.wanted, &others, &self.handles.node.current(), &self.handles.config).is_ok()
+        };
+        let of_manifests = self.managed_pods.values().filter(|it| matches!(it.source, Source::File | Source::Http));
+        let due = of_manifests.filter(|managed| !managed.removed() && found_no_room(managed) && fits(managed));
+        for (source, pod) in due.map(|managed| (managed.source, Pod::clone(&managed.wanted))).collect::<Vec<_>>() {
+            tracing::info!(pod = pod.title(), "a pod that was refused has room now");
+            self.remove(&pod.pod_uid());
+            self.put(source, pod);
+        }
     }
 }
 

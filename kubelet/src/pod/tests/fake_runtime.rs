@@ -199,7 +199,7 @@ impl RuntimeService for FakeRuntime {
             exit_code: it.exit_code,
             labels: it.config.labels.clone(),
             annotations: it.config.annotations.clone(),
-            resources: Some(ContainerResources { linux }),
+            resources: Some(ContainerResources { linux, requested: None }),
             ..<_>::default()
         };
         Ok(ContainerStatusResponse { status: Some(status), ..<_>::default() })

@@ -121,6 +121,20 @@ async fn a_pod_that_does_not_fit_never_reaches_the_runtime() {
 }
 
 #[tokio::test]
+async fn a_pod_that_was_refused_in_the_allocators_words_starts_once_it_fits() {
+    let node = TestNode::start().await;
+    let holder = asking("holder", DEVICE, "1");
+    let waiting = asking("waiting", DEVICE, "1");
+    node.list(&[&holder]).await;
+    node.reaches("holder", "Running").await;
+    node.list(&[&holder, &waiting]).await;
+    node.reaches("waiting", "Failed").await;
+    assert_eq!(node.status("waiting").reason.as_deref(), Some("UnexpectedAdmissionError"));
+    node.list(&[&waiting]).await;
+    node.reaches("waiting", "Running").await;
+}
+
+#[tokio::test]
 async fn a_device_passes_on_once_its_holder_has_stopped() {
     let node = TestNode::start().await;
     node.list(&[&asking("first", DEVICE, "1")]).await;

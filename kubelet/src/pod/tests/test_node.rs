@@ -21,7 +21,7 @@ use crate::plugins::{Devices, HostDevices};
 use crate::pod::steps::*;
 use crate::pod::{Supervisor, SupervisorHandles, WorkerHandles};
 use crate::pod_table::Pods;
-use crate::resources::{Cgroups, Cpus};
+use crate::resources::{Cgroups, Pinning};
 use crate::sources::{Listing, RuntimeClasses, ServiceLinks, Source, Update};
 use crate::volumes::Volumes;
 
@@ -71,9 +71,9 @@ impl TestNode {
         let config = live.borrow().clone();
         let cri = Cri { runtime: fake.clone(), images: fake.clone(), extras: None };
         let events = Recorder::new(None, "box", 0, 0);
-        let node = Node::start(live.clone(), None, cri.clone(), events.clone()).await;
+        let node = Node::start(live.clone(), None, cri.clone(), events.clone(), None).await;
         let cgroups = Cgroups::open(&config, Driver::Cgroupfs, &BTreeMap::new()).await.unwrap();
-        let cpus = Arc::new(Cpus::open(&config, folder.path().join("cpus.json")).unwrap());
+        let pinning = Arc::new(Pinning::open(&config, folder.path()).unwrap());
         let verifier = Verifier::open(&config, cri.images.clone(), folder.path().join("image-pulls.json")).unwrap();
         let objects = Objects::new(None);
         let server = objects.server().clone();
@@ -82,14 +82,15 @@ impl TestNode {
         until("the device is counted", || node.current().allocatable.contains_key(DEVICE)).await;
         let volumes = Volumes::open(live.clone(), server, node.clone(), devices.drivers(), events.clone()).await;
         let runtime = RuntimeClient { service: cri.runtime.clone(), timeout: config.runtime_request_timeout };
-        let sizer = Sizer { config: config.clone(), cgroups: cgroups.clone(), cpus: cpus.clone() };
+        let sizer = Sizer { config: config.clone(), cgroups: cgroups.clone(), pinning: pinning.clone() };
         let steps = Steps {
             preparer: Preparer {
                 config: config.clone(),
                 runtime_classes: RuntimeClasses::open(None, None).await,
                 cgroups: cgroups.clone(),
-                cpus: cpus.clone(),
+                pinning: pinning.clone(),
                 volumes: volumes.clone(),
+                name_server: None,
             },
             sandbox_creator: SandboxCreator {
                 config: config.clone(),
@@ -113,12 +114,13 @@ impl TestNode {
                 config: config.clone(),
                 runtime: runtime.clone(),
                 cgroups: cgroups.clone(),
-                cpus: cpus.clone(),
+                pinning: pinning.clone(),
                 volumes: volumes.clone(),
                 devices: devices.clone(),
             },
         };
         let for_workers = WorkerHandles {
+            devices: devices.clone(),
             config: config.clone(),
             runtime,
             node: node.clone(),
@@ -133,13 +135,13 @@ impl TestNode {
             node: node.clone(),
             events: events.clone(),
             cgroups: cgroups.clone(),
-            cpus: cpus.clone(),
+            pinning: pinning.clone(),
             devices: devices.clone(),
         };
-        let (pods, terminations) = Pods::new();
+        let (pods, requests) = Pods::new();
         let (updates, received) = mpsc::channel(4);
         let supervisor = Supervisor::new(for_supervisor, for_workers, pods.clone(), None, None, &[Source::File]);
-        let supervisor = tokio::spawn(supervisor.run(received, terminations));
+        let supervisor = tokio::spawn(supervisor.run(received, requests));
         Self { runtime: fake, pods, events, folder, updates, supervisor }
     }
 

@@ -16,22 +16,33 @@ const MOST_SEARCH_TEXT: usize = 2048;
 /// An event's reason and message.
 pub type Warning = (&'static str, String);
 
-/// `host` is the text of the node's resolv.conf, if one is configured.
-pub fn resolver(pod: &Pod, config: &Config, host: Option<&str>, warnings: &mut Vec<Warning>) -> DnsConfig {
+pub fn wants_cluster_names(pod: &Pod) -> bool {
+    let policy = pod.spec().dns_policy.as_deref().unwrap_or("ClusterFirst");
+    policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !pod.on_host_network())
+}
+
+/// `host` is the text of the node's resolv.conf, if one is configured. `own` is the node's own name server.
+pub fn resolver(
+    pod: &Pod,
+    config: &Config,
+    host: Option<&str>,
+    own: Option<IpAddr>,
+    warnings: &mut Vec<Warning>,
+) -> DnsConfig {
     let mut dns = host.map_or_else(
         || DnsConfig { servers: vec!["127.0.0.1".into()], searches: vec![".".into()], options: Vec::new() },
         parse,
     );
-    let policy = pod.spec().dns_policy.as_deref().unwrap_or("ClusterFirst");
-    let of_cluster = policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !pod.on_host_network());
-    if policy == "None" {
+    let of_cluster = wants_cluster_names(pod);
+    let servers = if config.cluster_dns.is_empty() { own.as_slice() } else { &config.cluster_dns };
+    if pod.spec().dns_policy.as_deref() == Some("None") {
         dns = DnsConfig::default();
-    } else if of_cluster && !config.cluster_dns.is_empty() {
+    } else if of_cluster && !servers.is_empty() {
         let domain = &config.cluster_domain;
         let own = [format!("{}.svc.{domain}", pod.namespace()), format!("svc.{domain}"), domain.clone()];
         let inherited = dns.searches.into_iter().filter(|_| host.is_some());
         dns.searches = own.into_iter().filter(|_| !domain.is_empty()).chain(inherited).collect();
-        dns.servers = config.cluster_dns.iter().map(IpAddr::to_string).collect();
+        dns.servers = servers.iter().map(IpAddr::to_string).collect();
         dns.options = vec!["ndots:5".to_owned()];
     } else if of_cluster && config.kubeconfig.is_some() {
         let message = "kubelet does not have ClusterDNS IP configured and cannot create Pod using \"ClusterFirst\" policy. \
@@ -109,7 +120,7 @@ mod tests {
     #[test]
     fn the_hosts_file_is_read_as_the_resolver_reads_it() {
         let text = "# note\r\nsearch old\r\nsearch a.test. . b.test # note\nnameserver 10.0.0.1\noptions ndots:2 rotate\noptions ndots:3";
-        let dns = resolver(&pod("dnsPolicy: Default"), &Config::default(), Some(text), &mut Vec::new());
+        let dns = resolver(&pod("dnsPolicy: Default"), &Config::default(), Some(text), None, &mut Vec::new());
         assert_eq!(
             [dns.servers, dns.searches, dns.options].map(|list| list.join(" ")),
             ["10.0.0.1", "a.test b.test", "rotate ndots:3"]
@@ -122,7 +133,7 @@ mod tests {
             r#"dnsConfig: {options: [{name: ndots, value: "1\nnameserver 192.0.2.66"}, {name: "a\rb"}, {name: edns0}]}"#,
         );
         let mut warnings = Vec::new();
-        let dns = resolver(&pod, &Config::default(), Some("options ndots:2"), &mut warnings);
+        let dns = resolver(&pod, &Config::default(), Some("options ndots:2"), None, &mut warnings);
         assert_eq!((dns.options.join(" "), warnings.len()), ("ndots:2 edns0".into(), 1));
     }
 
@@ -131,7 +142,7 @@ mod tests {
         let pod = pod("dnsConfig: {nameservers: ['::1', '::2', '::3', '::4']}");
         let mut warnings = Vec::new();
         assert_eq!(
-            resolver(&pod, &Config::default(), Some("nameserver ::2"), &mut warnings).servers,
+            resolver(&pod, &Config::default(), Some("nameserver ::2"), None, &mut warnings).servers,
             ["::2", "::1", "::3"]
         );
         assert_eq!(warnings[0].0, "DNSConfigForming");

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::core::v1::{Container, EnvVarSource, Pod};
+use k8s_openapi::api::core::v1::{Container, EnvVarSource, FileKeySelector, Pod};
 
+use super::env_file;
 use crate::downward;
 use crate::node::Facts;
 use crate::objects::PodObjects;
 use crate::spec::PodExt;
+use crate::volumes::PodVolumes;
 
 /// A Secret's value may be any bytes.
 type Variables = BTreeMap<String, Vec<u8>>;
 
 pub struct Surroundings<'a> {
     pub objects: &'a PodObjects,
+    pub volumes: Option<&'a PodVolumes>,
     pub node: &'a Facts,
     pub pod_ips: &'a [String],
     /// The variables that lead to Services.
@@ -76,6 +79,16 @@ async fn entries(objects: &PodObjects, kind: Kind, name: &str, optional: Option<
     found.or((optional == Some(true)).then(Entries::new)).with_context(missing)
 }
 
+async fn from_file(volumes: &PodVolumes, selector: &FileKeySelector) -> Result<Option<Vec<u8>>> {
+    let text = volumes.read_text(&selector.volume_name, &selector.path).await?;
+    match env_file::value_of(text.as_deref().unwrap_or_default(), &selector.key)? {
+        None if selector.optional == Some(true) => Ok(None),
+        None if text.is_none() => bail!("it does not exist"),
+        None => bail!("environment variable key {:?} not found", selector.key),
+        Some(value) => Ok(Some(value.into())),
+    }
+}
+
 async fn fetch(
     pod: &Pod,
     container: &Container,
@@ -89,6 +102,10 @@ async fn fetch(
             None if optional != Some(true) => bail!("couldn't find key {key} in {kind:?} {}/{name}", pod.namespace()),
             value => Ok(value),
         };
+    }
+    if let Some((selector, volumes)) = source.file_key_ref.as_ref().zip(around.volumes) {
+        let place = || format!("file {:?} of volume {:?}", selector.path, selector.volume_name);
+        return from_file(volumes, selector).await.with_context(place);
     }
     if let Some(selector) = &source.resource_field_ref {
         return downward::resource(pod, Some(container), selector, &around.node.allocatable)
@@ -139,6 +156,7 @@ mod tests {
             let pod = pod(&format!("containers: [{{name: a, {fields}}}]"));
             let around = Surroundings {
                 objects: &objects.for_pod(&pod),
+                volumes: None,
                 node: &Facts::default(),
                 pod_ips: &[],
                 links: BTreeMap::new(),

@@ -3,6 +3,7 @@
 mod container;
 mod dns;
 mod env;
+mod env_file;
 mod hosts;
 mod sandbox;
 mod security;
@@ -14,13 +15,15 @@ use k8s_openapi::api::core::v1::Pod;
 
 use crate::spec::PodExt;
 pub use container::container;
+pub use dns::wants_cluster_names;
 pub use env::{Surroundings, environment};
 pub use hosts::hosts_file;
-pub use sandbox::{Placement, sandbox};
+pub use sandbox::{Placement, sandbox, sandbox_resources};
 pub use security::{container_security, id_mapping};
 
 // Annotations on a container, which tell of it when its pod's spec is gone.
 pub const HASH: &str = "io.kubernetes.container.hash";
+pub const ROUND: &str = "coracle.io/round";
 pub const MESSAGE_PATH: &str = "io.kubernetes.container.terminationMessagePath";
 pub const MESSAGE_POLICY: &str = "io.kubernetes.container.terminationMessagePolicy";
 pub const PRE_STOP: &str = "io.kubernetes.container.preStopHandler";

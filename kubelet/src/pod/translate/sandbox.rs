@@ -1,6 +1,7 @@
 //! A sandbox's configuration.
 
 use std::io::ErrorKind;
+use std::net::IpAddr;
 
 use anyhow::Context;
 use coracle_proto::cri;
@@ -19,6 +20,8 @@ pub struct Placement {
     pub handler: String,
     pub cgroup_parent: String,
     pub ids: Option<IdRange>,
+    /// The node's own, on a box with no cluster.
+    pub name_server: Option<IpAddr>,
     /// The pod's total, for a runtime that must size a virtual machine.
     pub resources: cri::LinuxContainerResources,
 }
@@ -50,6 +53,7 @@ pub fn sandbox(
             pod,
             config,
             host_resolver.as_deref().map(String::from_utf8_lossy).as_deref(),
+            placement.name_server,
             &mut warnings,
         )),
         port_mappings: ports(pod),
@@ -64,6 +68,17 @@ pub fn sandbox(
         }),
     };
     Ok((sandbox, warnings))
+}
+
+/// The limits of the pod's cgroup, as the runtime is told of them.
+pub fn sandbox_resources(limits: &coracle_runtime::cgroups::Limits) -> cri::LinuxContainerResources {
+    cri::LinuxContainerResources {
+        cpu_shares: limits.cpu_shares.unwrap_or(0).cast_signed(),
+        cpu_period: limits.cpu_period.unwrap_or(0).cast_signed(),
+        cpu_quota: limits.cpu_quota.unwrap_or(0).max(0),
+        memory_limit_in_bytes: limits.memory.unwrap_or(0).max(0),
+        ..Default::default()
+    }
 }
 
 fn ports(pod: &Pod) -> Vec<cri::PortMapping> {

@@ -50,6 +50,7 @@ impl Worker {
             acquired: self.acquired.clone(),
             sandboxes: self.seen.sandboxes.clone(),
             runs: self.seen.runs.clone(),
+            round: self.seen.round,
             ips: self.seen.ips.clone(),
             began: self.began(),
             ending: self.ending.clone(),

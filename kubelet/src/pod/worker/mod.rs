@@ -12,6 +12,7 @@ use coracle_base::id::ContainerId;
 use coracle_cluster::events::{Kind, Recorder};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -29,6 +30,7 @@ use crate::admission::Refusal;
 use crate::config::Config;
 use crate::node::Node;
 use crate::objects::Objects;
+use crate::plugins::Devices;
 use crate::pod_table::Restart;
 use crate::pod_table::{Pods, Termination};
 use crate::probes::ProbeChange;
@@ -45,6 +47,7 @@ pub struct WorkerHandles {
     pub node: Node,
     pub events: Recorder,
     pub objects: Objects,
+    pub devices: Devices,
     pub sizer: Sizer,
     pub steps: Arc<Steps>,
 }
@@ -83,7 +86,7 @@ pub async fn run(
     runtime_changed: &Notify,
 ) {
     let (probe_changes, mut found) = mpsc::unbounded_channel();
-    let mut cpu_changes = handles.sizer.cpus.changes();
+    let mut pinning_changes = handles.sizer.pinning.changes();
     let desired = desired_changes.borrow_and_update().clone();
     if let Some(status) = checkpoint.final_status(&desired.pod).await {
         actual.send_modify(|actual| actual.status = Arc::new(status));
@@ -106,7 +109,7 @@ pub async fn run(
             }
             Some((id, change)) = found.recv() => worker.apply_probe_change(id, change),
             () = runtime_changed.notified() => stale = true,
-            Ok(()) = cpu_changes.changed() => {}
+            Ok(()) = pinning_changes.changed() => {}
             () = tokio::time::sleep_until(wake.unwrap_or(began).into()), if wake.is_some() => {}
         }
     }
@@ -171,6 +174,12 @@ impl Worker {
             seen
         });
         self.seen = recalled.await.unwrap_or_default();
+        if let Some(began) = self.seen.began.filter(|_| self.status().start_time.is_none()) {
+            // No API server remembers when a manifest's pod began, but its sandbox does.
+            let start = Timestamp::now().checked_sub(began.elapsed()).map(|start| start.as_second());
+            let start = start.and_then(Timestamp::from_second).ok().map(Time);
+            self.actual.send_modify(|actual| Arc::make_mut(&mut actual.status).start_time = start);
+        }
         self.first_start = self.seen.runs.is_empty().then_some(self.arrived);
         if self.status().is_terminal() {
             self.seen.end_by(Instant::now() + self.desired.pod.grace());
@@ -271,10 +280,14 @@ impl Worker {
         if self.desired.admission == Admission::Pending && self.seen.end.is_none() {
             return deadline;
         }
-        self.seen.resize_due = self.acquired.pod_limits.as_deref().is_some_and(|applied| {
-            let sizes = self.handles.sizer.sizes(&pod, &self.seen.runs);
-            *applied != sizes.pod || !sizes.containers.is_empty()
+        let sizes =
+            self.acquired.pod_limits.as_deref().map(|now| (now, self.handles.sizer.sizes(&pod, &self.seen.runs)));
+        let differing = sizes.as_ref().filter(|(applied, sizes)| **applied != sizes.pod).map(|(applied, _)| *applied);
+        // The limits of a pod that was found running are not known. Writing them again is no resize, unless that fails.
+        self.seen.pod_resize_due = differing.is_some_and(|applied| {
+            *applied != Default::default() || self.seen.failed_steps.contains_key(&StepKey::Resize)
         });
+        self.seen.resize_due = differing.is_some() || sizes.is_some_and(|(_, sizes)| !sizes.containers.is_empty());
         let plan = loop {
             let plan = plan::plan(&pod, &self.seen, now);
             if plan.decisions.is_empty() {
@@ -298,7 +311,9 @@ impl Worker {
         {
             let name = &run.name;
             let message = match why {
-                StopReason::PodEnding | StopReason::SandboxLost => format!("Stopping container {name}"),
+                StopReason::PodEnding | StopReason::SandboxLost | StopReason::RestartAll => {
+                    format!("Stopping container {name}")
+                }
                 StopReason::SpecChanged => format!("Container {name} definition changed, will be restarted"),
                 StopReason::Liveness => format!("Container {name} failed liveness probe, will be restarted"),
                 StopReason::Startup => format!("Container {name} failed startup probe, will be restarted"),

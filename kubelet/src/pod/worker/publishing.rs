@@ -22,7 +22,7 @@ impl Worker {
         let facts = self.handles.node.current();
         let clock = Timestamp::now();
         let published = self.desired.published().and_then(|pod| pod.status.as_ref());
-        let status = match &self.refusal {
+        let mut status = match &self.refusal {
             Some(refusal) => status::refused(pod, &previous, refusal, clock),
             None => status::status(&Inputs {
                 pod,
@@ -37,6 +37,7 @@ impl Worker {
                 clock,
             }),
         };
+        let health_messages = self.handles.devices.show_health(pod, &mut status);
         let is_ready = |status: &PodStatus| {
             status.conditions.iter().flatten().any(|of| of.type_ == "Ready" && of.status == "True")
         };
@@ -45,7 +46,7 @@ impl Worker {
         {
             self.timings.push(("probes".to_owned(), now - started));
         }
-        let status = if status == *previous {
+        let status = if status == *previous && health_messages == self.actual.borrow().health_messages {
             previous
         } else {
             self.emit_events(&previous, &status);
@@ -75,7 +76,7 @@ impl Worker {
         let ended_by_itself = self.ended.is_none() && self.refusal.is_none();
         self.actual.send_if_modified(|actual| {
             let changed = !Arc::ptr_eq(&actual.status, &status) || actual.released != self.seen.released;
-            *actual = ActualState { status, released: self.seen.released, ended_by_itself };
+            *actual = ActualState { status, released: self.seen.released, ended_by_itself, health_messages };
             changed
         });
     }

@@ -38,6 +38,15 @@ pub fn apply(pod: &mut Pod) {
     }
 }
 
+/// With no cluster, a claim that lives as long as its pod is a folder that does.
+pub fn without_ephemeral_claims(pod: &mut Pod) {
+    for volume in pod.spec.iter_mut().flat_map(|spec| spec.volumes.iter_mut().flatten()) {
+        if volume.empty_dir.is_none() && volume.ephemeral.take().is_some() {
+            volume.empty_dir = Some(Default::default());
+        }
+    }
+}
+
 fn pull_policy(image: Option<&str>) -> &'static str {
     let (name, digest) = image.unwrap_or_default().split_once('@').unwrap_or((image.unwrap_or_default(), ""));
     match name.rsplit('/').next().and_then(|last| last.split_once(':')) {

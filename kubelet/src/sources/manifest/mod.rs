@@ -1,6 +1,7 @@
 //! Reads manifests as the API server would: decode, default, validate.
 
 mod defaults;
+mod template;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -9,13 +10,17 @@ mod validate_container;
 use std::collections::HashSet;
 use std::fmt;
 
-use coracle_base::yaml::{self, Decoded, Dialect, Node};
+use coracle_base::yaml;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::template::{decode_object, read_pod};
+pub use self::validate::{Remarks, Rules, identity};
 use super::Source;
+use super::applications::{Checker, Taker};
+use super::refusals::MOST_FAULTS;
 use crate::spec::{HASH, MANIFEST_HASH, MIRROR, PodExt, SOURCE};
 
 #[derive(Clone)]
@@ -36,6 +41,10 @@ pub struct Contents {
 #[derive(Default)]
 pub struct Reading {
     pub contents: Contents,
+    /// Those that a [`Checker`] has taken.
+    pub objects: Vec<Value>,
+    /// It holds nothing that can be used, and its warnings are its faults.
+    pub is_useless: bool,
     pub faults: Vec<Remark>,
     pub warnings: Vec<Remark>,
 }
@@ -75,7 +84,12 @@ impl Place {
 
 impl Reader {
     pub fn read(&self, bytes: &[u8], source: Source) -> Reading {
+        self.read_with(bytes, source, None)
+    }
+
+    pub fn read_with(&self, bytes: &[u8], source: Source, checker: Option<Checker>) -> Reading {
         let documents = match yaml::parse(bytes) {
+            Ok(documents) if documents.is_empty() && is_commented_out(bytes) => return Reading::default(),
             Ok(documents) if documents.is_empty() => return Reading::failed(&anyhow::anyhow!("it is empty")),
             Ok(documents) => documents,
             Err(error) => return Reading::failed(&error),
@@ -83,11 +97,13 @@ impl Reader {
         let mut reading = Reading::default();
         for (document, object) in documents.iter().enumerate() {
             let place = Place { document, prefix: String::new() };
-            self.take(object.clone().into_value(), None, &place, source, &mut reading);
+            self.take(object.clone().into_value(), None, &place, (source, checker), &mut reading);
         }
         let Contents { pods, config_maps, secrets } = &reading.contents;
         // A manifest with nothing to use is at fault for what would otherwise be passed over.
-        if pods.is_empty() && config_maps.is_empty() && secrets.is_empty() && reading.faults.is_empty() {
+        let is_empty = pods.is_empty() && config_maps.is_empty() && secrets.is_empty() && reading.objects.is_empty();
+        if is_empty && reading.faults.is_empty() {
+            reading.is_useless = true;
             reading.faults.append(&mut reading.warnings);
         }
         for (document, object) in documents.iter().enumerate() {
@@ -104,13 +120,39 @@ impl Reader {
     }
 
     /// `listed_as` is the kind that a list gives its items.
-    fn take(&self, mut object: Value, listed_as: Option<&str>, place: &Place, source: Source, reading: &mut Reading) {
+    fn take(
+        &self,
+        mut object: Value,
+        listed_as: Option<&str>,
+        place: &Place,
+        how: (Source, Option<Checker>),
+        reading: &mut Reading,
+    ) {
+        let (source, checker) = how;
         let Some(kind) = object["kind"].as_str().or(listed_as).map(str::to_owned) else {
             return reading.faults.push(place.remark("kind", "is missing"));
         };
         let known = ["Pod", "ConfigMap", "Secret", ""].contains(&kind.strip_suffix("List").unwrap_or(&kind));
+        if let Some(checker) = checker.filter(|_| !(known && kind.ends_with("List"))) {
+            if let Some(fields) = object.as_object_mut().filter(|_| listed_as.is_some()) {
+                fields.entry("kind").or_insert(kind.as_str().into());
+                fields.entry("apiVersion").or_insert("v1".into());
+            }
+            let verdict = checker(&object);
+            reading.warnings.extend(verdict.warnings.iter().map(|(field, text)| place.remark(field, text)));
+            reading.faults.extend(verdict.faults.iter().map(|(field, text)| place.remark(field, text)));
+            match verdict.taker {
+                Taker::Kubelet => {}
+                Taker::Applications => return reading.objects.push(object),
+                Taker::Nobody => return,
+            }
+        }
         if !known || kind.is_empty() {
-            return reading.warnings.push(place.remark("kind", format!("a node runs only Pods, and ignores {kind:?}")));
+            let text = match source {
+                Source::Run => format!("`coracle run` runs only Pods; give a {kind:?} to `coracle apply`"),
+                _ => format!("a node runs only Pods from here, and ignores {kind:?}"),
+            };
+            return reading.warnings.push(place.remark("kind", text));
         }
         if object["apiVersion"].as_str().or(listed_as.map(|_| "v1")) != Some("v1") {
             return reading.faults.push(place.remark("apiVersion", "must be v1"));
@@ -123,7 +165,7 @@ impl Reader {
             };
             for (at, item) in items.into_iter().enumerate() {
                 let place = Place { prefix: format!("{}items[{at}].", place.prefix), ..*place };
-                self.take(item, Some(item_kind).filter(|kind| !kind.is_empty()), &place, source, reading);
+                self.take(item, Some(item_kind).filter(|kind| !kind.is_empty()), &place, how, reading);
             }
         } else if kind == "Pod" {
             let pod = decode(object, place, reading).and_then(|pod| self.adopt(pod, place, source, reading));
@@ -147,6 +189,9 @@ impl Reader {
         pod.status = None;
         let written = serde_json::to_vec(&(&pod, &self.node, source.name())).unwrap_or_default();
         defaults::apply(&mut pod);
+        if self.standalone {
+            defaults::without_ephemeral_claims(&mut pod);
+        }
         let named = is_named(&pod.metadata, place, reading);
         let (faults, warnings) = validate::check(&pod, self.standalone);
         reading.warnings.extend(warnings.iter().map(|(field, text)| place.remark(field, text)));
@@ -188,21 +233,19 @@ impl Reader {
     }
 }
 
-/// A field that Kubernetes does not know is named. Under `securityContext` it is a fault: it was meant to confine.
+/// A file that is still being written may hold only its heading, so the comments must hold an object.
+fn is_commented_out(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    let has = |key: &str| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\""));
+    has("apiVersion") && has("kind")
+}
+
 fn decode<T: DeserializeOwned>(object: Value, place: &Place, reading: &mut Reading) -> Option<T> {
-    let mut confining = None;
-    let mut note = |field: &str| {
-        if confining.is_none() && field.to_lowercase().contains("securitycontext") {
-            confining = Some(field.to_owned());
-        }
-    };
-    let decoded = Node::from(object).decode_noting(Dialect::Kubernetes, &mut note);
-    let Decoded { value, unknown, .. } =
-        decoded.map_err(|error| reading.faults.push(place.remark(&error.field, error.cause))).ok()?;
-    let others = unknown.iter().filter(|field| Some(*field) != confining.as_ref());
-    reading.warnings.extend(others.map(|field| place.remark(field, "is not a known field, and is ignored")));
-    reading.faults.extend(confining.iter().map(|field| place.remark(field, "is not a known field")));
-    confining.is_none().then_some(value)
+    let mut rules = Rules::default();
+    let value = decode_object(object, &mut rules);
+    reading.warnings.extend(rules.warnings.iter().map(|(field, text)| place.remark(field, text)));
+    reading.faults.extend(rules.faults.iter().map(|(field, text)| place.remark(field, text)));
+    value
 }
 
 fn is_named(metadata: &ObjectMeta, place: &Place, reading: &mut Reading) -> bool {
@@ -244,11 +287,10 @@ impl Reading {
     }
 
     pub fn log(&self, origin: &str) {
-        // A file of many faults is not to flood the log.
-        for fault in self.faults.iter().take(10) {
+        for fault in self.faults.iter().take(MOST_FAULTS) {
             tracing::error!(file = origin, fault = fault.to_string(), "a manifest is refused; what it started goes on");
         }
-        for warning in self.warnings.iter().take(10) {
+        for warning in self.warnings.iter().take(MOST_FAULTS) {
             tracing::warn!(file = origin, remark = warning.to_string(), "a part of a manifest has no effect");
         }
     }

@@ -24,7 +24,7 @@ pub const NEEDS_SERVER: &str = "a static pod may not refer to objects of the API
 #[derive(Default)]
 pub struct Rules {
     pub standalone: bool,
-    faults: Remarks,
+    pub faults: Remarks,
     pub warnings: Remarks,
 }
 
@@ -52,7 +52,7 @@ impl Rules {
         self.require(is_label(value), at, field, &format!("{value:?} {LABEL}"));
     }
 
-    fn subdomain(&mut self, value: &str, at: &str, field: &str) {
+    pub fn subdomain(&mut self, value: &str, at: &str, field: &str) {
         self.require(is_subdomain(value), at, field, &format!("{value:?} {SUBDOMAIN}"));
     }
 
@@ -270,9 +270,9 @@ fn check_volume(rules: &mut Rules, volume: &Volume, at: &str) {
     let projected = projections.filter_map(|source| serde_json::from_value(serde_json::to_value(source).ok()?).ok());
     let projected: Vec<serde_json::Map<String, Value>> = projected.collect();
     for (kind, source) in sources.iter().chain(projected.iter().flatten()) {
-        let local = rules.standalone || !["configMap", "secret", "csi"].contains(&kind.as_str());
-        let remote =
-            ["persistentVolumeClaim", "ephemeral", "serviceAccountToken", "clusterTrustBundle", "podCertificate"];
+        let local =
+            rules.standalone || !["configMap", "secret", "csi", "persistentVolumeClaim"].contains(&kind.as_str());
+        let remote = ["ephemeral", "serviceAccountToken", "clusterTrustBundle", "podCertificate"];
         rules.require(local && !remote.contains(&kind.as_str()), at, kind, NEEDS_SERVER);
         let items = source["items"].as_array().map_or(&[][..], Vec::as_slice);
         items.iter().for_each(|item| rules.beneath(item["path"].as_str(), at, &format!("{kind}.items.path")));
@@ -283,6 +283,9 @@ fn check_volume(rules: &mut Rules, volume: &Volume, at: &str) {
             kind,
             "a mode must be between 0 and 0777 (octal)",
         );
+    }
+    if let Some(claim) = &volume.persistent_volume_claim {
+        rules.subdomain(&claim.claim_name, at, "persistentVolumeClaim.claimName");
     }
     if let Some(host) = &volume.host_path {
         let plain =

@@ -27,15 +27,7 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
         "terminationMessagePolicy",
     );
     let sidecar = init && is_sidecar(container);
-    rules.require(
-        sidecar || container.restart_policy.is_none(),
-        at,
-        "restartPolicy",
-        "may only be Always, on an init container",
-    );
-    if container.restart_policy_rules.is_some() {
-        rules.warnings.push((format!("{at}.restartPolicyRules"), "is not implemented, and is ignored".to_owned()));
-    }
+    restart_rules(rules, container, at);
     rules.resources(&container.resources, at);
     for (index, port) in container.ports.iter().flatten().enumerate() {
         let at = &format!("{at}.ports[{index}]");
@@ -51,7 +43,7 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
         rules.one_of(port.protocol.as_deref(), &["TCP", "UDP", "SCTP"], at, "protocol");
         port.host_ip.iter().filter(|ip| !ip.is_empty()).for_each(|ip| rules.address(ip, at, "hostIP"));
     }
-    environment(rules, container, at);
+    environment(rules, pod, container, at);
     mounts(rules, container, volumes, at);
     handlers(rules, container, !init || sidecar, at);
     if let Some(security) = &container.security_context {
@@ -72,7 +64,24 @@ pub fn check(rules: &mut Rules, pod: &Pod, container: &Container, init: bool, vo
     }
 }
 
-fn environment(rules: &mut Rules, container: &Container, at: &str) {
+fn restart_rules(rules: &mut Rules, container: &Container, at: &str) {
+    rules.one_of(container.restart_policy.as_deref(), &["Always", "OnFailure", "Never"], at, "restartPolicy");
+    for (index, rule) in container.restart_policy_rules.iter().flatten().enumerate() {
+        rules.require(
+            index > 0 || container.restart_policy.is_some(),
+            at,
+            "restartPolicy",
+            "is needed for restartPolicyRules",
+        );
+        let at = &format!("{at}.restartPolicyRules[{index}]");
+        let operator = rule.exit_codes.as_ref().map(|codes| codes.operator.as_str());
+        let is_known = crate::spec::RESTART_ACTIONS.contains(&rule.action.as_str());
+        rules.require(is_known, at, "action", "must be Restart or RestartAllContainers");
+        rules.require(matches!(operator, Some("In" | "NotIn")), at, "exitCodes.operator", "must be In or NotIn");
+    }
+}
+
+fn environment(rules: &mut Rules, pod: &Pod, container: &Container, at: &str) {
     rules.require(rules.standalone || container.env_from.iter().flatten().count() == 0, at, "envFrom", NEEDS_SERVER);
     for (index, variable) in container.env.iter().flatten().enumerate() {
         let at = &format!("{at}.env[{index}]");
@@ -83,6 +92,7 @@ fn environment(rules: &mut Rules, container: &Container, at: &str) {
         let objects = [source.config_map_key_ref.is_some(), source.secret_key_ref.is_some()];
         let given = [
             source.field_ref.is_some(),
+            source.file_key_ref.is_some(),
             source.resource_field_ref.is_some(),
             variable.value.as_deref().is_some_and(|value| !value.is_empty()),
         ];
@@ -91,9 +101,16 @@ fn environment(rules: &mut Rules, container: &Container, at: &str) {
             count == 1,
             at,
             "valueFrom",
-            "needs one of fieldRef, resourceFieldRef, configMapKeyRef and secretKeyRef, and no value",
+            "needs one of fieldRef, resourceFieldRef, fileKeyRef, configMapKeyRef and secretKeyRef, and no value",
         );
         rules.require(rules.standalone || !objects.contains(&true), at, "valueFrom", NEEDS_SERVER);
+        if let Some(file) = &source.file_key_ref {
+            let at = &format!("{at}.valueFrom.fileKeyRef");
+            let mut volumes = pod.spec().volumes.iter().flatten();
+            let is_empty_dir = volumes.any(|volume| volume.name == file.volume_name && volume.empty_dir.is_some());
+            rules.require(is_empty_dir, at, "volumeName", "must name an emptyDir volume of the pod");
+            rules.beneath(Some(&file.path), at, "path");
+        }
         if let Some(path) = source.field_ref.as_ref().map(|field| field.field_path.as_str()) {
             let known = ["status.hostIP", "status.hostIPs", "status.podIP", "status.podIPs"].contains(&path)
                 || downward::field(&Pod::default(), path).is_ok();

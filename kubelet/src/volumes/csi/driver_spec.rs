@@ -25,6 +25,7 @@ pub struct DriverSpec {
     volume_lifecycle_modes: Vec<String>,
     fs_group_policy: String,
     token_requests: Vec<TokenRequest>,
+    service_account_token_in_secrets: bool,
     pub requires_republish: bool,
 }
 
@@ -71,13 +72,13 @@ impl DriverSpec {
         }
     }
 
-    /// The context for NodePublishVolume, and when its first token is due.
+    /// The context and the secrets for NodePublishVolume, and when their first token is due.
     pub async fn context(
         &self,
         context: &PodContext,
         source: &Source,
         csi: &Csi,
-    ) -> Result<(Strings, Option<Instant>)> {
+    ) -> Result<(Strings, Strings, Option<Instant>)> {
         let mut volume_context = csi.volume_attributes.clone();
         let pod = context.pod();
         let mut add =
@@ -96,10 +97,12 @@ impl DriverSpec {
             tokens.insert(audience.clone(), json!({"token": &*token.text, "expirationTimestamp": &*token.expires}));
             due = due.into_iter().chain([token.renew_at]).min();
         }
+        let mut secrets = secrets(context, &csi.node_publish_secret_ref).await?;
         if !tokens.is_empty() {
-            add("serviceAccount.tokens", &json!(tokens).to_string());
+            let carrier = if self.service_account_token_in_secrets { &mut secrets } else { &mut volume_context };
+            carrier.insert("csi.storage.k8s.io/serviceAccount.tokens".to_owned(), json!(tokens).to_string());
         }
-        Ok((volume_context, due))
+        Ok((volume_context, secrets, due))
     }
 }
 

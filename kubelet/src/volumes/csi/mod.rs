@@ -199,7 +199,7 @@ impl CsiVolume {
         driver: &Driver,
         attachment: Strings,
     ) -> Result<(NodePublishVolumeRequest, Option<Instant>)> {
-        let (volume_context, due) = self.spec.context(&self.context, &self.source, &self.csi).await?;
+        let (volume_context, secrets, due) = self.spec.context(&self.context, &self.source, &self.csi).await?;
         let request = NodePublishVolumeRequest {
             volume_id: self.data.volume_handle.clone(),
             publish_context: attachment,
@@ -212,7 +212,7 @@ impl CsiVolume {
                 &driver.capabilities,
             )),
             readonly: self.source.read_only,
-            secrets: driver_spec::secrets(&self.context, &self.csi.node_publish_secret_ref).await?,
+            secrets,
             volume_context,
         };
         Ok((request, due))

@@ -1,0 +1,87 @@
+//! Reads the command line, with help that fits a screen and no dangerous guess at a mistyped command.
+
+use clap::error::{ContextKind, ContextValue};
+use clap::{ArgMatches, Command};
+
+const ALL: &str = "help_all";
+const KUBELET_FLAGS: &str = "Kubelet flags";
+const COMMON_FLAGS: [(&str, &str); 6] = [
+    ("config", "The kubelet's configuration file"),
+    ("pod-manifest-path", "The folder of manifests to run"),
+    ("kubeconfig", "How to reach a cluster; without it, the node stands alone"),
+    ("hostname-override", "The node's name"),
+    ("node-ip", "The node's address"),
+    ("v", "How much to log, from 0 to 6"),
+];
+
+/// Exits after help, and after a wrong line.
+pub fn parse(line: fn() -> Command) -> ArgMatches {
+    let matches = brief(line()).try_get_matches().unwrap_or_else(|error| without_reset(error).exit());
+    if matches.get_flag(ALL) {
+        let _ = line().mut_args(|flag| flag.hide_short_help(false)).print_help();
+        std::process::exit(0);
+    }
+    matches
+}
+
+fn brief(line: Command) -> Command {
+    line.mut_args(|flag| {
+        if flag.get_help_heading() != Some(KUBELET_FLAGS) {
+            return flag;
+        }
+        match COMMON_FLAGS.iter().find(|(name, _)| flag.get_id() == name) {
+            Some((_, help)) => flag.hide_short_help(false).help(help),
+            None => flag.hide_short_help(false).hide(true),
+        }
+    })
+}
+
+/// `reset` deletes every pod, so nobody is to be led there by a slip.
+fn without_reset(mut error: clap::Error) -> clap::Error {
+    let Some(ContextValue::Strings(mut similar)) = error.get(ContextKind::SuggestedSubcommand).cloned() else {
+        return error;
+    };
+    if similar.extract_if(.., |name| name == "reset").count() == 0 {
+        return error;
+    }
+    error.remove(ContextKind::SuggestedSubcommand);
+    let typed = error.get(ContextKind::InvalidSubcommand).map(ToString::to_string).unwrap_or_default();
+    if "rsta".chars().all(|letter| typed.contains(letter)) {
+        let tips = [
+            "to restart a workload: coracle rollout restart KIND/NAME",
+            "to restart the node: systemctl restart coracle",
+        ];
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(tips.map(Into::into).into()));
+    } else if !similar.is_empty() {
+        error.insert(ContextKind::SuggestedSubcommand, ContextValue::Strings(similar));
+    }
+    error
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+    use crate::cli::Line;
+
+    #[test]
+    fn no_slip_leads_to_reset() {
+        for typed in ["restart", "restrat", "retsart", "rstart", "delet", "dleete", "deelte", "resetart"] {
+            let error = brief(Line::command()).try_get_matches_from(["coracle", typed]).unwrap_err();
+            let text = without_reset(error).to_string();
+            assert!(!text.contains("'reset'"), "{text}");
+        }
+        for (typed, hint) in [("restart", "rollout restart"), ("retsart", "rollout restart"), ("delet", "'delete'")] {
+            let error = brief(Line::command()).try_get_matches_from(["coracle", typed]).unwrap_err();
+            assert!(without_reset(error).to_string().contains(hint), "{typed}");
+        }
+    }
+
+    #[test]
+    fn help_is_short_and_has_the_common_flags() {
+        let help = brief(Line::command()).try_get_matches_from(["coracle", "--help"]).unwrap_err().to_string();
+        assert!(help.lines().count() <= 60, "{help}");
+        assert!(COMMON_FLAGS.iter().all(|(name, _)| help.contains(&format!("--{name} "))), "{help}");
+    }
+}
