@@ -7,7 +7,7 @@ SOCKET=unix:///run/coracle/cri.sock
 export IGNORED=SystemVerification,Swap,NumCPU,Mem
 
 say() { echo "[${SECONDS}s] $(hostname): $*"; }
-fail() { say "FAILED: $*"; tail -n 30 /var/log/lab/{kubeadm,coracle}.log; exit 1; }
+fail() { say "FAILED: $*"; tail -n 30 /var/log/lab/{kubeadm,coracle}.log /var/log/coracle.log 2>/dev/null; exit 1; }
 await_file() { until [[ -e $SHARED/$1 ]]; do sleep 0.2; done; }
 logged() { "$@" >>/var/log/lab/kubeadm.log 2>&1 || fail "$*"; }
 

@@ -34,7 +34,8 @@ def with_libraries(*programs: str) -> bytes:
 
 def push_all(agnhost: Path) -> None:
     base = [busybox_layer(), with_libraries("/bin/bash", "/usr/bin/printenv"),
-            layer([entry("bin/sh", SHELL, mode=0o755), folder("var")])]
+            # The specs for fsGroup read a file's group from `ls -l`, so 1000 must have no name.
+            layer([entry("bin/sh", SHELL, mode=0o755), folder("var"), entry("etc/group", b"root:x:0:\nnobody:x:65534:\n")])]
     push(f"{E2E}/busybox:1.37.0-1", base, Cmd=["sh"])
     push(f"{E2E}/nonroot:1.4", base, Cmd=["sh"], User="1234")
     push("authenticated-image-pulling/alpine:3.7", base, Cmd=["sh"])
@@ -50,6 +51,7 @@ def push_all(agnhost: Path) -> None:
                       entry("www/data.json", f'{{"image": "{page}"}}\n'.encode())])
         push(f"{E2E}/{name}", [*base, tools, server, site], Cmd=["serve"])
 
+    dns_tools = with_libraries("/usr/bin/dig", "/usr/bin/nslookup", "/usr/bin/getent")
     own = layer([
         entry("agnhost", agnhost.read_bytes(), mode=0o755), symlink("agnhost-2", "agnhost"),
         # Busybox's shell would run its own nc, which has no UDP.
@@ -60,7 +62,10 @@ def push_all(agnhost: Path) -> None:
         entry("etc/group", b"root:x:0:\nuser-defined-in-image:x:1000:\n"
                            b"group-defined-in-image:x:50000:user-defined-in-image\n")])
     for tag in ("2.56", "2.54"):
-        push(f"{E2E}/agnhost:{tag}", [*base, tools, own], Entrypoint=["/agnhost"], Cmd=["pause"])
+        push(f"{E2E}/agnhost:{tag}", [*base, tools, dns_tools, own], Entrypoint=["/agnhost"], Cmd=["pause"])
+    # The specs for block volumes give dd flags that busybox lacks.
+    push(f"{E2E}/jessie-dnsutils:1.7", [*base, dns_tools, with_libraries("/usr/bin/dd"), layer([symlink("bin/sh", "bash")])],
+         Cmd=["sh"])
 
 
 class PrivateRegistry(BaseHTTPRequestHandler):

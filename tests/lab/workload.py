@@ -19,8 +19,11 @@ from isolation import CGROUPS, NODE_IP, NODE_NAME
 PODS = "/api/v1/namespaces/default/pods"
 BUSYBOX = f"{images.REGISTRY}/busybox:1"
 FULL_NODE, CROWDED_NODE = 110, 1000
-TLS = ssl.create_default_context(cafile=cluster.PKI / "ca.crt")
-TLS.load_cert_chain(cluster.PKI / "admin.crt", cluster.PKI / "admin.key")
+TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+# A run with --bare has no control plane.
+if cluster.PKI.exists():
+    TLS.load_verify_locations(cluster.PKI / "ca.crt")
+    TLS.load_cert_chain(cluster.PKI / "admin.crt", cluster.PKI / "admin.key")
 ready_at: dict[str, float] = {}
 gone_at: dict[str, float] = {}
 
@@ -53,6 +56,15 @@ def create(name: str, image: str = BUSYBOX, host_network: bool = False, **contai
     call("POST", PODS, {"metadata": {"name": name}, "spec": {
         "nodeName": NODE_NAME, "hostNetwork": host_network, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [{"name": "main", "image": image, "command": command, **container}]}})
+
+
+def create_server(name: str) -> None:
+    create(name, command=["sh", "-c", "trap 'exit 0' TERM; hostname >/tmp/name; httpd -p 8080 -h /tmp; sleep 86400 & wait"],
+           livenessProbe={"httpGet": {"path": "/name", "port": 8080}, "timeoutSeconds": 10})
+
+
+def address_of(name: str) -> str:
+    return json.load(call("GET", f"{PODS}/{name}"))["status"]["podIP"]
 
 
 def delete(name: str) -> None:

@@ -42,7 +42,8 @@ def storage(request: Message) -> str:
 
 @node.unary("NodeGetInfo", {}, {1: ("node", str), 2: ("most", int), 3: ("topology", {1: ("segments", dict)})})
 def info(_: Message) -> Message:
-    return {"node": "shelf-7", "most": 12, "topology": {"segments": {"lab.test/rack": "north"}}}
+    most = int(Path("most-volumes").read_text()) if os.path.exists("most-volumes") else 12
+    return {"node": "shelf-7", "most": most, "topology": {"segments": {"lab.test/rack": "north"}}}
 
 
 @node.unary("NodeGetCapabilities", {}, {1: ("all", [{1: ("rpc", {1: ("type", int)})}])})

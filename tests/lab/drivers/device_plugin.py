@@ -1,4 +1,4 @@
-"""A device plugin for lab.test/widget. The file `health` lists its devices, one `ID HEALTH` a line."""
+"""A device plugin for lab.test/widget. The file `health` lists its devices, one `ID HEALTH [NUMA-NODE...]` a line."""
 
 import os
 import time
@@ -11,6 +11,7 @@ from wire import Message, Schema, Service, call, encode, serve
 FOLDER = "/var/lib/kubelet/device-plugins"
 SOCKET = f"{FOLDER}/widget.sock"
 IDS: Schema = {1: ("ids", [str])}
+DEVICE: Schema = {1: ("id", str), 2: ("health", str), 3: ("topology", {1: ("nodes", [{1: ("id", int)}])})}
 GRANT: Schema = {
     1: ("envs", dict),
     2: ("mounts", [{1: ("inside", str), 2: ("host", str), 3: ("readOnly", bool)}]),
@@ -22,13 +23,19 @@ plugin.unary("GetDevicePluginOptions", {}, {1: ("preStart", bool), 2: ("prefers"
 plugin.unary("PreStartContainer", IDS, {})(lambda _: None)
 
 
-@plugin.stream("ListAndWatch", {1: ("devices", [{1: ("id", str), 2: ("health", str)}])})
+def device(line: str) -> Message:
+    name, health, *nodes = line.split()
+    topology = {"topology": {"nodes": [{"id": int(node)} for node in nodes]}} if nodes else {}
+    return {"id": name, "health": health, **topology}
+
+
+@plugin.stream("ListAndWatch", {1: ("devices", [DEVICE])})
 def list_and_watch(is_active: Callable[[], bool]) -> Iterator[Message]:
     sent = None
     while is_active():
         if (text := Path("health").read_text()) != sent:
             sent = text
-            yield {"devices": [dict(zip(("id", "health"), line.split(), strict=True)) for line in text.splitlines()]}
+            yield {"devices": [device(line) for line in text.splitlines()]}
         time.sleep(0.1)
 
 

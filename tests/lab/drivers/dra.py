@@ -1,6 +1,11 @@
-"""A DRA node plugin named cards.lab.test. For each claim it writes a CDI spec with a device for each of two requests."""
+"""A DRA node plugin named cards.lab.test. For each claim it writes a CDI spec with a device for each of two requests.
+
+If the file `cards` exists at its start, the driver reports from it: one `DEVICE HEALTH MESSAGE` a line, with 1 for healthy.
+"""
 
 import json
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from wire import Message, Schema, Service, register
@@ -35,4 +40,17 @@ def unprepare(request: Message) -> Message:
     return {"claims": [{"uid": claim["uid"], "result": {}} for claim in request["claims"]]}
 
 
-register("DRAPlugin", "cards.lab.test", "v1.DRAPlugin", plugin)
+health = Service("v1alpha1.DRAResourceHealth")
+
+
+@health.stream("NodeWatchResources", {1: ("devices", [{1: ("id", {1: ("pool", str), 2: ("name", str)}), 2: ("health", int),
+                                                       5: ("message", str)}])})
+def watch_health(is_active: Callable[[], bool]) -> Iterator[Message]:
+    while is_active():
+        lines = [line.split() for line in Path("cards").read_text().splitlines()]
+        yield {"devices": [{"id": {"pool": "box", "name": name}, "health": int(state), "message": " ".join(words)}
+                           for name, state, *words in lines]}
+        time.sleep(0.5)
+
+
+register("DRAPlugin", "cards.lab.test", "v1.DRAPlugin", plugin, *[health] if Path("cards").exists() else [])

@@ -1,6 +1,6 @@
 """What the test drivers share: protobuf messages as dicts, and a gRPC server that a case can watch and hold up.
 
-A schema maps a field's number to (name, type). A type is str, int, bool, dict (a map of strings), another schema,
+A schema maps a field's number to (name, type). A type is str, bytes, int, bool, dict (a map of strings), another schema,
 or one of these in a list when the field repeats. The codec is written apart from the node's, so that each checks the other.
 
 In its working folder a driver appends each call to `calls`, as a line of JSON. While `hold.METHOD` exists, that method
@@ -35,6 +35,14 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     return high << 7 | data[at] & 0x7F, end
 
 
+def unpack(data: bytes) -> Iterator[int]:
+    """A repeated number comes as one run of bytes."""
+    at = 0
+    while at < len(data):
+        number, at = read_varint(data, at)
+        yield number
+
+
 def encode(schema: Schema, message: Message) -> bytes:
     out = b""
     for number, (name, kind) in schema.items():
@@ -49,7 +57,7 @@ def encode(schema: Schema, message: Message) -> bytes:
             if kind in (int, bool):
                 out += varint(number << 3) + varint(int(value))
             else:
-                body = value.encode() if kind is str else encode(kind, value)
+                body = value.encode() if kind is str else value if kind is bytes else encode(kind, value)
                 out += varint(number << 3 | 2) + varint(len(body)) + body
     return out
 
@@ -68,7 +76,10 @@ def decode(schema: Schema, data: bytes) -> Message:
             continue
         name, kind = schema[key >> 3]
         one = kind[0] if isinstance(kind, list) else PAIR if kind is dict else kind
-        value = value.decode() if one is str else one(value) if one in (int, bool) else decode(one, value)
+        if one is int and isinstance(value, bytes):
+            message.setdefault(name, []).extend(unpack(value))
+            continue
+        value = value.decode() if one is str else one(value) if one in (bytes, int, bool) else decode(one, value)
         if kind is dict:
             message.setdefault(name, {})[value["key"]] = value.get("value", "")
         elif isinstance(kind, list):
@@ -128,12 +139,12 @@ def call(path: str, method: str, request: bytes) -> bytes:
         return channel.unary_unary(method)(request, timeout=20)
 
 
-def register(kind: str, name: str, version: str, service: Service) -> None:
-    """Serves `service` and announces it in the plugin registry, until the process ends."""
+def register(kind: str, name: str, version: str, *services: Service) -> None:
+    """Serves `services` and announces them in the plugin registry, until the process ends."""
     endpoint = f"/var/lib/kubelet/plugins/{name}/plugin.sock"
     registration = Service("pluginregistration.Registration")
     info: Schema = {1: ("type", str), 2: ("name", str), 3: ("endpoint", str), 4: ("versions", [str])}
     registration.unary("GetInfo", {}, info)(lambda _: {"type": kind, "name": name, "endpoint": endpoint, "versions": [version]})
     registration.unary("NotifyRegistrationStatus", {1: ("registered", bool), 2: ("error", str)}, {})(lambda _: None)
-    servers = [serve(endpoint, service), serve(f"{REGISTRY}/{name}-reg.sock", registration)]
+    servers = [serve(endpoint, *services), serve(f"{REGISTRY}/{name}-reg.sock", registration)]
     servers[0].wait_for_termination()

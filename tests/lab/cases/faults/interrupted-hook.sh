@@ -16,7 +16,7 @@ start() {
   "$LAB_NODE" --pod-manifest-path="$PWD/pods" --fail-swap-on=false --read-only-port=10255 --address=127.0.0.1 >>/var/log/lab/node.log 2>&1 &
   node=$!
 }
-status() { curl -sf http://127.0.0.1:10255/pods | jq -er ".items[] | select(.metadata.name | startswith(\"$1\")) | .status | $2"; }
+status() { curl -sf http://127.0.0.1:10255/pods | jq -er ".items[] | select(.metadata.name | startswith(\"$1\")) | .status | $2" | grep .; }
 start
 eventually 30 test -e good.begun -a -e bad.begun
 for signal in TERM KILL; do

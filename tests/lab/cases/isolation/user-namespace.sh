@@ -1,5 +1,6 @@
 # A cluster's pod with hostUsers: false is root only to itself, reads its token and Secret, and its execs are mapped too.
 # beyond-upstream: the lab's containerd has no user namespaces
+# since: 1.33, for hostUsers
 k create secret generic login --from-literal=word=tulip >&2
 apply <<'YAML'
 apiVersion: v1

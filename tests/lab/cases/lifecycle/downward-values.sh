@@ -1,4 +1,5 @@
 # Resources and addresses reach the environment, any printable prefix will do, and a pod's own /etc/hosts is left alone.
+# since: 1.32, for any printable name of a variable
 k create configmap settings --from-literal=a.b=dotted >&2
 echo "192.0.2.9 own" >hosts
 apply <<YAML

@@ -1,4 +1,5 @@
 # The status has each field that upstream's has, what others add to it stays, and what they falsify is put right.
+# since: 1.34, for observedGeneration
 apply <<'YAML'
 apiVersion: v1
 kind: Pod

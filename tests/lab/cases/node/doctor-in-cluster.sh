@@ -1,4 +1,5 @@
 # coracle doctor asks the API server as the node does, and tells its absence from a refusal.
+# since: 1.32, before which a node may read any Node
 # beyond-upstream: it has no such command
 # alone:
 examine() {

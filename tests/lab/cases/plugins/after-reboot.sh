@@ -2,6 +2,7 @@
 # beyond-upstream: it has no host devices, its containerd has no CDI, and it starts no pod without the API server
 # alone: --no-start
 # timeout: 240
+# since: 1.34, for resource.k8s.io/v1
 # shellcheck source=/dev/null
 . "$LAB_HOME/cases/plugins/drivers.bash"
 # shellcheck source=/dev/null

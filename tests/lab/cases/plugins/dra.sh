@@ -1,6 +1,7 @@
 # A claim that two pods share is prepared before they start and unprepared after the last, whenever the node is killed.
 # alone:
 # timeout: 300
+# since: 1.34, for resource.k8s.io/v1
 # shellcheck source=/dev/null
 . "$LAB_HOME/cases/plugins/drivers.bash"
 driver dra

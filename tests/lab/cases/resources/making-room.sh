@@ -1,5 +1,6 @@
 # A resize that does not fit waits for room, a critical pod makes its own, and a pod's own limits bind its containers.
 # alone:
+# since: 1.34, for a pod's own resources
 # shellcheck source=/dev/null
 . "$LAB_HOME/cases/resources/cgroup.bash"
 # Like most programs that are cut short, these end with an error.

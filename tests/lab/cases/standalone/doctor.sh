@@ -28,7 +28,7 @@ spoil disk 'mount -t tmpfs -o ro none /var/lib'
 spoil disk 'mkdir -p /opt/store; mount --bind /opt/store /var/lib'
 spoil disk 'mount -t tmpfs -o size=8m none /var/lib; head -c 7500k /dev/zero >/var/lib/big'
 spoil access : --anonymous-auth --address=0.0.0.0 "$easy"
-spoil DNS 'echo nameserver 127.0.0.53 >stub.conf' --resolv-conf=stub.conf "$easy"
+spoil DNS 'echo nameserver 127.0.0.53 >stub.conf' --resolv-conf=stub.conf --cluster-dns=192.0.2.53 "$easy"
 spoil configuration 'echo "{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, port: many}" >bad.yaml' --config=bad.yaml
 spoil settings 'echo "network: {mtu: 1}" >/etc/coracle/config.yaml'
 cni='mkdir -p cni; echo "network: {cniConfDir: cni, cniBinDirs: [/absent]}" >/etc/coracle/config.yaml'

@@ -15,5 +15,6 @@ offers pods -o ''
 "$LAB_NODE" completions zsh | head -1
 "$LAB_NODE" completions fish | grep -m1 -o 'complete -c coracle'
 "$LAB_NODE" man pages
-grep -l Example pages/* | xargs -n1 basename | LC_ALL=C sort | xargs
+commands=$("$LAB_NODE" --help | awk '/^Commands:/ { listed = 1; next } !NF { listed = 0 } listed && $1 != "help" { print $1 }')
+echo "commands: $(grep -cx -e apply -e doctor <<<"$commands") of 2 found; with no page: [$(for command in $commands images-list; do [[ -s pages/coracle-$command.1 ]] || echo "$command"; done)]"
 echo "with no example: [$(grep -L Example pages/*)]"

@@ -5,6 +5,7 @@ IMAGE=localhost/coracle-busybox:1
 coracle() { "$LAB_NODE" "$@"; }
 
 import_image() { "$EXAMPLES/make-image" image.tar && coracle images import image.tar >&2; }
+start_registry() { lab registry start >&2; }
 
 # manifest NAME POLICY SCRIPT [CONTAINER-FIELDS] [POD-FIELDS]: the case's folder is /work.
 manifest() {
