@@ -9,6 +9,7 @@ pub mod quantity;
 pub mod rate_limit;
 mod service_log;
 pub mod state_file;
+pub mod task;
 pub mod tls;
 pub mod tree;
 pub mod yaml;

@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coracle_base::task;
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -82,5 +84,5 @@ impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
 
 /// Runs `work` off the async threads. It runs to its end even if the caller goes away.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::unavailable(&error))?
+    task::spawn_blocking(work).await.map_err(|error| Error::unavailable(&error))?
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -33,12 +33,12 @@ impl<T: Clone + Default + Serialize + DeserializeOwned + Send + 'static> SavedSt
     /// The write begins at once, and goes on if the caller does not wait for it.
     pub fn save(&self) -> impl Future<Output = Result<()>> + use<T> {
         let state = self.clone();
-        let writing = tokio::spawn(async move {
+        let writing = task::spawn(async move {
             let _writing = state.0.writing.lock().await;
             let value = state.lock().clone();
             let file = state.0.file.clone();
             let format = state.0.format;
-            Ok(tokio::task::spawn_blocking(move || state_file::save(&file, format, &value)).await??)
+            Ok(task::spawn_blocking(move || state_file::save(&file, format, &value)).await??)
         });
         async { writing.await? }
     }
@@ -46,7 +46,7 @@ impl<T: Clone + Default + Serialize + DeserializeOwned + Send + 'static> SavedSt
     /// For a change that may be lost: a full disk must not hold a pod back. `consequence` goes to the log then.
     pub fn save_or_warn(&self, consequence: &'static str) -> tokio::task::JoinHandle<()> {
         let saving = self.save();
-        tokio::spawn(async move {
+        task::spawn(async move {
             if let Err(error) = saving.await {
                 tracing::warn!("{consequence}: {error:#}");
             }

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use coracle_base::task;
 use ipnet::IpNet;
 
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +54,7 @@ impl<T> Context<T> for io::Result<T> {
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    task::spawn_blocking(work).await?
 }
 
 /// Like [`blocking`], for work that has its own errors.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
+use coracle_base::task;
 use coracle_proto::Status;
 
 pub trait Context<T> {
@@ -47,7 +48,5 @@ pub fn status(error: io::Error) -> Status {
 
 /// Runs `work` off the async threads.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    // Boxed, so that tokio's task machinery is compiled once for each result type.
-    let work: Box<dyn FnOnce() -> io::Result<T> + Send> = Box::new(work);
-    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
+    task::spawn_blocking(work).await.map_err(io::Error::other)?
 }

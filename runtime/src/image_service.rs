@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_images::{Error, Image, Login, Progress, Reference, Removal, Report, Store};
 use coracle_proto::cri::{self, ImageService};
 use serde_json::{Value, json};
@@ -29,7 +30,7 @@ impl Images {
     pub fn new(store: Store) -> Self {
         let (sender, imported) = watch::channel(false);
         let own = store.clone();
-        let importer = tokio::spawn(async move { own.watch_import_folder(|| _ = sender.send_replace(true)).await });
+        let importer = task::spawn(async move { own.watch_import_folder(|| _ = sender.send_replace(true)).await });
         Self {
             store,
             imported,
@@ -99,7 +100,7 @@ impl Images {
         work: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Status> {
         let store = self.store.clone();
-        let done = tokio::task::spawn_blocking(move || work(&store)).await;
+        let done = task::spawn_blocking(move || work(&store)).await;
         done.map_err(|error| Status::internal(error.to_string()))?.map_err(status)
     }
 }

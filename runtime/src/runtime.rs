@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use coracle_images::Store;
 use coracle_net::Network;
 use coracle_net::names::{self, NameServer};
@@ -121,7 +122,7 @@ impl Runtime {
         let images = service.images.clone();
         let cri = Cri { runtime: service.clone(), images: Arc::new(images), extras: Some(service.clone()) };
         let routes = vec![cri::runtime_routes(cri.runtime.clone()), cri::image_routes(cri.images.clone())];
-        let server = AbortOnDropHandle::new(tokio::spawn(grpc::serve(owner::listen(&socket)?, routes)));
+        let server = AbortOnDropHandle::new(task::spawn(grpc::serve(owner::listen(&socket)?, routes)));
         Ok(Self { folders, service, clean_up, cri, _server: server, plugin_server, _lock: lock })
     }
 

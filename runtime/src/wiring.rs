@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use coracle_base::task;
 use coracle_images::Store;
 use coracle_net::Network;
 use tokio::sync::{OnceCell, Semaphore, broadcast, mpsc};
@@ -73,7 +74,7 @@ pub async fn open(
         reaper.ensure_started();
         writer.ensure_started();
     }
-    tokio::spawn(engine::follow_writer(Arc::downgrade(&stdio), inventory.clone(), received_events));
+    task::spawn(engine::follow_writer(Arc::downgrade(&stdio), inventory.clone(), received_events));
 
     let executor =
         Arc::new(Executor { folders: folders.clone(), reaper: reaper.clone(), idle_workers: Default::default() });

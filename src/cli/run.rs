@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use coracle_base::id::PodUid;
-use coracle_base::yaml;
+use coracle_base::{task, yaml};
 use coracle_cluster::events::{Event, Kind};
 use coracle_kubelet::config::{Config, Flags};
 use coracle_kubelet::pod::{self, folders};
@@ -65,7 +65,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     let live = config.fixed();
     let kubelet = kubelet::start(&live, &settings, &cri, None, &[Source::Run], None).await?;
-    tokio::spawn(logs::rotate(live.clone(), cri.clone()));
+    task::spawn(logs::rotate(live.clone(), cri.clone()));
     let config = live.borrow().clone();
     let code = Foreground {
         kubelet: &kubelet,
@@ -185,7 +185,7 @@ impl Foreground<'_> {
             disruption: false,
             restart: Restart::No,
         };
-        tokio::spawn(async move { pods.end(&uid, ending).await });
+        task::spawn(async move { pods.end(&uid, ending).await });
     }
 
     async fn follow_logs(&mut self, entry: &Entry) {

@@ -9,6 +9,7 @@ mod systemd;
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_kubelet::config::{self, Config};
 use futures::FutureExt;
 
@@ -24,13 +25,13 @@ pub async fn prepare(live: &config::Live, config: &Arc<Config>, settings: &Setti
     config::check_host(config)?;
     kernel::tune(config)?;
     if config.make_iptables_util_chains {
-        tokio::task::spawn_blocking(kernel::make_hint_chains);
+        task::spawn_blocking(kernel::make_hint_chains);
     }
     let mut restart =
         restart::on_change(live.clone(), config.clone(), settings.clone(), std::env::current_exe()?).boxed();
     // A change made during a wait for the configuration file or the lock applies before any pod starts.
     if (&mut restart).now_or_never().is_none() {
-        tokio::spawn(restart);
+        task::spawn(restart);
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
+use coracle_base::task;
 use tracing::warn;
 
 fn notify(state: &str) {
@@ -24,7 +25,7 @@ fn notify(state: &str) {
 /// Tells the service manager, if there is one, that the node has started, and feeds its watchdog from then on.
 pub fn notify_ready() {
     notify("READY=1");
-    tokio::spawn(feed_watchdog());
+    task::spawn(feed_watchdog());
 }
 
 /// Feeds the watchdog for as long as the async threads run.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_cluster::api::{Client, Connections, Login};
 use coracle_cluster::identity::{self, ClientSettings, ServingSettings};
 use coracle_cluster::join::{self, Cluster, Membership};
@@ -58,7 +59,7 @@ impl ControlPlane {
             let certificate = Some(renewed).filter(|file| config.rotate_certificates && file.exists());
             let route = Login { kubeconfig, certificate }.into();
             let token_file = settings.tunnel.token_file.clone();
-            tokio::spawn(konnectivity::Agent { server, route, token_file, destinations: destinations() }.run());
+            task::spawn(konnectivity::Agent { server, route, token_file, destinations: destinations() }.run());
         }
         let Some(membership) = settings.membership.clone() else { return };
         let addresses =

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::api::Client;
 use coracle_cluster::join::{self, Cluster, Membership};
 use coracle_cluster::k3s::{ServerConfig, previous};
@@ -146,7 +147,7 @@ pub async fn describe(
     };
     let (sender, addresses) = watch::channel(look(&mut host).await);
     let mut facts = node.facts();
-    tokio::spawn(async move {
+    task::spawn(async move {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut told = None;
         loop {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::{self, CgroupDriver, Config};
@@ -88,17 +89,17 @@ pub async fn start(
     let last_pod_ranges = if let Some(offline) = &offline { offline.load_beside(POD_RANGES).await } else { None };
     let node = Node::start(live.clone(), client.clone(), cri.clone(), events.clone(), last_pod_ranges).await;
     if let Some(offline) = offline.clone() {
-        tokio::spawn(keep_pod_ranges(node.clone(), offline));
+        task::spawn(keep_pod_ranges(node.clone(), offline));
     }
     let capacity = node.facts().borrow().capacity.clone();
     let cgroups = Cgroups::open(&config, driver(cri, &config).await, &capacity).await?;
     let for_pinning = config.clone();
     let open_pinning = move || Pinning::open(&for_pinning, Path::new(STATE));
-    let pinning = Arc::new(tokio::task::spawn_blocking(open_pinning).await??);
+    let pinning = Arc::new(task::spawn_blocking(open_pinning).await??);
     let for_verifier = config.clone();
     let images = cri.images.clone();
     let open_verifier = move || Verifier::open(&for_verifier, images, Path::new(STATE).join("image-pulls.json"));
-    let verifier = tokio::task::spawn_blocking(open_verifier).await??;
+    let verifier = task::spawn_blocking(open_verifier).await??;
     let (pods, requests) = Pods::new();
     let storage = storage::open(live, settings, client.clone(), &node, &pods, &events).await?;
     let runtime = RuntimeClient { service: cri.runtime.clone(), timeout: config.runtime_request_timeout };
@@ -165,9 +166,9 @@ pub async fn start(
     let mut all = manifests.to_vec();
     if let Some(client) = &client {
         all.push(Source::Api);
-        tokio::spawn(sources::api::follow(client.clone(), config.node_name.clone(), offline.clone(), updates.clone()));
+        task::spawn(sources::api::follow(client.clone(), config.node_name.clone(), offline.clone(), updates.clone()));
     }
-    tokio::spawn(
+    task::spawn(
         Supervisor::new(for_supervisor, for_workers, pods.clone(), client, offline, &all).run(received, requests),
     );
     let (edited, edits) = mpsc::channel(4);
@@ -176,7 +177,7 @@ pub async fn start(
     if guards_edits {
         let refusals = manifest_sink.refusals.clone();
         let handles = EditHandles { prefetcher: prefetcher.clone(), pods: pods.clone(), refusals, supervisor: updates };
-        tokio::spawn(Edits::run(handles, Path::new(STATE).join(MANIFEST_PODS), edits));
+        task::spawn(Edits::run(handles, Path::new(STATE).join(MANIFEST_PODS), edits));
     }
     Ok(Kubelet { pods, events, node, cgroups, pinning, storage, manifest_sink, prefetcher, service_links })
 }

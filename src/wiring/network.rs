@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::task;
 use coracle_cluster::api::Client;
 use coracle_cluster::identity::{self, ClientSettings};
 use coracle_cluster::network::services::{LocalPod, LocalPods, Viewpoint};
@@ -97,10 +98,7 @@ impl NodeNetwork {
         if has_policies && super::runtime::serves_names(config) {
             policies.allow_name_server(names::ADDRESSES.map(|address| (address, names::PORT).into()).into());
         }
-        tokio::spawn(remove_rules(
-            (!has_services).then(|| services.clone()),
-            (!has_policies).then(|| policies.clone()),
-        ));
+        task::spawn(remove_rules((!has_services).then(|| services.clone()), (!has_policies).then(|| policies.clone())));
         Ok(Self { services: has_services.then_some(services), policies: has_policies.then_some(policies) })
     }
 
@@ -111,7 +109,7 @@ impl NodeNetwork {
         let offline = settings.offline_start.then(folders);
         if let Some(network) = self.policies.clone() {
             let node = kubelet.node.current().name.clone();
-            tokio::spawn(policies::follow(clients.policies.clone(), network, node, offline.clone()));
+            task::spawn(policies::follow(clients.policies.clone(), network, node, offline.clone()));
         }
         if let Some(network) = self.services.clone() {
             let (viewpoint, is_leaving) = follow_node(&kubelet.node, network.clone());
@@ -122,7 +120,7 @@ impl NodeNetwork {
                 offline,
                 local_pods: local_pods(kubelet.pods.clone()),
             };
-            tokio::spawn(services::follow(clients.services.clone(), network, settings));
+            task::spawn(services::follow(clients.services.clone(), network, settings));
         }
     }
 }
@@ -148,7 +146,7 @@ fn follow_node(node: &Node, network: Services) -> (watch::Receiver<Viewpoint>, w
     let (viewpoint, seen_viewpoint) = watch::channel(viewpoint_of(&facts.borrow()));
     let (is_leaving, seen_is_leaving) = watch::channel(false);
     facts.mark_changed();
-    tokio::spawn(async move {
+    task::spawn(async move {
         while facts.changed().await.is_ok() {
             let facts = facts.borrow_and_update().clone();
             viewpoint.send_replace(viewpoint_of(&facts));

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use coracle_base::task;
 use coracle_kubelet::config::{self, Config, Flags};
 use coracle_kubelet::metrics::Metrics;
 use coracle_kubelet::pod_table::{Outcome, Pods};
@@ -128,7 +129,7 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
         control_plane.serve(&config, &settings, &node).await;
     }
     shutdown::watch(live.clone(), node, pods.clone());
-    tokio::spawn(footprint::trim_when_idle(pods.changes()));
+    task::spawn(footprint::trim_when_idle(pods.changes()));
     info!(node = config.node_name, version = config::KUBELET_VERSION, "the node has started");
     logs::rotate(live, cri).await;
     std::future::pending().await
@@ -151,10 +152,10 @@ async fn open_cri(config: &Config, settings: &Settings, runtime: &mut Option<Run
 async fn follow_manifests(config: &std::sync::Arc<Config>, kubelet: &Kubelet, applications: Option<Applications>) {
     let reader = Reader { node: config.node_name.clone(), standalone: config.kubeconfig.is_none() };
     if let Some(address) = config.static_pod_url.clone() {
-        tokio::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.manifest_sink.clone()));
+        task::spawn(url::follow(address, config.clone(), reader.clone(), kubelet.manifest_sink.clone()));
     }
     match config.static_pod_path.clone() {
-        Some(path) => drop(tokio::spawn(files::follow(
+        Some(path) => drop(task::spawn(files::follow(
             Folder::new(path, reader).with_applications(applications),
             config.file_check_frequency,
             kubelet.manifest_sink.clone(),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::api::Client;
 use coracle_cluster::overlay::Member;
 use coracle_kubelet::node::Node;
@@ -37,7 +38,7 @@ pub fn start(settings: &NetworkSettings, network: Option<Network>, clients: Opti
     }
     let Some(network) = network else { return };
     let Some((backend, clients)) = settings.backend.zip(clients).filter(|_| unused.is_none()) else {
-        tokio::spawn(async move { network.disconnect_from_peers().await });
+        task::spawn(async move { network.disconnect_from_peers().await });
         return;
     };
     if !settings.subnets.is_empty() {
@@ -47,11 +48,11 @@ pub fn start(settings: &NetworkSettings, network: Option<Network>, clients: Opti
     }
     let mut facts = node.facts();
     let (sender, addresses) = watch::channel(facts.borrow_and_update().ips.clone());
-    tokio::spawn(
+    task::spawn(
         async move { while facts.changed().await.is_ok() && sender.send(facts.borrow().ips.clone()).is_ok() {} },
     );
     let name = node.current().name.clone();
-    tokio::spawn(run(
+    task::spawn(run(
         backend,
         network,
         Member { name, own_client: clients.own, watch_client: clients.watching, addresses },

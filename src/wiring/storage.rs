@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::{self};
@@ -38,13 +39,13 @@ pub async fn open(
     let host_devices = settings.host_devices.clone();
     let for_devices = (node.clone(), server.clone());
     let open = move || Devices::open(Path::new(STATE), host_devices, for_devices.0, for_devices.1);
-    let devices = tokio::task::spawn_blocking(open).await??;
+    let devices = task::spawn_blocking(open).await??;
     let volumes = Volumes::open(config.clone(), server.clone(), node.clone(), devices.drivers(), events.clone()).await;
     if server.exists() {
         devices.announce(server, node.clone());
         objects.keep_offline(&Path::new(STATE).join("offline-objects"), settings.offline_start);
         if settings.offline_start {
-            tokio::spawn(prune_offline_copy(objects.clone(), pods.clone()));
+            task::spawn(prune_offline_copy(objects.clone(), pods.clone()));
         }
     }
     Ok(Storage { objects, volumes, devices })
@@ -55,7 +56,7 @@ pub async fn serve_plugins(devices: &Devices, config: &config::Live, pods: &Pods
     let devices = devices.clone();
     let root = config.borrow().root_dir.clone();
     let pods = pods.clone();
-    if let Ok(Err(error)) = tokio::task::spawn_blocking(move || devices.serve(&root, pods, pinning)).await {
+    if let Ok(Err(error)) = task::spawn_blocking(move || devices.serve(&root, pods, pinning)).await {
         tracing::error!("plugins cannot reach this node: {error:#}");
     }
 }

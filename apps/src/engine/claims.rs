@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::task;
 use coracle_base::tree::remove_tree;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
@@ -120,7 +121,7 @@ impl Engine {
         }
         let messages = self.messages.clone();
         let key = key.clone();
-        tokio::task::spawn_blocking(move || {
+        task::spawn_blocking(move || {
             let outcome = folder.as_deref().map_or(Ok(()), remove_tree);
             let _ = messages.send(Message::ClaimRemoved(key, outcome));
         });

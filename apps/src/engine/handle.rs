@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_cluster::events::Recorder;
 use coracle_kubelet::config::Config;
 use coracle_kubelet::node::Node;
@@ -77,7 +78,7 @@ impl Apps {
     /// The engine lists its pods once the manifests folder has spoken through the second value, or that is dropped.
     pub async fn start(handles: Handles, settings: Settings) -> Result<(Self, Applications)> {
         let folder = settings.state_folder.clone();
-        let store = tokio::task::spawn_blocking(move || Store::open(&folder)).await?;
+        let store = task::spawn_blocking(move || Store::open(&folder)).await?;
         let (messages, received) = mpsc::unbounded_channel();
         let (changes, folder_changes) = mpsc::channel(1);
         let version = watch::Sender::new(1);
@@ -110,7 +111,7 @@ impl Apps {
             settling_until: None,
             has_synced_policies: false,
         };
-        tokio::spawn(engine.run(received, folder_changes));
+        task::spawn(engine.run(received, folder_changes));
         Ok((apps, Applications { checker: check_in_folder, changes }))
     }
 

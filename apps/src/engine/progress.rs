@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::events;
 use coracle_kubelet::spec::{PodExt, StatusExt};
 use tokio::time::error::Elapsed;
@@ -37,7 +38,7 @@ impl Engine {
         let has = |kind| self.settling_until.is_none() && all.iter().any(|it| is_done(it) && it.key.kind >= kind);
         let services = self.handles.services.clone().filter(|_| has(Kind::Endpoints));
         let policies = self.handles.policies.clone().filter(|_| has(Kind::NetworkPolicy));
-        tokio::spawn(async move {
+        task::spawn(async move {
             let mut note = |kind, outcome: Result<Result<(), coracle_net::Error>, _>| {
                 let (stage, message, last_kind) = match outcome {
                     Ok(Ok(())) => return,

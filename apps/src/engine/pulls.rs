@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Engine;
@@ -58,7 +59,7 @@ impl Engine {
         let messages = self.messages.clone();
         let key = record.key.clone();
         let own_hash = hash.to_owned();
-        let task = tokio::spawn(async move {
+        let task = task::spawn(async move {
             let mut backoff = FIRST_BACKOFF;
             loop {
                 let outcome = prefetcher.pull(pod.clone()).await;

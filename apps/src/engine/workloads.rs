@@ -1,6 +1,7 @@
 //! Runs one workload's controller, stores what it has decided, and carries that out.
 
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_kubelet::admission::is_for_node;
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
@@ -177,7 +178,7 @@ impl Engine {
     fn plan_cron(&mut self, record: &Record, cron: &CronJob, state: &mut CronRun, edit: &mut Edit, now: Now) -> Plan {
         self.clock_watch.get_or_insert_with(|| {
             let messages = self.messages.clone();
-            AbortOnDropHandle::new(tokio::spawn(async move {
+            AbortOnDropHandle::new(task::spawn(async move {
                 if let Err(error) = host::watch_clock(|| drop(messages.send(Message::ClockSet))).await {
                     tracing::warn!("CronJobs will notice a change of the clock only at their next run: {error}");
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use coracle_base::{proxy, tls};
+use coracle_base::{proxy, task, tls};
 use http::{Request, Response, Uri};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
@@ -80,7 +80,7 @@ pub async fn connect(config: kube::Config) -> Result<Link> {
         let (stream, h2) = open(config.clone(), &["h2", "http/1.1"]).await?;
         let base_uri = config.base_uri_layer();
         // It may run a credential plugin.
-        let auth = tokio::task::spawn_blocking(move || config.auth_layer()).await??;
+        let auth = task::spawn_blocking(move || config.auth_layer()).await??;
         let link = if h2 { multiplexed(stream).await? } else { single(stream).await? };
         let layers = ServiceBuilder::new().layer(base_uri).option_layer(auth);
         anyhow::Ok(Link { sender: Sender::new(layers.service(link.sender)), ..link })
@@ -96,7 +96,7 @@ pub async fn open(config: kube::Config, protocols: &[&str]) -> Result<(Box<dyn S
     }
     let name = ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host(&config.cluster_url)).to_owned())?;
     // It may run a credential plugin.
-    let mut tls = tokio::task::spawn_blocking(move || tls_config(&config)).await??;
+    let mut tls = task::spawn_blocking(move || tls_config(&config)).await??;
     tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
     let stream = tokio_rustls::TlsConnector::from(Arc::new(tls)).connect(name, tcp).await.map_err(explain_clock)?;
     let h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -193,7 +193,7 @@ async fn multiplexed(stream: Box<dyn Stream>) -> Result<Link> {
         .keep_alive_while_idle(true)
         .handshake(TokioIo::new(stream))
         .await?;
-    tokio::spawn(connection);
+    task::spawn(connection);
     let sender = shared.clone();
     let send = move |request| {
         let mut sender = sender.clone();
@@ -204,7 +204,7 @@ async fn multiplexed(stream: Box<dyn Stream>) -> Result<Link> {
 
 async fn single(stream: Box<dyn Stream>) -> Result<Link> {
     let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
+    task::spawn(connection);
     let sender = Arc::new(tokio::sync::Mutex::new(sender));
     let send = move |mut request: Request<Body>| {
         let sender = sender.clone();

@@ -7,6 +7,7 @@ mod send;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use coracle_base::task;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
@@ -61,7 +62,7 @@ impl Recorder {
         let node: Arc<str> = node.into();
         let outbox = client.map(|client| {
             let outbox = Arc::<Outbox>::default();
-            tokio::spawn(send::run(client, node.clone(), outbox.clone(), per_second, burst));
+            task::spawn(send::run(client, node.clone(), outbox.clone(), per_second, burst));
             outbox
         });
         Self {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use coracle_base::task;
 use tracing::{info, warn};
 
 use super::kubeconfig;
@@ -47,7 +48,7 @@ pub fn connect(settings: ClientSettings) -> Result<Client> {
         kubeconfig::current(bootstrap, "cluster").with_context(|| format!("{cause:#}; and the bootstrap"))?;
     }
     let client = identity.connections.client();
-    tokio::spawn(identity.keep());
+    task::spawn(identity.keep());
     Ok(client)
 }
 
@@ -65,7 +66,7 @@ struct Identity {
 impl Identity {
     async fn keep(self) {
         let this = self.clone();
-        let Ok((as_it_is, mut pair)) = tokio::task::spawn_blocking(move || this.starting_point()).await else { return };
+        let Ok((as_it_is, mut pair)) = task::spawn_blocking(move || this.starting_point()).await else { return };
         if as_it_is {
             return self.sign_in(Login { kubeconfig: self.kubeconfig.clone(), certificate: None }).await;
         }
@@ -128,7 +129,7 @@ impl Identity {
                 }
             }
         };
-        if let Ok(kubeconfig) = tokio::task::spawn_blocking(write).await {
+        if let Ok(kubeconfig) = task::spawn_blocking(write).await {
             self.sign_in(Login { kubeconfig, certificate: Some(self.store.current()) }).await;
         }
     }

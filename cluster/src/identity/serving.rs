@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
@@ -51,7 +52,7 @@ pub fn serving_certificate(
     });
     let current = Arc::new(Current(key.subscribe()));
     if let Some(client) = client {
-        tokio::spawn(rotate(client, store, stored, node, key));
+        task::spawn(rotate(client, store, stored, node, key));
     }
     Ok(current)
 }

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use tracing::warn;
 
 use super::pair::Pair;
@@ -63,7 +63,7 @@ impl Store {
 
     pub async fn save_new(&self, pair: Pair) -> Result<Pair> {
         let store = self.clone();
-        tokio::task::spawn_blocking(move || store.save(&pair).map(|()| pair)).await?
+        task::spawn_blocking(move || store.save(&pair).map(|()| pair)).await?
     }
 
     fn link(&self, file: &Path) -> std::io::Result<()> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_base::tls::{self, Role};
 use rustls::pki_types::UnixTime;
 use tokio::sync::watch;
@@ -72,11 +73,11 @@ impl Agent {
         on_config: Box<dyn Fn(ServerConfig) + Send>,
     ) {
         for certificate in Certificate::ALL {
-            tokio::spawn(self.clone().keep(certificate, addresses.clone()));
+            task::spawn(self.clone().keep(certificate, addresses.clone()));
         }
-        tokio::spawn(self.clone().keep_settings(on_config));
-        tokio::spawn(self.list.clone().follow(self.controller_client()));
-        tokio::spawn(self.list.clone().keep_tunnels(self.route(Certificate::Node), destinations));
+        task::spawn(self.clone().keep_settings(on_config));
+        task::spawn(self.list.clone().follow(self.controller_client()));
+        task::spawn(self.list.clone().keep_tunnels(self.route(Certificate::Node), destinations));
     }
 
     fn route(&self, certificate: Certificate) -> Route {
@@ -206,5 +207,5 @@ impl Agent {
 }
 
 async fn store(path: PathBuf, bytes: Vec<u8>) -> Result<()> {
-    tokio::task::spawn_blocking(move || files::write(&path, &bytes)).await?
+    task::spawn_blocking(move || files::write(&path, &bytes)).await?
 }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use futures::StreamExt;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::Value;
@@ -55,7 +56,7 @@ impl ServerList {
         self.servers.replace([&self.joined_at].into_iter().chain(&listed).cloned().collect());
         self.listed.send_replace(listed.clone());
         let files = self.files.clone();
-        if let Ok(Err(cause)) = tokio::task::spawn_blocking(move || files.save_servers(&listed)).await {
+        if let Ok(Err(cause)) = task::spawn_blocking(move || files.save_servers(&listed)).await {
             warn!("{cause:#}");
         }
     }
@@ -82,7 +83,7 @@ impl ServerList {
             self.up.send_modify(|up| up.retain(|server| wanted.contains(server)));
             for server in wanted {
                 let keep = self.clone().keep_tunnel(server.clone(), route.clone(), destinations.clone());
-                tunnels.entry(server).or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(keep)));
+                tunnels.entry(server).or_insert_with(|| AbortOnDropHandle::new(task::spawn(keep)));
             }
             let _ = listed.changed().await;
             tokio::time::sleep(SETTLE).await;

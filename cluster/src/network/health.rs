@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use coracle_base::metrics::Text;
+use coracle_base::task;
 use coracle_net::model::{Backends, Name};
 use coracle_net::{State, Status};
 use http::header::CONTENT_TYPE;
@@ -65,8 +66,8 @@ impl Health {
         node_port_ranges: Vec<IpNet>,
     ) -> Self {
         let node = Arc::new(Node { status, is_leaving, node_port_ranges });
-        tokio::spawn(node.clone().listen(HEALTH_PORT, Page::Node));
-        tokio::spawn(node.clone().listen(METRICS_PORT, Page::Metrics));
+        task::spawn(node.clone().listen(HEALTH_PORT, Page::Node));
+        task::spawn(node.clone().listen(METRICS_PORT, Page::Metrics));
         Self { node, checks: BTreeMap::new() }
     }
 
@@ -79,7 +80,7 @@ impl Health {
         let check = self.checks.entry(name.clone()).or_insert_with(|| {
             let local_endpoints = Arc::new(AtomicUsize::new(0));
             let listen = self.node.clone().listen(port, Page::Service(name.clone(), local_endpoints.clone()));
-            Check { port, local_endpoints, _listener: AbortOnDropHandle::new(tokio::spawn(listen)) }
+            Check { port, local_endpoints, _listener: AbortOnDropHandle::new(task::spawn(listen)) }
         });
         let endpoints = backends.slices.iter().flat_map(|slice| &slice.endpoints);
         let ready: BTreeSet<_> = endpoints.filter(|it| it.local && it.ready).map(|it| it.address).collect();
@@ -135,7 +136,7 @@ impl Node {
                 .keep_alive(false)
                 .max_buf_size(HEAD_LIMIT)
                 .serve_connection(TokioIo::new(socket), hyper::service::service_fn(answer));
-            tokio::spawn(async move {
+            task::spawn(async move {
                 tokio::time::timeout(CONNECTION_TIMEOUT, connection).await.ok();
                 drop(permit);
             });

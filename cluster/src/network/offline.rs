@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -54,7 +54,7 @@ impl OfflineCopy {
 
     pub async fn load<T: DeserializeOwned + Send + 'static>(&self) -> Option<T> {
         let file = self.files.clone()?.copy;
-        tokio::task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
+        task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
     }
 
     /// Whether a process of this boot has heard of a change that the copy lacks.
@@ -88,7 +88,7 @@ impl OfflineCopy {
         let bytes = fs::metadata(&copy).map_or(0, |last| last.len());
         self.rests_until = Instant::now() + Duration::from_secs(1 + bytes / BYTES_PER_SECOND);
         let included = *changes.lock().unwrap_or_else(PoisonError::into_inner);
-        tokio::task::spawn_blocking(move || {
+        task::spawn_blocking(move || {
             if let Err(cause) = state_file::save(&copy, FORMAT, &data) {
                 return warn!("the offline copy is not up to date: {cause}");
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_net::Services;
 use coracle_net::model::{Backends, Endpoint, Name, Service, Slice};
 use futures::StreamExt;
@@ -191,7 +192,7 @@ impl Follower {
             slice.metadata.annotations.changed_at.as_ref().and_then(|at| at.parse::<jiff::Timestamp>().ok());
         let Some(changed_at) = changed_at.filter(|_| self.is_listed()) else { return };
         let network = self.network.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             if network.applied().await.is_ok()
                 && let Ok(took) = jiff::Timestamp::now().duration_since(changed_at).try_into()
             {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::{error, info, warn};
@@ -46,7 +46,7 @@ pub async fn watch(flags: Flags) -> Result<Live> {
         }
     }
     let (sender, live) = tokio::sync::watch::channel(Arc::new(blocking(&flags, first).await?));
-    tokio::spawn(async move {
+    task::spawn(async move {
         loop {
             changes.next().await;
             match blocking(&flags, load).await {
@@ -65,7 +65,7 @@ pub async fn watch(flags: Flags) -> Result<Live> {
 
 async fn blocking(flags: &Flags, work: fn(&Flags) -> Result<Config>) -> Result<Config> {
     let flags = flags.clone();
-    tokio::task::spawn_blocking(move || work(&flags)).await?
+    task::spawn_blocking(move || work(&flags)).await?
 }
 
 fn last_good(flags: &Flags) -> Option<Value> {

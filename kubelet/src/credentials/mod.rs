@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_images::Reference;
 use coracle_proto::cri::AuthConfig;
@@ -43,7 +44,7 @@ impl Keyring {
     /// The logins to try for `image`, in order. A source that fails is named in the log, and the others still count.
     pub async fn logins(&self, image: &Reference, pod: &Pod, secrets: &[Arc<Secret>]) -> Vec<Login> {
         let root_dir = self.config.borrow().root_dir.clone();
-        let mut others = tokio::task::spawn_blocking(move || of_node(&root_dir)).await.unwrap_or_default();
+        let mut others = task::spawn_blocking(move || of_node(&root_dir)).await.unwrap_or_default();
         others.extend(self.providers.ask(image, pod).await);
         let mut logins = of_secrets(pod, secrets).matching(image);
         for other in others.matching(image) {

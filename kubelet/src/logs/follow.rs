@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use coracle_base::id::ContainerId;
+use coracle_base::task;
 use coracle_proto::cri::{self, RuntimeService};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
@@ -61,7 +62,7 @@ pub async fn read(
         attempt += 1;
         let path = path.to_owned();
         let options = options.clone();
-        match tokio::task::spawn_blocking(move || Reader::open(&path, options, following)).await? {
+        match task::spawn_blocking(move || Reader::open(&path, options, following)).await? {
             Err(error) if error.kind() == io::ErrorKind::NotFound && attempt < OPEN_ATTEMPTS => {
                 tokio::time::sleep(FIRST_PAUSE * attempt).await;
             }
@@ -86,7 +87,7 @@ impl Follower {
         let mut pause = FIRST_PAUSE;
         while let Some(mut reader) = self.reader.take() {
             let advance = if self.following { Reader::next_across_files } else { Reader::next };
-            let (output, mut reader) = tokio::task::spawn_blocking(move || (advance(&mut reader), reader)).await?;
+            let (output, mut reader) = task::spawn_blocking(move || (advance(&mut reader), reader)).await?;
             let output = match (output, &self.writer) {
                 (Ok(Some(output)), _) => output,
                 // The pod's folder is gone.

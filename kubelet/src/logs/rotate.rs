@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_proto::cri::{self, Cri};
 use futures::StreamExt;
 use jiff::civil::DateTime;
@@ -64,7 +65,7 @@ async fn rotate_one(cri: &Cri, id: &str, live: PathBuf, limit: u64, files: usize
         Some(_) => {
             let live = live.clone();
             let now = Timestamp::now().to_zoned(TimeZone::UTC).datetime();
-            Some(tokio::task::spawn_blocking(move || rename_live_file(&live, files, now)).await??)
+            Some(task::spawn_blocking(move || rename_live_file(&live, files, now)).await??)
         }
         // Someone has deleted it, or an earlier rotation was cut short.
         None => None,

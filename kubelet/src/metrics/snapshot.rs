@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_proto::cri;
 use coracle_runtime::cgroups::{Stats, Tree};
 use jiff::Timestamp;
@@ -116,7 +117,7 @@ impl Metrics {
         let running = self.cri.runtime.list_containers(cri::ListContainersRequest { filter }).await;
         let this = self.clone();
         let running = running.context("cannot list containers")?.containers;
-        let mut snapshot = tokio::task::spawn_blocking(move || this.read(&running, detail)).await??;
+        let mut snapshot = task::spawn_blocking(move || this.read(&running, detail)).await??;
         let of_handlers = snapshot.pods.iter_mut().filter(|one| one.pod.spec().runtime_class_name.is_some());
         for container in of_handlers.flat_map(|one| &mut one.containers).collect::<Vec<_>>() {
             self.ask_runtime(container).await;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_proto::cri::{FilesystemUsage, PsiData, PsiStats};
 use futures::StreamExt;
 use jiff::Timestamp;
@@ -70,7 +71,7 @@ impl Metrics {
                 deadline: Instant::now() + volumes::USAGE_WAIT,
             })
         };
-        tokio::task::spawn_blocking(read).await?
+        task::spawn_blocking(read).await?
     }
 
     async fn pod_summary(&self, usage: &PodUsage, at: Timestamp, disks: Option<&Disks>) -> String {
@@ -86,7 +87,7 @@ impl Metrics {
             usage.containers.iter().map(|one| folder.join(&one.name)).chain([folder.clone()]).collect();
         let measure =
             move || folders.iter().map(|folder| volumes::measure(folder).unwrap_or_default()).collect::<Vec<_>>();
-        let mut logs = tokio::task::spawn_blocking(measure).await.unwrap_or_default();
+        let mut logs = task::spawn_blocking(measure).await.unwrap_or_default();
         let mut ephemeral = logs.pop().unwrap_or_default();
         for (index, (container, logs)) in usage.containers.iter().zip(logs).enumerate() {
             let layer = disks.layers.get(&container.id).copied().unwrap_or_default();

@@ -16,6 +16,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use coracle_base::quantity::Amount;
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::events::Recorder;
 use coracle_cluster::identity::NodeNames;
@@ -113,8 +114,8 @@ impl Node {
         )
         .await;
         if let Some(client) = client {
-            tokio::spawn(lease::keep(client.clone(), config.clone(), facts.clone()));
-            tokio::spawn(publish::run(client, config, wanted, object, events));
+            task::spawn(lease::keep(client.clone(), config.clone(), facts.clone()));
+            task::spawn(publish::run(client, config, wanted, object, events));
         }
         Self { facts, reported }
     }
@@ -136,7 +137,7 @@ impl Node {
         };
         let mut facts = self.facts();
         let (sender, names) = watch::channel(of(&facts.borrow_and_update()));
-        tokio::spawn(async move { while facts.changed().await.is_ok() && sender.send(of(&facts.borrow())).is_ok() {} });
+        task::spawn(async move { while facts.changed().await.is_ok() && sender.send(of(&facts.borrow())).is_ok() {} });
         names
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_base::quantity::Amount;
+use coracle_base::task;
 use coracle_proto::cri::{self, Cri};
 use k8s_openapi::api::core::v1::{ContainerImage, Node, NodeStatus, NodeSystemInfo};
 use tokio::sync::watch;
@@ -55,7 +56,7 @@ pub async fn start(
         pod_cidr: String::new(),
         last_pod_ranges,
     };
-    tokio::spawn(async move {
+    task::spawn(async move {
         let mut due = Instant::now();
         loop {
             let current = config.borrow_and_update().clone();
@@ -118,7 +119,7 @@ impl Observer {
 
     async fn refresh(&mut self, config: &Config) {
         let root_dir = config.root_dir.clone();
-        self.machine = tokio::task::spawn_blocking(move || Machine::read(&root_dir)).await.unwrap_or_default();
+        self.machine = task::spawn_blocking(move || Machine::read(&root_dir)).await.unwrap_or_default();
         self.local.ips = self.addresses.choose(config).await;
         let before = (self.local.runtime_error.take(), self.local.network_error.clone());
         let cause = match timeout(RUNTIME_TIMEOUT, self.ask_runtime(config)).await {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::api::{self, Backoff, Client, Event, Purpose};
 use coracle_cluster::events::{Kind, Recorder};
 use futures::StreamExt;
@@ -39,7 +40,7 @@ pub async fn run(
     events: Recorder,
 ) {
     events.node(Kind::Normal, "Starting", "Starting kubelet.");
-    tokio::spawn(follow(client.clone(), config.borrow().node_name.clone(), object.clone()));
+    task::spawn(follow(client.clone(), config.borrow().node_name.clone(), object.clone()));
     let mut seen = object.subscribe();
     let mut publisher =
         Publisher { client, object, events, sent: <_>::default(), report_due: Instant::now(), cordoned: false };

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -40,9 +40,9 @@ pub(super) fn file_name(prefix: &str, identity: &[&str]) -> String {
 impl OfflineCopy {
     pub fn new() -> Self {
         let (changes, mut queue) = mpsc::unbounded_channel::<FileChange>();
-        tokio::spawn(async move {
+        task::spawn(async move {
             while let Some(change) = queue.recv().await {
-                if let Ok(Err(error)) = tokio::task::spawn_blocking(|| change.run()).await {
+                if let Ok(Err(error)) = task::spawn_blocking(|| change.run()).await {
                     tracing::warn!("cannot update the offline copy of the pods' objects: {error:#}");
                 }
             }
@@ -89,7 +89,7 @@ impl OfflineCopy {
             Err(_) => None,
         };
         let file = self.folder.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|folder| folder.join(name));
-        let saved = tokio::task::spawn_blocking(move || state_file::load::<Value>(&file?, FORMAT)).await?;
+        let saved = task::spawn_blocking(move || state_file::load::<Value>(&file?, FORMAT)).await?;
         match (saved, failure) {
             (Some(mut saved), _) => Ok((saved.get_mut("object").map(Value::take).filter(Value::is_object), false)),
             (None, Some(error)) => Err(error),

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::api::Event;
 use futures::StreamExt;
@@ -98,7 +99,7 @@ impl<K: Kind> Cache<K> {
         let server = self.server.clone();
         let copy = self.copy.clone();
         let slot = Arc::new(Slot { key: key.clone(), known: watch::Sender::new(known), server, copy });
-        let follow = |client| AbortOnDropHandle::new(tokio::spawn(slot.clone().follow(client)));
+        let follow = |client| AbortOnDropHandle::new(task::spawn(slot.clone().follow(client)));
         let shared = Arc::new(Shared { _watch: self.server.client.clone().map(follow), slot });
         contents.in_use.retain(|_, shared| shared.strong_count() > 0);
         contents.in_use.insert(key, Arc::downgrade(&shared));

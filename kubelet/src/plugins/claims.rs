@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_proto::grpc;
 use coracle_proto::plugins::dra::{self, DraPlugin, DraPluginBeta};
 use k8s_openapi::api::core::v1::{Container, Pod, PodResourceClaim, ResourceClaim};
@@ -128,7 +129,7 @@ impl Claims {
             let claims = self.clone();
             let entry = entry.clone();
             // The driver's answer is awaited and recorded even if the pod is deleted meanwhile.
-            let prepared = tokio::spawn(async move { (claims.prepare_claim(&uid, entry).await, claim_lock).0 });
+            let prepared = task::spawn(async move { (claims.prepare_claim(&uid, entry).await, claim_lock).0 });
             prepared.await?.with_context(|| format!("claim {}", wanted.name))?;
         }
         Ok(())
@@ -243,7 +244,7 @@ impl Claims {
         for uid in held {
             let claims = self.clone();
             let pod_uid = pod_uid.to_owned();
-            tokio::spawn(async move { claims.release_claim(&uid, &pod_uid).await }).await??;
+            task::spawn(async move { claims.release_claim(&uid, &pod_uid).await }).await??;
         }
         Ok(())
     }

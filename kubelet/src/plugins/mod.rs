@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_proto::cri;
 use coracle_proto::plugins::device::ContainerAllocateResponse;
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -121,7 +122,7 @@ impl Devices {
             health: self.health.clone(),
             server: self.claims.server.clone(),
         };
-        tokio::spawn(registrar.run(root.join("plugins_registry"), FolderWatch::new()?));
+        task::spawn(registrar.run(root.join("plugins_registry"), FolderWatch::new()?));
         // Drivers' manifests mount this folder with the type Directory.
         std::fs::create_dir_all(root.join("plugins"))
             .with_context(|| format!("create plugins in {}", root.display()))?;
@@ -131,8 +132,8 @@ impl Devices {
 
     /// Keeps the cluster told of this node's drivers.
     pub fn announce(&self, server: Server, node: Node) {
-        tokio::spawn(resource_slices::delete_stale(self.drivers(), server.clone(), node.facts().borrow().name.clone()));
-        tokio::spawn(csi_node::keep_current(self.drivers(), server, node));
+        task::spawn(resource_slices::delete_stale(self.drivers(), server.clone(), node.facts().borrow().name.clone()));
+        task::spawn(csi_node::keep_current(self.drivers(), server, node));
     }
 
     /// Whether the container asks for a device of a plugin or of the host.
@@ -211,7 +212,7 @@ impl Devices {
         for uid in holders.into_iter().filter(|uid| !uids.contains(uid)) {
             self.plugins.release(&uid);
             let devices = self.clone();
-            tokio::spawn(async move {
+            task::spawn(async move {
                 let mut pause = Duration::from_secs(1);
                 while let Err(error) = devices.release(&uid).await {
                     tracing::warn!("cannot free the claims of departed pod {uid}: {error:#}");

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::plugins::Empty;
 use coracle_proto::plugins::device::{Device, NumaNode};
@@ -27,7 +28,7 @@ struct Lister {
 
 /// It blocks.
 pub(super) fn serve(socket: &Path, devices: Devices, pods: Pods, pinning: Arc<Pinning>) -> Result<()> {
-    tokio::spawn(coracle_proto::grpc::serve(
+    task::spawn(coracle_proto::grpc::serve(
         listen(socket)?,
         vec![lister_routes(Arc::new(Lister { devices, pods, pinning }))],
     ));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use coracle_base::task;
 use coracle_proto::grpc;
 use coracle_proto::plugins::csi::{Node, NodeGetInfoResponse};
 use coracle_proto::plugins::registration::{PluginInfo, Registration, RegistrationStatus};
@@ -121,7 +122,7 @@ impl Registrar {
         let mut known: BTreeMap<Socket, AbortOnDropHandle<()>> = BTreeMap::new();
         loop {
             let folder = folder.clone();
-            let scanned = tokio::task::spawn_blocking(move || {
+            let scanned = task::spawn_blocking(move || {
                 let mut sockets = Vec::new();
                 if let Err(error) =
                     std::fs::create_dir_all(&folder).and_then(|()| scan(&folder, 0, &watch, &mut sockets))
@@ -134,7 +135,7 @@ impl Registrar {
             known.retain(|socket, _| sockets.contains(socket));
             for socket in sockets {
                 let start = |(path, ..): &Socket| {
-                    AbortOnDropHandle::new(tokio::spawn(self.clone().keep_registered(path.clone())))
+                    AbortOnDropHandle::new(task::spawn(self.clone().keep_registered(path.clone())))
                 };
                 known.entry(socket).or_insert_with_key(start);
             }

@@ -4,6 +4,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use coracle_base::task;
 use coracle_proto::cri;
 
 use super::translate;
@@ -22,7 +23,7 @@ pub async fn read(status: &cri::ContainerStatus, containers_in_pod: usize) -> St
     let file = mount.map(|mount| PathBuf::from(&mount.host_path));
     let fall_back = note(translate::MESSAGE_POLICY) == Some("FallbackToLogsOnError") && status.exit_code != 0;
     let log = fall_back.then(|| PathBuf::from(&status.log_path));
-    let own = tokio::task::spawn_blocking(move || {
+    let own = task::spawn_blocking(move || {
         let filed = file.map(|file| end_of(&file)).transpose();
         match (filed, log) {
             (Ok(Some(text)), _) if !text.is_empty() => text,

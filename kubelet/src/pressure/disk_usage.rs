@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -79,12 +80,11 @@ impl DiskMeter {
             own.bytes += folder.join("etc-hosts").metadata().map_or(0, |file| file.blocks() * 512);
             own
         };
-        found.own_files = tokio::task::spawn_blocking(own_files).await.unwrap_or_default();
+        found.own_files = task::spawn_blocking(own_files).await.unwrap_or_default();
         let logs = folders::logs(&self.config, pod);
         let names = pod.members().iter().map(|it| it.name().to_owned()).collect::<Vec<_>>();
         let measure = move |name: String| volumes::measure(&logs.join(&name)).ok().map(|footprint| (name, footprint));
-        found.logs =
-            tokio::task::spawn_blocking(|| names.into_iter().filter_map(measure).collect()).await.unwrap_or_default();
+        found.logs = task::spawn_blocking(|| names.into_iter().filter_map(measure).collect()).await.unwrap_or_default();
         found
     }
 }

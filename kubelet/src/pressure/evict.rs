@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coracle_base::task;
 use coracle_base::tree::remove_tree;
 use coracle_cluster::events::{Kind, Recorder};
 use coracle_proto::cri::{self, RuntimeService};
@@ -72,7 +73,7 @@ impl Evictor {
                 remove_tree(&folders::logs(&config, &pod))
                     .inspect(|()| folders::remove_dead_log_links(&config, Some(&pod)))
             };
-            tokio::task::spawn_blocking(remove_logs).await?
+            task::spawn_blocking(remove_logs).await?
         };
         if let Ok(Err(error)) = tokio::time::timeout(self.config.runtime_request_timeout, remove).await {
             tracing::warn!("cannot remove what is left of pod {}: {error:#}", pod.title());

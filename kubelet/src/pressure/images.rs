@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use coracle_cluster::events::{Kind, Recorder};
 use coracle_proto::Status;
 use coracle_proto::cri::{self, Cri};
@@ -120,7 +121,7 @@ impl ImageCollector {
             image_disk_filled: Notify::new(),
         });
         let task = collector.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             task.find_image_disk().await;
             // Until every pod is known, an image that looks unused may not be.
             task.pods.synced().await;

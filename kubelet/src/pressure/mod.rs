@@ -20,6 +20,7 @@ mod thresholds;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::events::Recorder;
 use coracle_proto::cri::Cri;
 
@@ -65,9 +66,9 @@ pub fn start(handles: PressureHandles) {
         // Limits hold even where volumes' figures are turned off.
         let period = Some(config.volume_stats_agg_period).filter(|period| !period.is_zero());
         let period = period.unwrap_or(Duration::from_secs(60));
-        tokio::spawn(limits::enforce(period, signals.clone(), disk_meter.clone(), evictor.clone()));
+        task::spawn(limits::enforce(period, signals.clone(), disk_meter.clone(), evictor.clone()));
     }
-    tokio::spawn(oom::report(events.clone()));
+    task::spawn(oom::report(events.clone()));
     let reclaimer = Arc::new(Reclaimer {
         max_pod_grace_period: config.eviction_max_pod_grace_period,
         signals: signals.clone(),
@@ -79,5 +80,5 @@ pub fn start(handles: PressureHandles) {
         events,
     });
     let thresholds = thresholds::Thresholds::new(&config);
-    tokio::spawn(Monitor { thresholds, signals, node, evictor, reclaimer, images }.run(pods.changes()));
+    task::spawn(Monitor { thresholds, signals, node, evictor, reclaimer, images }.run(pods.changes()));
 }

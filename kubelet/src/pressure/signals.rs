@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use coracle_base::quantity::Amount;
+use coracle_base::task;
 use coracle_runtime::cgroups::{Name, Tree};
 
 use crate::node::machine;
@@ -140,7 +141,7 @@ impl SignalReader {
         read: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> T {
         let reader = self.clone();
-        tokio::task::spawn_blocking(move || read(&reader)).await.unwrap_or_default()
+        task::spawn_blocking(move || read(&reader)).await.unwrap_or_default()
     }
 
     pub async fn read(self: &Arc<Self>) -> Readings {

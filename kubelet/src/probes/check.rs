@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use coracle_proto::health::{Health, HealthCheckRequest, ServingStatus};
 use coracle_proto::{Code, cri, grpc};
-use k8s_openapi::api::core::v1::{Container, ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
+use k8s_openapi::api::core::v1::{EnvVar, ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use tokio::time::timeout;
 
@@ -38,9 +38,9 @@ pub async fn check(target: &Target, probe: &Probe) -> Result<ProbeResult> {
 }
 
 /// `$(NAME)` stands for the value in the spec, which is empty for a variable with `valueFrom`.
-fn command(container: &Container, action: &ExecAction) -> Result<Vec<String>> {
+fn command(env: &[EnvVar], action: &ExecAction) -> Result<Vec<String>> {
     let literal = |name: &str| {
-        let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
+        let variable = env.iter().rfind(|variable| variable.name == name)?;
         Some(variable.value.as_deref().unwrap_or_default())
     };
     let mut expander = downward::Expander::new("the command");
@@ -48,7 +48,7 @@ fn command(container: &Container, action: &ExecAction) -> Result<Vec<String>> {
 }
 
 async fn exec(target: &Target, action: &ExecAction, limit: Duration) -> Result<ProbeResult> {
-    let cmd = command(&target.container, action)?;
+    let cmd = command(&target.env, action)?;
     let request = cri::ExecSyncRequest {
         container_id: target.id.to_string(),
         cmd: cmd.clone(),
@@ -110,6 +110,6 @@ mod tests {
     fn a_declared_variable_with_no_value_expands_to_nothing() {
         let pod = pod("containers: [{name: a, env: [{name: SET, value: one}, {name: EMPTY}]}]");
         let action = ExecAction { command: Some(vec!["$(SET),$(EMPTY),$(UNKNOWN)".into()]) };
-        assert_eq!(command(&pod.spec().containers[0], &action).unwrap(), ["one,,$(UNKNOWN)"]);
+        assert_eq!(command(pod.spec().containers[0].env.as_ref().unwrap(), &action).unwrap(), ["one,,$(UNKNOWN)"]);
     }
 }

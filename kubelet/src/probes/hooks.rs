@@ -27,7 +27,7 @@ pub async fn run_hook(target: &Target, which: Hook<'_>, hook: &LifecycleHandler)
         Hook::PostStart { extras, age } => (extras, age),
         Hook::PreStop => (None, Duration::ZERO),
     };
-    let name = &target.container.name;
+    let name = &target.name;
     match hook {
         LifecycleHandler { exec: Some(action), .. } => {
             let cmd = action.command.clone().unwrap_or_default();

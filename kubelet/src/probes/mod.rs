@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use coracle_base::id::ContainerId;
 use coracle_proto::cri::RuntimeService;
-use k8s_openapi::api::core::v1::Container;
+use k8s_openapi::api::core::v1::{ContainerPort, EnvVar};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 pub use hooks::{Hook, run_hook};
@@ -22,7 +22,10 @@ pub use schedule::{ProbeChange, Prober};
 pub struct Target {
     pub runtime: Arc<dyn RuntimeService>,
     pub id: ContainerId,
-    pub container: Arc<Container>,
+    /// A whole `Container` takes 3 KiB for as long as it is probed, so these are only the fields that are needed.
+    pub name: String,
+    pub ports: Vec<ContainerPort>,
+    pub env: Vec<EnvVar>,
     /// The pod's first address.
     pub ip: String,
 }
@@ -32,7 +35,7 @@ impl Target {
         let number = match port {
             IntOrString::Int(number) => *number,
             IntOrString::String(name) => {
-                let named = self.container.ports.iter().flatten().find(|port| port.name.as_ref() == Some(name));
+                let named = self.ports.iter().find(|port| port.name.as_ref() == Some(name));
                 let number = named.map(|port| port.container_port).or_else(|| name.parse().ok());
                 number.with_context(|| format!("port {name:?} not found"))?
             }

@@ -31,6 +31,9 @@ pub enum ProbeChange {
 
 pub struct Prober {
     pub target: Target,
+    pub startup: Option<Box<Probe>>,
+    pub liveness: Option<Box<Probe>>,
+    pub readiness: Option<Box<Probe>>,
     pub pod_uid: PodUid,
     pub pods: Pods,
     pub events: Recorder,
@@ -44,8 +47,7 @@ pub struct Prober {
 impl Prober {
     /// Runs until it is dropped. `started` and `ready` are what was last known.
     pub async fn run(self, started: bool, ready: bool) {
-        let container = &self.target.container;
-        if let Some(probe) = container.startup_probe.as_ref().filter(|_| !started) {
+        if let Some(probe) = self.startup.as_deref().filter(|_| !started) {
             let mut schedule = Schedule::new(probe, self.began, FIRST_PROBE_AGE);
             let outcome = async {
                 self.passes_at_once(&mut schedule).await || self.next_change("Startup", &mut schedule, None).await
@@ -57,14 +59,14 @@ impl Prober {
             }
         }
         let liveness = async {
-            let probe = container.liveness_probe.as_ref()?;
+            let probe = self.liveness.as_deref()?;
             let mut schedule = Schedule::new(probe, self.began, period(probe));
             self.ending.run_until_cancelled(self.next_change("Liveness", &mut schedule, Some(true))).await?;
             self.report(ProbeChange::LivenessFailed);
             Some(())
         };
         let readiness = async {
-            if let Some(probe) = &container.readiness_probe {
+            if let Some(probe) = &self.readiness {
                 self.follow_readiness(probe, ready).await;
             }
         };
@@ -140,7 +142,7 @@ impl Prober {
             }
         };
         let pod = self.pods.get(&self.pod_uid)?.pod;
-        let name = &self.target.container.name;
+        let name = &self.target.name;
         if let Some((reason, message)) = event {
             self.events.container(&pod, name, Kind::Warning, reason, message);
         }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use coracle_base::task;
 use coracle_cluster::api;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method, StatusCode};
@@ -113,7 +114,7 @@ impl Access {
             let leaf = leaf.clone();
             let rest = rest.to_vec();
             let verify = move || Authorities::load(&ca_file)?.user_of(&leaf, &rest, UnixTime::now());
-            match tokio::task::spawn_blocking(verify).await? {
+            match task::spawn_blocking(verify).await? {
                 Ok((name, groups)) => {
                     return Ok(User::new(&name, groups.iter().map(String::as_str).chain(["system:authenticated"])));
                 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_base::task;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -44,7 +45,7 @@ pub fn spawn(server: Arc<Server>, address: SocketAddr, port: Port, guard: Option
     let both =
         address.ip().is_unspecified().then(|| bind((Ipv6Addr::UNSPECIFIED, address.port()).into()).ok()).flatten();
     let socket = both.map_or_else(|| bind(address), Ok).with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(Arc::new(Listener { server, port, guard }).accept(ListeningSocket::Tcp(socket)));
+    task::spawn(Arc::new(Listener { server, port, guard }).accept(ListeningSocket::Tcp(socket)));
     Ok(())
 }
 
@@ -73,7 +74,7 @@ pub fn spawn_local(server: Arc<Server>, path: &Path) -> io::Result<()> {
     socket.bind(path)?;
     std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
     let socket = ListeningSocket::Unix(socket.listen(CONNECTION_LIMIT as u32)?);
-    tokio::spawn(Arc::new(Listener { server, port: Port::Local, guard: None }).accept(socket));
+    task::spawn(Arc::new(Listener { server, port: Port::Local, guard: None }).accept(socket));
     Ok(())
 }
 
@@ -112,7 +113,7 @@ impl Listener {
             match socket.accept().await {
                 Ok((connection, from)) => {
                     let listener = self.clone();
-                    tokio::spawn(async move {
+                    task::spawn(async move {
                         if let Err(error) = listener.serve(connection).await {
                             debug!("connection from {from}: {error:#}");
                         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::task;
 use coracle_proto::cri;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{StatusCode, Uri};
@@ -97,7 +98,7 @@ async fn upgrade(url: &str, request: Request) -> Result<Response> {
     let socket = TcpStream::connect(authority).await?;
     socket.set_nodelay(true)?;
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    tokio::spawn(connection.with_upgrades());
+    task::spawn(connection.with_upgrades());
 
     let path = url.path_and_query().map_or("/", |path| path.as_str());
     let mut inner = http::Request::builder().method(request.method()).uri(path).header(HOST, authority);
@@ -113,7 +114,7 @@ async fn upgrade(url: &str, request: Request) -> Result<Response> {
     let mut answer = sender.send_request(inner.body(String::new())?).await?;
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         let runtime = hyper::upgrade::on(&mut answer);
-        tokio::spawn(async move {
+        task::spawn(async move {
             if let Ok((client, runtime)) = futures::future::try_join(hyper::upgrade::on(request), runtime).await {
                 relay(TokioIo::new(client), TokioIo::new(runtime)).await;
             }

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use coracle_base::task;
 use futures::StreamExt;
 use http::StatusCode;
 use http::header::{HeaderValue, LOCATION};
@@ -26,7 +27,7 @@ enum Found {
 pub async fn serve(path: &str, pod_logs: &Path) -> Outcome {
     let full = Path::new(ROOT).join(path.trim_start_matches('/'));
     let roots = [ROOT.into(), pod_logs.to_owned()];
-    let found = tokio::task::spawn_blocking(move || open(&full, &roots)).await.map_err(Refusal::internal)?;
+    let found = task::spawn_blocking(move || open(&full, &roots)).await.map_err(Refusal::internal)?;
     match found {
         Ok(Found::File(file)) => Ok(reply::streamed(
             reply::TEXT,

@@ -5,6 +5,7 @@ mod logind;
 use std::time::Duration;
 
 use anyhow::Result;
+use coracle_base::task;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
@@ -31,13 +32,13 @@ pub fn watch(config: config::Live, node: Node, pods: Pods) {
     let shutdown = Shutdown { periods, node, pods };
     let power = signal(SignalKind::from_raw(libc::SIGPWR));
     let on_signal = shutdown.clone();
-    tokio::spawn(async move {
+    task::spawn(async move {
         if let Ok(mut power) = power {
             power.recv().await;
             on_signal.stop_pods().await;
         }
     });
-    tokio::spawn(async move {
+    task::spawn(async move {
         while let Err(cause) = shutdown.follow_logind().await {
             warn!("cannot follow systemd-logind, so only SIGPWR starts a graceful shutdown: {cause:#}");
             if !std::path::Path::new("/run/systemd/system").exists() {

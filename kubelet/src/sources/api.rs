@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::api::{Event, Query};
 use futures::StreamExt;
@@ -58,7 +59,7 @@ async fn without_the_server(offline: Option<OfflinePods>) -> Vec<Pod> {
         );
         return Vec::new();
     };
-    let pods = tokio::task::spawn_blocking(move || copy.load()).await.unwrap_or_default();
+    let pods = task::spawn_blocking(move || copy.load()).await.unwrap_or_default();
     tracing::warn!(
         "the API server has not answered, so the node goes on with the {} pods that it last had",
         pods.len()

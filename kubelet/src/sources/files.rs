@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use coracle_base::yaml;
+use coracle_base::{task, yaml};
 use futures::StreamExt;
 use inotify::{EventMask, EventStream, Inotify, WatchMask};
 use tokio::time::Instant;
@@ -88,7 +88,7 @@ pub async fn follow(mut folder: Folder, period: Duration, manifest_sink: Manifes
         if let Some(events) = &events {
             folder.watch(events);
         }
-        let Ok((outcome, scanned)) = tokio::task::spawn_blocking(move || (folder.scan(), folder)).await else { return };
+        let Ok((outcome, scanned)) = task::spawn_blocking(move || (folder.scan(), folder)).await else { return };
         folder = scanned;
         match &outcome {
             Ok(true) => {

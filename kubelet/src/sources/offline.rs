@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use coracle_base::{state_file, tree};
+use coracle_base::{state_file, task, tree};
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,14 +32,14 @@ impl OfflinePods {
     /// Keeps something that pods need to know of the cluster.
     pub async fn save_beside(&self, name: &str, data: impl Serialize + Send + 'static) {
         let file = self.0.join(name);
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || state_file::save(&file, FORMAT, &data)).await {
+        if let Ok(Err(error)) = task::spawn_blocking(move || state_file::save(&file, FORMAT, &data)).await {
             tracing::warn!("the offline copy is not up to date: {error}");
         }
     }
 
     pub async fn load_beside<T: DeserializeOwned + Send + 'static>(&self, name: &str) -> Option<T> {
         let file = self.0.join(name);
-        tokio::task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
+        task::spawn_blocking(move || state_file::load(&file, FORMAT)).await.ok()?
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
+use coracle_base::task;
 use coracle_cluster::api;
 use coracle_cluster::api::Event;
 use futures::StreamExt;
@@ -79,7 +80,7 @@ impl ServiceLinks {
     pub fn start(client: Option<api::Client>, offline: Option<OfflinePods>) -> Self {
         let links = Self { client, offline, services: watch::Sender::new(None) };
         if let Some(client) = links.client.clone() {
-            tokio::spawn(links.clone().follow_services(client));
+            task::spawn(links.clone().follow_services(client));
         }
         links
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use coracle_base::{proxy, tls, yaml};
+use coracle_base::{proxy, task, tls, yaml};
 use coracle_images::is_same_server;
 
 use super::manifest::{self, Contents, Reader, Reading};
@@ -72,7 +72,7 @@ async fn fetch(client: &mut Option<reqwest::Client>, url: &str, config: &Config)
     let client = match client {
         Some(client) => client,
         None => {
-            let trust = tls::Trust::Roots(tokio::task::spawn_blocking(tls::host_roots).await?);
+            let trust = tls::Trust::Roots(task::spawn_blocking(tls::host_roots).await?);
             let builder = reqwest::Client::builder()
                 .tls_backend_preconfigured(tls::client_config(trust, None)?)
                 .proxy(reqwest::Proxy::custom(proxy::for_url))

@@ -35,6 +35,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use coracle_base::id::PodUid;
+use coracle_base::task;
 pub use coracle_base::tree::{Footprint, measure, remove_tree};
 use coracle_cluster::events::Recorder;
 use futures::future::join_all;
@@ -77,8 +78,7 @@ struct Shared {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let work: Box<dyn FnOnce() -> Result<T> + Send> = Box::new(work);
-    tokio::task::spawn_blocking(work).await?
+    task::spawn_blocking(work).await?
 }
 
 async fn timed<T>(operation: &str, kind: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -148,7 +148,7 @@ impl Volumes {
             set.ready().clear();
         }
         let work = clean_up::tear_down(self.0.clone(), PodFolder::new(&self.0.root, uid)?);
-        tokio::spawn(timed("volume_unmount", "all", Box::pin(work))).await?
+        task::spawn(timed("volume_unmount", "all", Box::pin(work))).await?
     }
 
     /// Returns once the pod's emptyDir volumes have been torn down.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::task;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Container, Pod, Volume};
 use tokio::sync::watch;
@@ -40,7 +41,7 @@ impl PodContext {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let pod_lock = self.volumes.pod_locks.of(&self.folder.uid).read_owned().await;
-        tokio::spawn(async move { (work.await, pod_lock).0 }).await?
+        task::spawn(async move { (work.await, pod_lock).0 }).await?
     }
 
     /// Like [`PodContext::run_to_end`], for work that blocks.
@@ -112,7 +113,7 @@ impl ReadyVolume {
 
     /// Runs `refresher` for as long as the volume is in use.
     pub fn refreshed_by(mut self, refresher: impl Future<Output = ()> + Send + 'static) -> Self {
-        self.refresher = Some(AbortOnDropHandle::new(tokio::spawn(refresher)));
+        self.refresher = Some(AbortOnDropHandle::new(task::spawn(refresher)));
         self
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use coracle_base::tree;
+use coracle_base::{task, tree};
 use tokio::sync::watch;
 
 use super::pod::{Location, ReadyVolume};
@@ -101,7 +101,7 @@ impl UsageCache {
         let source = self.source.clone();
         let latest = self.latest.clone();
         let path = path.to_owned();
-        tokio::spawn(async move {
+        task::spawn(async move {
             let figures = source.measure(path.clone()).await.unwrap_or_else(|error| {
                 tracing::warn!("cannot measure the volume at {}: {error:#}", path.display());
                 latest.borrow().figures

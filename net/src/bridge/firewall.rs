@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
@@ -30,7 +31,7 @@ impl Firewall {
     pub async fn update(&self, wanted: impl FnOnce() -> Table) -> io::Result<()> {
         let mut watcher = self.watcher.lock().await;
         if watcher.is_none() {
-            *watcher = Some(AbortOnDropHandle::new(tokio::spawn(watch(Events::subscribe()?, self.written.clone()))));
+            *watcher = Some(AbortOnDropHandle::new(task::spawn(watch(Events::subscribe()?, self.written.clone()))));
         }
         let mut written = self.written.clone().lock_owned().await;
         let table = wanted();

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressHeaderFlags;
 use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
@@ -47,7 +48,7 @@ pub fn has_bridge() -> bool {
 /// A connection in the calling thread's namespace. It closes with its handle.
 pub(crate) fn open() -> io::Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
-    tokio::spawn(connection);
+    task::spawn(connection);
     Ok(handle)
 }
 

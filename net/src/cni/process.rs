@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use coracle_base::task;
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -97,7 +98,7 @@ impl Log {
 
     /// Dropping it does the same, but on an async thread.
     pub async fn close(self) {
-        tokio::task::spawn_blocking(move || drop(self)).await.ok();
+        task::spawn_blocking(move || drop(self)).await.ok();
     }
 
     fn tail(&self) -> String {

@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use futures::future::BoxFuture;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
@@ -79,7 +80,7 @@ impl NameServer {
             }
         };
         let server = self.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             loop {
                 process.ended().await;
                 tokio::time::sleep(RESTART_DELAY).await;

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use coracle_base::task;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
@@ -108,7 +109,7 @@ impl<M: Model> Mirror<M> {
     /// The model is whole, and the kernel follows it from now on.
     pub fn start(self: &Arc<Self>) {
         if !std::mem::replace(&mut self.lock().is_started, true) {
-            tokio::spawn(self.clone().run());
+            task::spawn(self.clone().run());
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use futures::StreamExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -60,7 +61,7 @@ impl Network {
     fn start_detach(&self, id: SandboxId) -> Progress {
         let (sender, outcome) = watch::channel(None);
         let network = Arc::downgrade(&self.0);
-        tokio::spawn(async move {
+        task::spawn(async move {
             let mut pause = FIRST_RETRY;
             while let Some(network) = network.upgrade().map(Network) {
                 let Err(cause) = network.undo(&id).await else {

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use ipnet::{IpNet, Ipv4Net};
 use tokio::sync::RwLock;
 use tracing::warn;
@@ -151,7 +152,7 @@ impl Network {
         // The network was missing or not ready when its garbage was first due.
         if self.0.is_gc_due.load(Relaxed) {
             let network = self.clone();
-            tokio::spawn(async move { network.collect_garbage().await });
+            task::spawn(async move { network.collect_garbage().await });
         }
         Ok(())
     }

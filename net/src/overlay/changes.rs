@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use coracle_base::task;
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use rtnetlink::MulticastGroup;
@@ -27,7 +28,7 @@ impl Changes {
         let groups = [MulticastGroup::Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
         let (connection, _, reports) = rtnetlink::new_multicast_connection(&groups)?;
         let relevant = reports.filter_map(|(report, _)| std::future::ready(matters(report.payload).then_some(())));
-        Ok(Self { relevant: relevant.boxed(), _connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
+        Ok(Self { relevant: relevant.boxed(), _connection: AbortOnDropHandle::new(task::spawn(connection)) })
     }
 
     /// Returns when the host has changed in more than its pods.

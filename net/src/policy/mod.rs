@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use tokio::sync::watch;
 use tracing::warn;
 
@@ -100,7 +101,7 @@ impl Policies {
     pub fn synced(&self) {
         self.reading.send_replace(Reading::Current);
         if !self.mirror.is_started() {
-            tokio::spawn(links::filter_bridge());
+            task::spawn(links::filter_bridge());
             self.mirror.start();
         }
     }

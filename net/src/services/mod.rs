@@ -17,6 +17,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use ipnet::IpNet;
 use tokio::sync::watch;
 
@@ -73,7 +74,7 @@ impl Services {
     /// Every Service has been set.
     pub fn synced(&self) {
         if !self.0.is_started() {
-            tokio::spawn(links::filter_bridge());
+            task::spawn(links::filter_bridge());
             self.0.start();
         }
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::cri::CheckpointContainerRequest;
 use serde_json::json;
@@ -111,7 +112,7 @@ impl Checkpointer {
         };
         let reaper = self.reaper.clone();
         // A task, so that the scratch folder reaches the worker that removes it.
-        let begun = tokio::spawn(async move {
+        let begun = task::spawn(async move {
             let scratch = job.scratch.clone();
             let begun = async {
                 let job = blocking(move || describe(&job, &pod, &record, pid).map(|()| job)).await?;

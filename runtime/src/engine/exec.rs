@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::cri::{ExecRequest, ExecSyncResponse};
 use futures::FutureExt;
@@ -140,7 +141,7 @@ impl Executor {
             // A command must not block on, or die of, an output that nobody asked for.
             let (kept, unread) = if asked { (output, None) } else { (None, output) };
             if let Some(mut unread) = unread {
-                tokio::spawn(async move { tokio::io::copy(&mut unread, &mut tokio::io::sink()).await });
+                task::spawn(async move { tokio::io::copy(&mut unread, &mut tokio::io::sink()).await });
             }
             kept
         };
@@ -149,7 +150,7 @@ impl Executor {
             io::Result::Ok(Box::new(pipe::Sender::from_owned_fd_unchecked(input)?) as Input)
         });
         // A task, since the outputs end only after the exit is seen, whenever the caller comes to ask for it.
-        let exit = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+        let exit = tokio_util::task::AbortOnDropHandle::new(task::spawn(async move {
             let _exited = exited.drop_guard();
             exit_code(&worker).await
         }));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::cri::{ContainerEventType, ContainerState};
 use tokio::time::timeout;
 
@@ -56,7 +57,7 @@ impl ExitWatcher {
         self.inventory.announce_container(container, ContainerEventType::Started);
         let watcher = self.clone();
         let container = container.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             process.exited().await;
             let folder = watcher.folders.run_of(&container.id);
             let read_exit = || {
@@ -117,7 +118,7 @@ impl ExitWatcher {
             let container = container.clone();
             // After the time limit it goes on in the background.
             let _ =
-                timeout(LAST_OUTPUT_TIMEOUT, tokio::spawn(async move { stdio.finish_output(&container).await })).await;
+                timeout(LAST_OUTPUT_TIMEOUT, task::spawn(async move { stdio.finish_output(&container).await })).await;
         }
         {
             let mut record = container.record();
@@ -140,7 +141,7 @@ impl ExitWatcher {
     pub(super) fn clean_up_later(self: &Arc<Self>, container: &Arc<Container>) {
         let watcher = self.clone();
         let container = container.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             if let Err(error) = watcher.clean_up(&container).await {
                 tracing::warn!("container {}: {error}", container.id);
             }

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use coracle_base::id::SandboxId;
+use coracle_base::task;
 use coracle_net::{Dns, Network, PodNetwork};
 use coracle_proto::Status;
 use coracle_proto::cri::{self, ContainerEventType, NamespaceMode, PodSandboxConfig, PodSandboxState};
@@ -173,7 +174,7 @@ pub(super) fn watch_init(inventory: &Arc<Inventory>, sandbox: &Arc<Sandbox>) {
     let Some(init) = locked(&sandbox.init).clone() else { return };
     let inventory = inventory.clone();
     let sandbox = sandbox.clone();
-    tokio::spawn(async move {
+    task::spawn(async move {
         init.exited().await;
         let _lock = sandbox.operation_lock.read().await;
         if sandbox.check_ready().is_ok() {

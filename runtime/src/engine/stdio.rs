@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{self, Poll};
+use std::task::Poll;
 
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::cri::{AttachRequest, LogGrowth};
 use futures::FutureExt;
@@ -33,15 +34,15 @@ struct AttachedInput {
 }
 
 impl AsyncWrite for AttachedInput {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut std::task::Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.pipe).poll_write(context, bytes)
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut task::Context) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, _: &mut std::task::Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut task::Context) -> Poll<io::Result<()>> {
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut std::task::Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 }
@@ -64,7 +65,7 @@ pub async fn follow_writer(
             WriterEvent::Connected => {
                 let containers = inventory.containers.all();
                 // Apart from this loop, which the connection waits for.
-                tokio::spawn(async move {
+                task::spawn(async move {
                     for container in containers {
                         if let Err(error) = stdio.watch_output(&container).await {
                             tracing::warn!("container {}: {error}", container.id);
@@ -150,7 +151,7 @@ impl Stdio {
                 let container = container.clone();
                 let ended = input_ended.clone();
                 let over = over.clone();
-                tokio::spawn(async move {
+                task::spawn(async move {
                     ended.cancelled().await;
                     if !record.stdin_once || record.tty {
                         over.cancel();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coracle_base::id::ContainerId;
+use coracle_base::task;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -52,7 +53,7 @@ impl KeeperClient {
         let (publish, state) = watch::channel(State::Down("it is starting".into()));
         let wanted = Arc::new(Notify::new());
         let supervisor = Supervisor { role, run_root, publish, writer_events };
-        Self { role, state, supervisor: AbortOnDropHandle::new(tokio::spawn(supervisor.run(wanted.clone()))), wanted }
+        Self { role, state, supervisor: AbortOnDropHandle::new(task::spawn(supervisor.run(wanted.clone()))), wanted }
     }
 
     /// Starts the process now, if there is none.

@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use coracle_base::task;
 use tokio::time::{Instant, sleep};
 
 use super::KeeperClient;
@@ -46,7 +47,7 @@ impl IdleWorkers {
             waiting.workers.push((worker, Instant::now()));
         }
         if !std::mem::replace(&mut waiting.watched, true) {
-            tokio::spawn(expire_idle_workers(self.0.clone()));
+            task::spawn(expire_idle_workers(self.0.clone()));
         }
     }
 

@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use coracle_base::task;
 use rustix::fs::{CWD, MemfdFlags, SealFlags};
 use rustix::mount::OpenTreeFlags;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -111,7 +112,7 @@ pub async fn start(role: Role, run_root: &Path) -> io::Result<()> {
     })
     .await?;
     leave_daemons_group(role.name(), child.id().unwrap_or_default() as i32).await;
-    tokio::spawn(async move {
+    task::spawn(async move {
         if let Some(status) = child.wait().await.ok().filter(|status| !status.success()) {
             tracing::warn!("{} has ended: {status}", role.name());
         }

@@ -8,6 +8,7 @@ mod target;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use coracle_base::task;
 use coracle_proto::cri::*;
 use coracle_proto::{Status, grpc};
 use futures::StreamExt;
@@ -51,7 +52,7 @@ async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Result<T, Status> {
     let change: futures::future::BoxFuture<_> = Box::pin(change);
-    tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?
+    task::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?
 }
 
 fn has_labels(labels: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> bool {

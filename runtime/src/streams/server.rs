@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::cri::{AttachRequest, ExecRequest, PortForwardRequest};
 use http::{Request, Response, StatusCode};
@@ -76,7 +77,7 @@ impl Server {
         let listen = async || {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
             let address = listener.local_addr()?;
-            std::io::Result::Ok((address, AbortOnDropHandle::new(tokio::spawn(accept(listener, self.shared.clone())))))
+            std::io::Result::Ok((address, AbortOnDropHandle::new(task::spawn(accept(listener, self.shared.clone())))))
         };
         let listening = self.listener.get_or_try_init(listen).await;
         let (address, _) =
@@ -101,7 +102,7 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>) {
         match listener.accept().await {
             Ok((socket, _)) => {
                 let shared = shared.clone();
-                tokio::spawn(async move { (shared.serve_connection(socket).await, permit) });
+                task::spawn(async move { (shared.serve_connection(socket).await, permit) });
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a streaming connection");
@@ -143,7 +144,7 @@ impl Shared {
         let (answer, negotiated) = handshake::negotiate(request.headers(), protocols);
         let Some(negotiated) = negotiated else { return answer };
         let target = self.target.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             let _permit = permit;
             let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
             let connection = Box::new(TokioIo::new(upgraded));

@@ -1,5 +1,6 @@
 //! Tries the way to each other node's pods.
 
+use coracle_base::task;
 use coracle_cluster::overlay::{Node, peers};
 use coracle_net::diagnosis::answering;
 use coracle_net::overlay::{Backend, Peer, Tunnel};
@@ -33,7 +34,7 @@ pub async fn examine(backend: Backend, subnets: &[IpNet], others: &[Node]) -> Ve
         }
     }
     let addresses = tried.iter().flat_map(|peer| [peer.endpoint.address, far_end(peer)]).collect();
-    match tokio::task::spawn_blocking(move || answering(&addresses)).await.map_err(Into::into).flatten() {
+    match task::spawn_blocking(move || answering(&addresses)).await.map_err(Into::into).flatten() {
         Ok(answers) => {
             let silent = tried.iter().filter(|peer| !answers.contains(&far_end(peer)));
             findings.extend(silent.map(|peer| silence(peer, answers.contains(&peer.endpoint.address))));

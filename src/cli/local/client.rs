@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coracle_apps::spec::{labels_of, parse_selector};
+use coracle_base::task;
 use coracle_kubelet::server::LOCAL_SOCKET;
 use coracle_kubelet::spec::SOURCE;
 use http::header::HOST;
@@ -67,7 +68,7 @@ pub async fn send_with(request: http::request::Builder, body: String) -> Result<
         _ => anyhow!("{LOCAL_SOCKET}: {error}"),
     })?;
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    tokio::spawn(connection.with_upgrades());
+    task::spawn(connection.with_upgrades());
     let answer = sender.send_request(request.header(HOST, "localhost").body(body)?);
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.context("the node does not answer")??;
     if answer.status().as_u16() >= 400 {

@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::task;
 use tar::EntryType;
 use tokio_util::io::SyncIoBridge;
 
@@ -98,7 +99,7 @@ async fn upload(container: &Container, source: &Path, path: &str, no_preserve: b
     };
     let (ours, theirs) = tokio::io::duplex(BUFFER);
     let ours = SyncIoBridge::new(ours);
-    let packing = tokio::task::spawn_blocking(move || {
+    let packing = task::spawn_blocking(move || {
         let mut archive = tar::Builder::new(ours);
         archive.follow_symlinks(false);
         archive.sparse(false);
@@ -128,7 +129,7 @@ async fn download(container: &Container, path: &str, destination: &Path) -> Resu
     };
     let (mut ours, theirs) = tokio::io::duplex(BUFFER);
     let mut theirs = SyncIoBridge::new(theirs);
-    let unpacking = tokio::task::spawn_blocking(move || {
+    let unpacking = task::spawn_blocking(move || {
         unpack(&mut theirs, skipped, &destination)?;
         anyhow::Ok(io::copy(&mut theirs, &mut io::sink())?)
     });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use coracle_apps::Kind;
+use coracle_base::task;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -81,7 +82,7 @@ async fn serve(listener: TcpListener, pod: Arc<PodName>, remote: String) -> Resu
         let (client, _) = listener.accept().await?;
         let pod = pod.clone();
         let remote = remote.clone();
-        tokio::spawn(async move {
+        task::spawn(async move {
             if let Err(cause) = forward(client, &pod, &remote).await {
                 eprintln!("error: {}", escaped(&format!("{cause:#}")));
             }

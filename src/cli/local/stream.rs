@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
+use coracle_base::task;
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use http::header;
@@ -97,7 +98,7 @@ impl Connection {
         let Some(sender) = self.sender.take() else { return };
         // A command may end without reading its input, and its status is still to be had.
         let messages = messages.map(|data| Ok(Message::binary(data))).chain(stream::pending());
-        let task = tokio::spawn(async { messages.forward(sender).await.unwrap_or_default() });
+        let task = task::spawn(async { messages.forward(sender).await.unwrap_or_default() });
         self.sending = Some(tokio_util::task::AbortOnDropHandle::new(task));
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use coracle_images::Reference;
 use coracle_proto::cri;
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -86,7 +86,7 @@ impl Verifier {
     async fn lock(&self) -> Locked {
         let mut state = self.state.clone().lock_owned().await;
         let path = self.path.clone();
-        let read = tokio::task::spawn_blocking(move || {
+        let read = task::spawn_blocking(move || {
             let folder = File::open(path.with_file_name("")).and_then(|folder| folder.lock().map(|()| folder));
             (folder.ok(), state_file::load::<PullRecords>(&path, FORMAT_VERSION))
         });
@@ -216,7 +216,7 @@ impl Verifier {
             state.saved = state.records.clone();
             Ok(())
         };
-        tokio::task::spawn_blocking(write).await?
+        task::spawn_blocking(write).await?
     }
 
     async fn save_or_warn(&self, state: Locked) {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coracle_base::id::PodUid;
 use coracle_base::quantity::Amount;
+use coracle_base::task;
 use coracle_proto::plugins::device::{
     AllocateRequest, ContainerAllocateRequest, ContainerAllocateResponse, ContainerPreferredAllocationRequest, Device,
     DevicePlugin, PreStartContainerRequest, PreferredAllocationRequest,
@@ -286,7 +287,7 @@ impl DevicePlugins {
                 assignment = self.allocate(&pod.pod_uid(), &container.name, &resource, ids).await?;
             }
             answers.push(match provider {
-                Provider::Host => tokio::task::spawn_blocking(move || host::grant(&assignment.ids)).await??,
+                Provider::Host => task::spawn_blocking(move || host::grant(&assignment.ids)).await??,
                 Provider::Plugin(client, options) if options.pre_start_required => {
                     let request = PreStartContainerRequest { devices_ids: assignment.ids.clone() };
                     call("PreStartContainer", TIMEOUT, client.pre_start_container(request)).await?;

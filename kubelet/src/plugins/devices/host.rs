@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use coracle_base::task;
 use coracle_proto::plugins::device::{ContainerAllocateResponse, Device, DeviceSpec, HEALTHY};
 use serde::{Deserialize, Serialize};
 
@@ -98,11 +99,11 @@ impl DevicePlugins {
             watch
         });
         let mut watch = scan(FolderWatch::new()?);
-        tokio::spawn(async move {
+        task::spawn(async move {
             loop {
                 watch.changed().await;
                 let scan = scan.clone();
-                let Ok(returned) = tokio::task::spawn_blocking(move || scan(watch)).await else { return };
+                let Ok(returned) = task::spawn_blocking(move || scan(watch)).await else { return };
                 watch = returned;
             }
         });

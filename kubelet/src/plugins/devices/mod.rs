@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_proto::plugins::Empty;
 use coracle_proto::plugins::device::{self, Device, DevicePlugin, DevicePluginOptions, RegisterRequest, Registration};
 use coracle_proto::{Status, grpc};
@@ -137,7 +138,7 @@ impl DevicePlugins {
             }
         }
         let routes = device::registration_routes(Arc::new(RegistrationServer(self.clone())));
-        tokio::spawn(coracle_proto::grpc::serve(listen(&Path::new(FOLDER).join("kubelet.sock"))?, vec![routes]));
+        task::spawn(coracle_proto::grpc::serve(listen(&Path::new(FOLDER).join("kubelet.sock"))?, vec![routes]));
         Ok(())
     }
 
@@ -164,7 +165,7 @@ impl DevicePlugins {
         }
         self.edit(&resource, |entry| {
             entry.provider = Provider::Plugin(client.clone(), options);
-            entry.listening = Some(AbortOnDropHandle::new(tokio::spawn(self.clone().follow(resource.clone(), client))));
+            entry.listening = Some(AbortOnDropHandle::new(task::spawn(self.clone().follow(resource.clone(), client))));
         });
         Ok(())
     }

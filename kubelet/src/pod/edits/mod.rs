@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_cluster::events::Kind;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::mpsc;
@@ -63,7 +64,7 @@ impl Edits {
     pub async fn run(handles: EditHandles, folder: PathBuf, mut updates: mpsc::Receiver<Update>) {
         let versions = Versions(folder);
         let stored = versions.clone();
-        let in_force = tokio::task::spawn_blocking(move || stored.load()).await.unwrap_or_default();
+        let in_force = task::spawn_blocking(move || stored.load()).await.unwrap_or_default();
         let (outcomes, mut pulled) = mpsc::unbounded_channel();
         let mut edits = Self { handles, versions, in_force, held: HashMap::new(), listed: HashMap::new(), outcomes };
         loop {
@@ -162,7 +163,7 @@ impl Edits {
         self.release(key);
         let pulling = pull(self.handles.prefetcher.clone(), Arc::new(pod.clone()), self.outcomes.clone());
         let origin = format!("{} (pod {})", pod.annotation(MANIFEST).unwrap_or("the manifest URL"), key.1);
-        self.held.insert(key.clone(), Held { pod, origin, _pulling: AbortOnDropHandle::new(tokio::spawn(pulling)) });
+        self.held.insert(key.clone(), Held { pod, origin, _pulling: AbortOnDropHandle::new(task::spawn(pulling)) });
         true
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 
@@ -99,7 +99,7 @@ impl Versions {
                 }
             }
         };
-        tokio::task::spawn_blocking(write).await.ok();
+        task::spawn_blocking(write).await.ok();
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use coracle_base::state_file;
+use coracle_base::{state_file, task};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::sync::{Mutex, watch};
 
@@ -36,8 +36,7 @@ impl Checkpoint {
     /// How the pod ended, if it did so before this process began.
     pub async fn final_status(&self, pod: &Pod) -> Option<PodStatus> {
         let file = self.file.clone().filter(|_| !pod.status.as_ref().is_some_and(PodStatus::is_terminal))?;
-        let kept =
-            tokio::task::spawn_blocking(move || state_file::load::<Pod>(&file, offline::FORMAT)).await.ok()??;
+        let kept = task::spawn_blocking(move || state_file::load::<Pod>(&file, offline::FORMAT)).await.ok()??;
         let is_current = !kept.is_replaced_by(pod);
         kept.status.filter(|status| is_current && status.is_terminal())
     }
@@ -87,7 +86,7 @@ impl Checkpoint {
 
     async fn on_disk(&self, change: impl FnOnce() -> std::io::Result<()> + Send + 'static) {
         let write_lock = self.write_lock.clone().lock_owned().await;
-        let changed = tokio::task::spawn_blocking(move || (change(), write_lock)).await;
+        let changed = task::spawn_blocking(move || (change(), write_lock)).await;
         if let Ok((Err(error), _)) = changed {
             tracing::warn!("a pod's record is not up to date: {error}");
         }

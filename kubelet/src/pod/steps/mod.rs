@@ -16,6 +16,7 @@ mod stop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coracle_base::task;
 use coracle_cluster::events::{Kind, Recorder};
 use k8s_openapi::api::core::v1::Pod;
 use tokio_util::sync::CancellationToken;
@@ -147,5 +148,5 @@ impl Job {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> anyhow::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    task::spawn_blocking(work).await?
 }

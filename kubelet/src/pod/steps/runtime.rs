@@ -49,7 +49,9 @@ impl RuntimeClient {
         Target {
             runtime: self.service.clone(),
             id: id.clone(),
-            container: Arc::new(container.clone()),
+            name: container.name.clone(),
+            ports: container.ports.clone().unwrap_or_default(),
+            env: container.env.clone().unwrap_or_default(),
             ip: ip.unwrap_or_default(),
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_proto::cri::{self, RuntimeService, label};
 use coracle_proto::{Code, Status};
 use futures::StreamExt;
@@ -18,7 +19,7 @@ type Change = Option<PodUid>;
 
 pub fn listen(runtime: Arc<dyn RuntimeService>) -> (mpsc::UnboundedReceiver<Change>, AbortOnDropHandle<()>) {
     let (changes, receiver) = mpsc::unbounded_channel();
-    let task = tokio::spawn(async move {
+    let task = task::spawn(async move {
         while !follow(&*runtime, &changes).await.is_err_and(|status| status.code() == Code::Unimplemented) {
             tokio::time::sleep(RELIST).await;
             let _ = changes.send(None);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use coracle_base::id::PodUid;
+use coracle_base::task;
 use coracle_proto::Status;
 use coracle_proto::cri::{self, RuntimeService, label};
 use k8s_openapi::api::core::v1::{Container, Lifecycle, Pod, PodSpec};
@@ -188,7 +189,7 @@ impl Supervisor {
         }
         let config = self.handles.config.clone();
         let cgroups = self.handles.cgroups.clone();
-        let found = tokio::task::spawn_blocking(move || {
+        let found = task::spawn_blocking(move || {
             folders::remove_dead_log_links(&config, None);
             pods_with_traces(&config, &cgroups)
         });

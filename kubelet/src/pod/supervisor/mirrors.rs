@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use coracle_base::task;
 use coracle_cluster::api;
 use k8s_openapi::api::core::v1::Pod;
 use tokio_util::task::AbortOnDropHandle;
@@ -61,7 +62,7 @@ impl Supervisor {
         for mirror in unclaimed.into_values() {
             let client = client.clone();
             self.mirrors.deleting.entry(mirror.uid().to_owned()).or_insert_with(|| {
-                AbortOnDropHandle::new(tokio::spawn(async move {
+                AbortOnDropHandle::new(task::spawn(async move {
                     let mut backoff = api::Backoff::default();
                     while report::delete(&client, &mirror).await.is_err() {
                         backoff.wait().await;

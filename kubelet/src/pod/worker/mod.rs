@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coracle_base::id::ContainerId;
+use coracle_base::task;
 use coracle_cluster::events::{Kind, Recorder};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
@@ -168,7 +169,7 @@ impl Worker {
         let mut seen = std::mem::take(&mut self.seen);
         let config = self.handles.config.clone();
         let logs = folders::logs(&config, &pod);
-        let recalled = tokio::task::spawn_blocking(move || {
+        let recalled = task::spawn_blocking(move || {
             observe::find_interrupted_hooks(&config, &pod, &mut seen);
             observe::add_runs_from_logs(&pod, &logs, &mut seen, Instant::now());
             seen

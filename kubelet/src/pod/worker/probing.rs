@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use coracle_base::id::ContainerId;
+use coracle_base::task;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Worker, instant_of};
@@ -27,6 +28,9 @@ impl Worker {
             }
             let prober = Prober {
                 target: self.handles.runtime.target(&self.handles.node, pod, &seen.ips, container, &run.id),
+                startup: container.startup_probe.clone().map(Box::new),
+                liveness: container.liveness_probe.clone().map(Box::new),
+                readiness: container.readiness_probe.clone().map(Box::new),
                 pod_uid: pod.pod_uid(),
                 pods: self.pods.clone(),
                 events: self.handles.events.clone(),
@@ -34,7 +38,7 @@ impl Worker {
                 began: run.began.unwrap_or_else(|| instant_of(since)).into(),
                 ending: self.ending.clone(),
             };
-            let task = tokio::spawn(prober.run(run.startup_passed, run.readiness_passed));
+            let task = task::spawn(prober.run(run.startup_passed, run.readiness_passed));
             self.probers.insert(run.id.clone(), AbortOnDropHandle::new(task));
         }
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coracle_base::task;
 use coracle_proto::cri::ContainerState;
 use coracle_proto::{Status, nri};
 use prost::Message;
@@ -66,7 +67,7 @@ impl PluginServer {
         }
         let listener = listen(&options.socket).inspect_err(|error| warn!("no NRI plugin can connect: {error}")).ok();
         let socket = listener.as_ref().map(|_| options.socket.clone());
-        let task = tokio::spawn(async move {
+        let task = task::spawn(async move {
             loop {
                 let accepted = futures::future::OptionFuture::from(listener.as_ref().map(UnixListener::accept));
                 tokio::select! {
