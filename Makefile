@@ -158,7 +158,7 @@ bench-scale: build tools-test
 
 # What the API server, the CNI plugins, the kernel and the workload take with no node.
 bench-floor: build tools-test
-	for part in $(or $(PARTS),bursts pod cpu); do \
+	for part in $(or $(PARTS),bursts pod change pull cpu); do \
 		$(AS_ROOT) tests/lab/lab run --no-start $$([ $$part != cpu ] || echo --services) $(BINARY) -- floor $$part $(OPTIONS) || exit; \
 	done
 

@@ -117,6 +117,9 @@ pub fn main() -> ExitCode {
         return print_version();
     }
     let is_daemon = matches!(line.command, None | Some(Command::Runtime(_)));
+    if is_daemon {
+        footprint::restart_without_malloc_caches();
+    }
     coracle_base::logging::init(!is_daemon);
     let _ = coracle_base::tls::provider().install_default();
     let outcome = footprint::runtime().map_err(Into::into).and_then(|runtime| {

@@ -1,11 +1,36 @@
 //! Keeps the daemon small: few threads, one heap, and memory given back after a burst.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
 /// A burst is over when nothing has changed for this long.
 const IDLE_AFTER: Duration = Duration::from_secs(3);
+
+/// Executes the program afresh with glibc's caches of free memory turned off, which only its environment can do.
+///
+/// Each thread would keep up to 448 free blocks. After a burst these lie all over the heap, and each holds on to its
+/// page: 2.5 MiB on a full node. An operator's own `GLIBC_TUNABLES` is left as it is.
+pub fn restart_without_malloc_caches() {
+    const VARIABLE: &str = "GLIBC_TUNABLES";
+    // SAFETY: getauxval only reads what the kernel gave the process.
+    let is_secure_mode = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    // In that mode glibc removes the variable, and this would never end.
+    if is_secure_mode || std::env::var_os(VARIABLE).is_some() {
+        return;
+    }
+    let mut arguments = std::env::args_os();
+    // The path by which it was started, so that a link named `kubelet` still names the process.
+    let program = std::path::Path::new(".").join(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
+    let mut command = Command::new(program);
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    // If this fails, the daemon only takes that much more memory.
+    let _ = command.env(VARIABLE, "glibc.malloc.tcache_count=0").exec();
+}
 
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     // SAFETY: mallopt only sets the allocator's parameters, and no other thread exists yet.

@@ -5,6 +5,8 @@ import http.client
 import json
 import os
 import ssl
+import subprocess
+import sysconfig
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -61,6 +63,18 @@ def create(name: str, image: str = BUSYBOX, host_network: bool = False, **contai
 def create_server(name: str) -> None:
     create(name, command=["sh", "-c", "trap 'exit 0' TERM; hostname >/tmp/name; httpd -p 8080 -h /tmp; sleep 86400 & wait"],
            livenessProbe={"httpGet": {"path": "/name", "port": 8080}, "timeoutSeconds": 10})
+
+
+def push_large_image() -> str:
+    """Two large programs and a tree of small files."""
+    def tar(path: Path) -> bytes:
+        return subprocess.check_output(["tar", "-c", "--exclude=site-packages", "--exclude=__pycache__",
+                                        "-C", path.parent, path.name])
+
+    tools = Path(os.environ["PATH"].split(":")[0])
+    parts = [tools / "kubectl", tools / "kube-proxy", Path(sysconfig.get_path("stdlib"))]
+    images.push("large:1", [images.busybox_layer(), *map(tar, parts)])
+    return f"{images.REGISTRY}/large:1"
 
 
 def address_of(name: str) -> str:

@@ -94,7 +94,7 @@ struct ManagedPod {
     allocation: Option<AbortHandle>,
     arrived: Instant,
     /// The same pod, which came back while this one was being cleared away.
-    successor: Option<Pod>,
+    successor: Option<Box<Pod>>,
 }
 
 impl ManagedPod {
@@ -265,7 +265,7 @@ impl Supervisor {
         match self.managed_pods.get_mut(&uid) {
             Some(managed) if managed.removed() => {
                 managed.source = source;
-                managed.successor = Some(pod);
+                managed.successor = Some(Box::new(pod));
             }
             Some(managed) if *managed.wanted == pod => {}
             Some(managed) => {
@@ -357,7 +357,7 @@ impl Supervisor {
         self.leftovers.forget(uid);
         series::forget_pod(managed.wanted.name(), uid);
         match managed.successor {
-            Some(pod) => self.put(managed.source, pod),
+            Some(pod) => self.put(managed.source, *pod),
             None => {
                 self.handles.events.forget(uid);
                 self.restart_backoffs.remove(uid);
