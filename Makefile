@@ -128,6 +128,7 @@ test-package: package-native tools-test
 
 # The arm64 packages in QEMU, with a pull, an application and a join; and the binaries that are refused.
 test-arm64: package-arm64 tools-test
+	test $$(stat -c %s $(ARM64_BINARY)) -le 20000000
 	tests/package/refusals $(BINARY)
 	$(AS_ROOT) tests/package/arm64 $(ARM64_BINARY) $(BINARY)
 
