@@ -1,6 +1,6 @@
 //! Reads the command line, with help that fits a screen and no dangerous guess at a mistyped command.
 
-use clap::error::{ContextKind, ContextValue};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgMatches, Command};
 
 const ALL: &str = "help_all";
@@ -16,12 +16,29 @@ const COMMON_FLAGS: [(&str, &str); 6] = [
 
 /// Exits after help, and after a wrong line.
 pub fn parse(line: fn() -> Command) -> ArgMatches {
-    let matches = brief(line()).try_get_matches().unwrap_or_else(|error| without_reset(error).exit());
+    let matches = brief(line()).try_get_matches().unwrap_or_else(|error| exit(without_reset(error)));
     if matches.get_flag(ALL) {
         let _ = line().mut_args(|flag| flag.hide_short_help(false)).print_help();
         std::process::exit(0);
     }
     matches
+}
+
+pub fn exit(error: clap::Error) -> ! {
+    let is_join = std::env::args_os().any(|word| word == "join");
+    if is_join { without_token(error) } else { error }.exit()
+}
+
+/// After a slip in quoting, the word that clap cannot place may hold the token.
+fn without_token(mut error: clap::Error) -> clap::Error {
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let is_option = word.starts_with('-') && word.chars().all(|sign| sign.is_ascii_lowercase() || sign == '-');
+    if error.kind() == ErrorKind::UnknownArgument && (!is_option || word.starts_with("--token")) {
+        error.insert(ContextKind::InvalidArg, ContextValue::String("…".into()));
+        let tip = "it is not shown, since it may hold the token; --token and the token are two words";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 fn brief(line: Command) -> Command {
@@ -76,6 +93,17 @@ mod tests {
             let error = brief(Line::command()).try_get_matches_from(["coracle", typed]).unwrap_err();
             assert!(without_reset(error).to_string().contains(hint), "{typed}");
         }
+    }
+
+    #[test]
+    fn no_slip_in_quoting_shows_the_token() {
+        let told = |word| {
+            without_token(Line::command().try_get_matches_from(["coracle", "join", word]).unwrap_err()).to_string()
+        };
+        for word in ["--token abc.tulip", "--tokentulip", "--discovery-token abc.tulip", "--server a --token tulip"] {
+            assert!(!told(word).contains("tulip"), "{}", told(word));
+        }
+        assert!(told("--node-nam").contains("'--node-nam'"));
     }
 
     #[test]

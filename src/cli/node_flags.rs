@@ -43,7 +43,8 @@ impl NodeFlags {
 
     pub fn resolve_own(&self) -> Result<(Flags, Origin)> {
         if !self.flags.is_empty() {
-            return Ok((Given::parse_from(&self.flags).flags, Origin::Given));
+            let given = Given::try_parse_from(&self.flags).unwrap_or_else(|error| super::help::exit(error));
+            return Ok((given.flags, Origin::Given));
         }
         Ok(match Flags::recall()? {
             Some(flags) => (flags, Origin::LastStart),

@@ -10,17 +10,18 @@ use coracle_cluster::join::{self, Cluster, Membership};
 use coracle_cluster::k3s::{ServerConfig, previous};
 use coracle_kubelet::config::{Config, Flags};
 use coracle_kubelet::node::{AddressChooser, Node};
-use coracle_proto::cri::{Cri, StopContainerRequest, StopPodSandboxRequest};
+use coracle_proto::cri::Cri;
 use coracle_runtime::Runtime;
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+use super::pod_ranges::stop_sandbox;
+
 /// The operator's changes to the cluster's kubelet configuration.
 const DROP_INS: &str = "/etc/coracle/kubelet.d";
 /// Exists while pods from before the join may still have the addresses and the name server of a box with no cluster.
 pub const EARLIER_PODS: &str = "/var/lib/coracle/cluster/earlier-pods";
-const STOP_SECONDS: i64 = 10;
 /// What was right for a port that only the box itself could reach.
 const STANDALONE_FLAGS: [&str; 8] = [
     "address",
@@ -83,19 +84,14 @@ pub fn node_flags(
     flags
 }
 
-/// At the first start after a join, stops the sandboxes. The kubelet makes new ones, as after a boot, and volumes stay.
+/// At the first start after a join, moves the box's own pods to the cluster's network.
 pub async fn restart_earlier_pods(cri: &Cri, own: Option<&Runtime>) {
     if !Path::new(EARLIER_PODS).exists() || Membership::load().is_none() {
         return;
     }
-    let runtime = &cri.runtime;
     let stop = async {
-        let containers = runtime.list_containers(Default::default()).await?.containers.into_iter();
-        let stop = |container_id| runtime.stop_container(StopContainerRequest { container_id, timeout: STOP_SECONDS });
-        futures::future::try_join_all(containers.map(|container| stop(container.id))).await?;
-        for sandbox in runtime.list_pod_sandbox(Default::default()).await?.items {
-            runtime.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: sandbox.id }).await?;
-        }
+        let sandboxes = cri.runtime.list_pod_sandbox(Default::default()).await?.items;
+        futures::future::try_join_all(sandboxes.into_iter().map(|sandbox| stop_sandbox(cri, sandbox.id))).await?;
         if let Some(own) = own {
             own.stop_name_server().await?;
         }

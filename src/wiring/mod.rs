@@ -8,6 +8,7 @@ pub mod kubelet;
 pub mod network;
 pub mod node;
 mod overlay;
+mod pod_ranges;
 pub mod runtime;
 mod storage;
 

@@ -85,6 +85,9 @@ async fn serve(flags: Flags, runtime: &mut Option<Runtime>) -> Result<ExitCode> 
     let own_network = runtime.as_ref().filter(|_| config.external_runtime().is_none()).map(Runtime::network);
     let logins =
         client.clone().zip(clients.as_ref()).map(|(own, it)| overlay::Clients { own, watching: it.nodes.clone() });
+    if let Some(network) = own_network.clone().filter(|_| !is_alone) {
+        task::spawn(super::pod_ranges::follow(kubelet.node.clone(), network, cri.clone()));
+    }
     overlay::start(&settings.network, own_network, logins, &kubelet.node);
     let (commands, applications) =
         if is_alone { Some(apps::start(&config, &settings, &kubelet, &network).await?) } else { None }.unzip();

@@ -58,6 +58,11 @@ impl Leases {
         self.by_sandbox.iter().filter_map(|(id, lease)| Some((id.clone(), lease.netns.clone()?))).collect()
     }
 
+    pub fn outside(&self, subnets: &[IpNet]) -> Vec<SandboxId> {
+        let is_outside = |lease: &Lease| lease.addresses.iter().any(|address| !subnets.contains(&address.trunc()));
+        self.by_sandbox.iter().filter(|(_, lease)| is_outside(lease)).map(|(id, _)| id.clone()).collect()
+    }
+
     pub fn reserve(&mut self, pod: &PodNetwork, subnets: &[IpNet]) -> Result<Lease, Error> {
         let mut asked = BTreeMap::<u16, Vec<&PortMapping>>::new();
         pod.published_ports().for_each(|port| asked.entry(port.host_port).or_default().push(port));

@@ -8,8 +8,9 @@ use std::path::Path;
 
 use coracle_base::id::SandboxId;
 use coracle_base::task;
+use futures::TryStreamExt;
 use ipnet::IpNet;
-use rtnetlink::packet_route::address::AddressHeaderFlags;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags};
 use rtnetlink::packet_route::link::{InfoData, InfoKind, InfoVeth};
 use rtnetlink::{Handle, LinkBridge, LinkBridgePort, LinkMessageBuilder, LinkUnspec, LinkVeth, RouteMessageBuilder};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -146,6 +147,23 @@ async fn ensure_bridge(host: &Handle, lease: &Lease, mtu: u32) -> io::Result<u32
         add_address(host, bridge, gateway(*address)).await?;
     }
     Ok(bridge)
+}
+
+/// Removes the bridge's addresses in other ranges than `subnets`. One that is no gateway's is not ours, and stays.
+pub async fn remove_other_gateways(subnets: &[IpNet]) -> io::Result<()> {
+    let Ok(bridge) = index(BRIDGE) else { return Ok(()) };
+    let host = open()?;
+    let present = host.address().get().set_link_index_filter(bridge).execute();
+    for message in present.try_collect::<Vec<_>>().await.map_err(errno)? {
+        let address = message.attributes.iter().find_map(|attribute| match attribute {
+            AddressAttribute::Address(address) => IpNet::new(*address, message.header.prefix_len).ok(),
+            _ => None,
+        });
+        if address.is_some_and(|address| address == gateway(address) && !subnets.contains(&address.trunc())) {
+            host.address().del(message).execute().await.map_err(errno)?;
+        }
+    }
+    Ok(())
 }
 
 pub async fn connect(pod: &PodNetwork, lease: &Lease, mtu: u32) -> Result<(), Error> {

@@ -109,6 +109,10 @@ impl Bridge {
         self.leases().reserve(pod, subnets)
     }
 
+    pub fn outside(&self, subnets: &[IpNet]) -> Vec<SandboxId> {
+        self.leases().outside(subnets)
+    }
+
     pub async fn connect(&self, pod: &PodNetwork, lease: &Lease) -> Result<(), Error> {
         let limits = Bandwidth::of(pod)?;
         let mtu = self.mtu.load(SeqCst);

@@ -7,14 +7,10 @@ use ipnet::IpNet;
 
 use super::element::{self, Data, Elements};
 use super::field::{Field, Value, concatenate, length, nft_note, nft_type, nft_typeof, split};
-use super::message::attributes;
 use super::transaction::{Step, in_table};
 use super::uapi::*;
 
 type Values = Vec<Value<'static>>;
-
-/// The most keys that packets can add to one set.
-const MOST_LEARNED_KEYS: u32 = 65535;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -112,8 +108,8 @@ impl Set {
             Kind::Keys => flagged(0),
             Kind::Ranges => flagged(libc::NFT_SET_INTERVAL),
             Kind::Jumps => flagged(libc::NFT_SET_MAP).number(NFTA_SET_DATA_TYPE, NFT_DATA_VERDICT),
-            Kind::Learned => flagged(libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL)
-                .nested(NFTA_SET_DESC, attributes().number(NFTA_SET_DESC_SIZE, MOST_LEARNED_KEYS)),
+            // Given a size, the kernel would take the memory for it at once. With none, the set grows up to 65,535 keys.
+            Kind::Learned => flagged(libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL),
             Kind::Map(value) => {
                 let map = flagged(libc::NFT_SET_MAP).number(NFTA_SET_DATA_TYPE, nft_type(value));
                 let map = map.number(NFTA_SET_DATA_LEN, length(value));

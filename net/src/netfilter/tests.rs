@@ -72,6 +72,23 @@ fn ranges_that_touch_overlap_or_reach_the_last_address_are_merged() {
     });
 }
 
+#[test]
+fn a_set_that_packets_fill_takes_no_kernel_memory_in_advance() {
+    let kernel_mib = || {
+        let figures = std::fs::read_to_string("/proc/meminfo").unwrap();
+        let lines = figures.lines().filter(|line| line.starts_with("SUnreclaim:") || line.starts_with("VmallocUsed:"));
+        lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap() >> 10).sum::<i64>()
+    };
+    in_own_network(async move || {
+        let mut table = Table::new("test");
+        (0..200).for_each(|number| table.add_set(Set::learned(format!("s{number}"), &[Field::Source(Family::Ipv4)])));
+        let before = kernel_mib();
+        table.write().unwrap();
+        // At their full size they would take 400 MiB.
+        assert!(kernel_mib() - before < 200);
+    });
+}
+
 fn table_with(elements: u16) -> Table {
     let address = Field::Destination(Family::Ipv6);
     let target = [address, Field::DestinationPort];

@@ -21,10 +21,8 @@ pub const NFTA_SET_KEY_TYPE: u16 = 4;
 pub const NFTA_SET_KEY_LEN: u16 = 5;
 pub const NFTA_SET_DATA_TYPE: u16 = 6;
 pub const NFTA_SET_DATA_LEN: u16 = 7;
-pub const NFTA_SET_DESC: u16 = 9;
 pub const NFTA_SET_ID: u16 = 10;
 pub const NFTA_SET_USERDATA: u16 = 13;
-pub const NFTA_SET_DESC_SIZE: u16 = 1;
 pub const NFT_DATA_VERDICT: u32 = 0xffff_ff00;
 /// These four are libnftnl's and nft's.
 pub const NFTNL_UDATA_SET_KEYBYTEORDER: u8 = 0;

@@ -17,9 +17,9 @@ use ipnet::{IpNet, Ipv4Net};
 use tokio::sync::RwLock;
 use tracing::warn;
 
-use crate::bridge::{Bridge, self_test};
+use crate::bridge::{Bridge, links, self_test};
 use crate::cni::{self, Chain, Plugins};
-use crate::error::{Error, locked, off_thread};
+use crate::error::{Context, Error, locked, off_thread};
 use crate::netfilter::SharedConnection;
 use crate::options::Options;
 use crate::overlay::Overlay;
@@ -138,6 +138,23 @@ impl Network {
             ranges.collect::<Result<_, _>>().map_err(|_| Error::Invalid { what: "pod CIDR", value: list.into() })?;
         *locked(&self.0.pod_cidr) = ranges;
         Ok(())
+    }
+
+    /// The node's pod ranges, if it knows them and the bridge takes its addresses from them.
+    fn pod_cidr_in_use(&self) -> Option<Vec<IpNet>> {
+        let ranges: Vec<_> = locked(&self.0.pod_cidr).iter().map(IpNet::trunc).collect();
+        (!ranges.is_empty() && self.0.options.subnets.is_empty()).then_some(ranges)
+    }
+
+    /// The sandboxes on the bridge that have an address from an earlier pod range.
+    pub fn outside_pod_cidr(&self) -> Vec<SandboxId> {
+        self.pod_cidr_in_use().map(|ranges| self.0.bridge.outside(&ranges)).unwrap_or_default()
+    }
+
+    /// Takes from the bridge its own addresses in earlier pod ranges.
+    pub async fn leave_old_ranges(&self) -> Result<(), Error> {
+        let Some(ranges) = self.pod_cidr_in_use() else { return Ok(()) };
+        links::remove_other_gateways(&ranges).await.context("remove the bridge's address in an earlier pod range")
     }
 
     /// Whether a pod could be attached now, or why not.

@@ -84,7 +84,10 @@ impl Policies {
     /// Until a pod of this node is set, the labels of its sandbox count.
     pub fn set_pod(&self, name: Name, pod: Option<Arc<Pod>>) {
         if self.mirror.read(|state| state.pod(&name) != pod.as_deref()) {
-            self.mirror.edit(|state, changes| state.set_pod(name, pod, changes));
+            self.mirror.edit(|state, changes| {
+                state.keep_labels(&name);
+                state.set_pod(name, pod, changes);
+            });
         }
     }
 

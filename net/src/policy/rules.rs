@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::bridge::links::BRIDGE;
 use crate::model::{Labels, Name, NamedPort, Peer, Policy, PolicyPort, PolicyRule};
 use crate::netfilter::{ChainType, Data, Family, Field, Hook, Rule, Set, Table, Value, address_name, name_for};
 use crate::pod::Protocol;
@@ -97,7 +98,9 @@ pub fn add_isolation(table: &mut Table, address: IpAddr, policies: &[&Active]) {
         let limiting = policies.iter().filter(|active| direction.rules(&active.policy).is_some());
         let mut rules: Vec<_> = limiting.map(|active| rule().jump(&active.chain(direction))).collect();
         if !rules.is_empty() {
-            rules.push(rule().jump("refuse"));
+            // A pod is never kept from itself, not even through its Service. Only on the bridge is its source certain.
+            let to_itself = rule().arrives_on(BRIDGE).source(address.into()).destination(address.into());
+            rules.extend([to_itself.was_dnatted().accept(), rule().jump("refuse")]);
             let chain = format!("pod-{}-{}", direction.name(), address_name(address));
             table.add_chain(&chain, None, rules);
             table.add_element(&direction.isolated(Family::of(address)), &[Value::Address(address)], Data::Jump(chain));

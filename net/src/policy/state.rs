@@ -19,7 +19,7 @@ use crate::{bridge_filter, series};
 pub struct LocalPod {
     pub name: Name,
     pub uid: PodUid,
-    /// As they were when its sandbox was made.
+    /// They count while its object is not known.
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
     /// Its link, if that is on the built-in bridge.
@@ -87,6 +87,14 @@ impl PolicyState {
             None => self.policies.remove(&name),
         };
         self.review(vec![name], changes);
+    }
+
+    /// A pod whose object goes before its sandbox, as at a forced deletion, is to keep the labels that it last had.
+    pub fn keep_labels(&mut self, name: &Name) {
+        let Some(known) = self.pods.get(name) else { return };
+        for local in self.local.values_mut().filter(|local| local.name == *name && local.uid == known.uid) {
+            local.labels = known.labels.clone();
+        }
     }
 
     pub fn set_pod(&mut self, name: Name, pod: Option<Arc<Pod>>, mut changes: Option<&mut Changes>) {

@@ -1,5 +1,6 @@
 //! The options of `coracle join`. No message repeats what may be the token.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -107,6 +108,10 @@ impl Arguments {
             known.name
         );
         ensure!(is_dns_name(&node.name), "{:?} cannot be a node's name: give a DNS name with --node-name", node.name);
+        let links = super::site::links();
+        for ip in self.node_ip.iter().filter(|ip| !ip.is_unspecified() && !known.addresses.contains(ip)) {
+            ensure!(links.iter().any(|link| link.addr() == *ip), "--node-ip: this box has no address {ip}");
+        }
         if !self.node_ip.is_empty() {
             node.addresses = self.node_ip.clone();
         }
@@ -115,6 +120,7 @@ impl Arguments {
             ensure!(is_label(key, value), "--node-label: {label:?} is not a valid KEY=VALUE");
             node.labels.insert(key.to_owned(), value.to_owned());
         }
+        let mut taints = HashSet::new();
         for taint in &self.node_taint {
             let (pair, effect) = taint.rsplit_once(':').unwrap_or_default();
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
@@ -122,6 +128,7 @@ impl Arguments {
                 is_label(key, value) && ["NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect),
                 "--node-taint: {taint:?} is not KEY=VALUE:EFFECT, with NoSchedule, PreferNoSchedule or NoExecute"
             );
+            ensure!(taints.insert((key, effect)), "--node-taint: {key} is given twice with the effect {effect}");
         }
         if !self.node_taint.is_empty() {
             node.taints = self.node_taint.clone();

@@ -116,7 +116,7 @@ fn named(all: &[impl ToString]) -> String {
     names.join(", ") + if all.len() > MOST_NAMED { " and more" } else { "" }
 }
 
-fn links() -> Vec<IpNet> {
+pub fn links() -> Vec<IpNet> {
     let ip = |socket: nix::sys::socket::SockaddrStorage| {
         let v4 = socket.as_sockaddr_in().map(|v4| v4.ip().into());
         v4.or(socket.as_sockaddr_in6().map(|v6| v6.ip().into()))

@@ -19,6 +19,8 @@ refused "a token with no option" "after --token" "$secret" 10.77.0.1:6443 "$toke
 refused "a token in place of its file" "No such file" "$secret" 10.77.0.1:6443 --token-file "$token" "${pinned[@]}"
 refused "a server that is away" "cannot reach" "$secret" 10.77.0.1:6444 "${line[@]:1}"
 refused "a label that no node may have" "kubectl label" "$secret" "${line[@]}" --node-label node-role.kubernetes.io/edge=
+refused "an address that the box lacks" "has no address" "$secret" "${line[@]}" --node-ip 10.9.9.9
+refused "a taint that is given twice" "twice" "$secret" "${line[@]}" --node-taint a=b:NoSchedule,a=c:NoSchedule
 kubectl create -f - >&2 <<'YAML'
 apiVersion: v1
 kind: Node

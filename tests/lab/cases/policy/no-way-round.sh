@@ -54,3 +54,16 @@ echo "below the range: $(ask outside "$db:8080")"
 ip -n outside address add 192.0.2.200/24 dev eth0
 ip -n outside route replace default via 192.0.2.1 src 192.0.2.200
 echo "from the exception: $(ask outside "$db:8081")"
+service db 10.96.0.80 'selector: {app: db}'
+echo "db through its own Service: $(becomes db 10.96.0.80:80 db)"
+echo "the stranger through it: $(ask stranger 10.96.0.80:80)"
+
+# It ignores SIGTERM, and so outlives its object.
+server suspect 'app: free' :
+ready suspect
+suspect=$(address suspect)
+eventually 30 answers stranger "$suspect:8080" suspect
+k label pod suspect app=db --overwrite >&2
+eventually 30 answers stranger "$suspect:8080" refused
+k delete pod suspect --force --grace-period=0 >&2
+echo "answers of a relabelled pod after its forced deletion: $(for _ in {1..5}; do ask stranger "$suspect:8080"; sleep 0.1; done | grep -c suspect)"
