@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 format!("{name}: {}", text.trim_start_matches("-: "))
             }
         };
-        warnings.iter().for_each(|warning| eprintln!("warning: {}", named(warning)));
+        warnings.iter().for_each(|warning| say!("warning: {}", named(warning)));
         match outcome {
             Ok(results) => {
                 let kind = |result: &Value| Kind::named(result["kind"].as_str()?);
@@ -58,7 +58,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
                 results.iter().try_for_each(|result| super::print(format_args!("{result:#}\n")))?
             }
             Err(error) => {
-                format!("{error:#}").lines().for_each(|fault| eprintln!("error: {}", named(fault)));
+                format!("{error:#}").lines().for_each(|fault| say!("error: {}", named(fault)));
                 code = ExitCode::FAILURE;
             }
         }

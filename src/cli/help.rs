@@ -1,5 +1,7 @@
 //! Reads the command line, with help that fits a screen and no dangerous guess at a mistyped command.
 
+use std::ffi::OsString;
+
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgMatches, Command};
 
@@ -16,12 +18,25 @@ const COMMON_FLAGS: [(&str, &str); 6] = [
 
 /// Exits after help, and after a wrong line.
 pub fn parse(line: fn() -> Command) -> ArgMatches {
-    let matches = brief(line()).try_get_matches().unwrap_or_else(|error| exit(without_reset(error)));
+    let words = with_namespace_behind(std::env::args_os().collect());
+    let matches = brief(line()).try_get_matches_from(words).unwrap_or_else(|error| exit(without_reset(error)));
     if matches.get_flag(ALL) {
         let _ = line().mut_args(|flag| flag.hide_short_help(false)).print_help();
         std::process::exit(0);
     }
     matches
+}
+
+/// kubectl also takes the namespace before the command.
+fn with_namespace_behind(mut words: Vec<OsString>) -> Vec<OsString> {
+    let length = match words.get(1).and_then(|word| word.to_str()) {
+        Some("-n" | "--namespace") => 2,
+        Some(word) if word.starts_with("--namespace=") => 1,
+        _ => return words,
+    };
+    let command = if words.get(1 + length).is_some_and(|word| word == "rollout") { 2 } else { 1 };
+    words.get_mut(1..=length + command).into_iter().for_each(|moved| moved.rotate_left(length));
+    words
 }
 
 pub fn exit(error: clap::Error) -> ! {
@@ -104,6 +119,17 @@ mod tests {
             assert!(!told(word).contains("tulip"), "{}", told(word));
         }
         assert!(told("--node-nam").contains("'--node-nam'"));
+    }
+
+    #[test]
+    fn the_namespace_may_come_before_the_command() {
+        for (typed, read) in [
+            ("c -n a exec web ls -n", "c exec -n a web ls -n"),
+            ("c --namespace=a rollout undo x", "c rollout undo --namespace=a x"),
+            ("c -n a", "c -n a"),
+        ] {
+            assert_eq!(with_namespace_behind(typed.split(' ').map(Into::into).collect()).join(" ".as_ref()), read);
+        }
     }
 
     #[test]

@@ -112,7 +112,7 @@ fn store(host: &str, entry: Option<Value>) -> Result<PathBuf> {
         Some(other) => {
             let mut hidden = read(&other)?;
             let auths = if other.ends_with("config.json") { hidden.remove("auths") } else { Some(hidden.into()) };
-            eprintln!("The logins of {} are copied, since the node will no longer read it.", other.display());
+            say!("The logins of {} are copied, since the node will no longer read it.", other.display());
             Map::from_iter([("auths".to_owned(), auths.unwrap_or_default())])
         }
     };

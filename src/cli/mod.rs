@@ -1,5 +1,12 @@
 //! The command line.
 
+/// Writes a line to standard error. Unlike with `eprintln!`, a closed pipe is no panic.
+macro_rules! say {
+    ($($words:tt)*) => {
+        drop(std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($words)*))))
+    };
+}
+
 mod check;
 mod complete;
 mod doctor;
@@ -132,7 +139,7 @@ pub fn main() -> ExitCode {
         if is_daemon {
             tracing::error!("{error:#}");
         } else if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe) {
-            eprintln!("error: {error:#}");
+            say!("error: {error:#}");
         }
         ExitCode::FAILURE
     })

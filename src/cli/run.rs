@@ -97,18 +97,15 @@ fn read(files: &[PathBuf], reader: &Reader) -> (Contents, bool) {
     for file in files {
         let bytes = yaml::read(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { file });
         let reading = bytes.map_or_else(|error| Reading::failed(&error), |bytes| reader.read(&bytes, Source::Run));
-        reading.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
-        reading.faults.iter().for_each(|fault| eprintln!("error: {}: {fault}", file.display()));
+        reading.warnings.iter().for_each(|warning| say!("warning: {}: {warning}", file.display()));
+        reading.faults.iter().for_each(|fault| say!("error: {}: {fault}", file.display()));
         faulty |= !reading.faults.is_empty();
         all.extend(reading.contents);
     }
     for pod in &mut all.pods {
         pod.metadata.annotations.get_or_insert_default().insert(pod::OWNER.to_owned(), pod::own_name());
     }
-    (
-        manifest::first_of_each(all, |pod| eprintln!("warning: pod {} is given twice, and runs once", pod.title())),
-        faulty,
-    )
+    (manifest::first_of_each(all, |pod| say!("warning: pod {} is given twice, and runs once", pod.title())), faulty)
 }
 
 struct Foreground<'a> {
@@ -150,7 +147,7 @@ impl Foreground<'_> {
                     && !interrupted
                     && given_up.insert(uid.clone())
                 {
-                    eprintln!("error: pod {}: {cause}", entry.pod.name());
+                    say!("error: pod {}: {cause}", entry.pod.name());
                     self.code.get_or_insert(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1));
                     self.stop(&uid, None);
                 }
@@ -165,7 +162,7 @@ impl Foreground<'_> {
                 Some(number) = signals.next() => {
                     let grace = std::mem::replace(&mut interrupted, true).then_some(Duration::ZERO);
                     if grace.is_none() {
-                        eprintln!("stopping the pods; a second signal kills them");
+                        say!("stopping the pods; a second signal kills them");
                     }
                     self.code = Some(128 + number as u8);
                     self.contents.pods.iter().for_each(|pod| self.stop(pod.uid(), grace));
@@ -237,6 +234,6 @@ fn tell(event: &Event, told: &mut HashSet<String>) {
     };
     let line = format!("pod {}: {}", event.subject.name, event.message.trim());
     if notable && told.insert(line.clone()) {
-        eprintln!("{line}");
+        say!("{line}");
     }
 }

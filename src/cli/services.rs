@@ -26,7 +26,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return Ok(print(format_args!("{:#}\n", serde_json::to_value(&all)?))?);
     }
     if all.is_empty() {
-        eprintln!("The kernel has no such Service of coracle's.");
+        say!("The kernel has no such Service of coracle's.");
         return Ok(());
     }
     let mut table = Table::with_heading(&["NAMESPACE", "NAME", "ADDRESS", "ENDPOINTS"]);

@@ -123,6 +123,10 @@ impl Engine {
             Some(report) if state.is_undone && !summary.is_complete && !summary.is_stalled => {
                 (Stage::Undoing, report.clone())
             }
+            Some(report) if state.is_undone && !summary.is_complete => {
+                let why = self.trouble(record, running).unwrap_or(counts);
+                (Stage::Failed, format!("{report}, which is not ready either: {why}"))
+            }
             Some(report) => (Stage::Failed, report.clone()),
             None if summary.is_complete && summary.updated < summary.wanted => {
                 (Stage::Warning, format!("{counts}; its strategy leaves the others as they are"))

@@ -42,12 +42,22 @@ impl Edit {
         if let Some(field) = old.and_then(|old| moved_data(store, old, object)) {
             bail!("{key}: {field} cannot change, since its pods would lose their data; delete the object first");
         }
+        if let Some(field) = old.and_then(|old| immutable_field(old, object)) {
+            bail!("{key}: {field} cannot change; delete the object first");
+        }
         let is_edited = old.is_none_or(|old| old.manifest != object.manifest);
         let is_new_job = match (old.map(|old| &*old.spec), &*object.spec) {
             (Some(Spec::Job(before)), Spec::Job(after)) => before.template.hash != after.template.hash,
             _ => false,
         };
         let continued = old.filter(|_| !is_new_job);
+        let mut state = continued.map(|old| old.state.clone()).unwrap_or_default();
+        // As with kubectl, a number that a manifest drops goes back to its default, and one from `scale` stays.
+        if let (State::Rollout(rollout), Some(Spec::Workload(before))) = (&mut state, old.map(|old| &*old.spec))
+            && before.replicas.is_some()
+        {
+            rollout.replicas = 1;
+        }
         let record = Record {
             key: key.clone(),
             manifest: object.manifest.clone(),
@@ -55,7 +65,7 @@ impl Edit {
             uid: continued.map_or_else(new_uid, |old| old.uid.clone()),
             created: continued.map_or(now, |old| old.created),
             generation: old.map_or(0, |old| old.generation) + u64::from(is_edited),
-            state: next_state(continued.map(|old| old.state.clone()).unwrap_or_default(), object, now),
+            state: next_state(state, object, now),
             spec: object.spec.clone(),
         };
         let verb = match old {
@@ -104,6 +114,20 @@ fn moved_data(store: &Store, old: &Record, object: &Object) -> Option<&'static s
             .then_some("its path"),
         _ => None,
     }
+}
+
+/// The field whose edit a cluster refuses. With another selector, a Service would lose the old pods before the new work.
+fn immutable_field(old: &Record, object: &Object) -> Option<&'static str> {
+    if old.manifest == object.manifest {
+        return None;
+    }
+    let before = old.manifest.value();
+    let after = object.manifest.value();
+    if matches!(*object.spec, Spec::Workload(_)) {
+        return (before["spec"]["selector"] != after["spec"]["selector"]).then_some("spec.selector");
+    }
+    let is_edited = ["immutable", "data", "binaryData", "stringData"].iter().any(|field| before[field] != after[field]);
+    (before["immutable"] == true && is_edited).then_some("what is marked immutable")
 }
 
 fn next_state(state: State, object: &Object, now: Timestamp) -> State {

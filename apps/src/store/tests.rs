@@ -126,6 +126,36 @@ fn a_load_balancer_that_is_made_private_gives_up_its_port() {
 }
 
 #[test]
+fn what_a_cluster_keeps_immutable_cannot_be_edited() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = Store::open(folder.path());
+    let mut deployment = workload("Deployment", "", "", "image: a");
+    let mut map =
+        serde_json::json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "immutable": true});
+    apply(&mut store, &[deployment.clone(), map.clone()]).unwrap();
+    map["metadata"]["labels"]["tier"] = "front".into();
+    deployment["spec"]["template"]["metadata"]["labels"]["tier"] = "front".into();
+    apply(&mut store, &[deployment.clone(), map.clone()]).unwrap();
+    map["data"]["word"] = "tulip".into();
+    assert!(apply(&mut store, &[map]).unwrap_err().to_string().contains("immutable"));
+    deployment["spec"]["selector"]["matchLabels"]["tier"] = "front".into();
+    assert!(apply(&mut store, &[deployment]).unwrap_err().to_string().contains("spec.selector"));
+}
+
+#[test]
+fn a_number_of_replicas_that_a_manifest_drops_goes_back_to_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = Store::open(folder.path());
+    let plain = workload("Deployment", "", "", "image: a");
+    let mut stopped = plain.clone();
+    stopped["spec"]["replicas"] = 0.into();
+    for (manifest, replicas) in [(stopped, 0), (plain, 1)] {
+        apply(&mut store, &[manifest]).unwrap();
+        assert!(matches!(&store.all().next().unwrap().state, State::Rollout(it) if it.replicas == replicas));
+    }
+}
+
+#[test]
 fn a_stateful_set_cannot_be_given_other_claims() {
     let set = |name| workload("StatefulSet", &format!("volumeClaimTemplates: [{}]", claim(name)), "", "image: a");
     let mut store = Store::open("/nonexistent".as_ref());

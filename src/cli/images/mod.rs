@@ -176,7 +176,7 @@ async fn take_over(store: &Store, socket: &Path, namespace: &str, pin: bool) -> 
     for outcome in &outcomes {
         match outcome {
             Ok(image) => announce("imported", image)?,
-            Err(error) => eprintln!("{error}"),
+            Err(error) => say!("{error}"),
         }
     }
     match outcomes.iter().filter(|outcome| outcome.is_err()).count() {
@@ -213,12 +213,9 @@ async fn export(store: &Store, names: &[String], output: &Path, offline: bool) -
     };
     for (image, outcome) in images.iter().zip(outcomes) {
         match outcome {
-            Exported::Fetched => eprintln!("exported {}", title(image)),
+            Exported::Fetched => say!("exported {}", title(image)),
             Exported::Repacked { why, new_id } => {
-                eprintln!(
-                    "exported {}, packed anew ({why}): its digests change, and its ID is now {new_id}",
-                    title(image)
-                );
+                say!("exported {}, packed anew ({why}): its digests change, and its ID is now {new_id}", title(image));
             }
         }
     }

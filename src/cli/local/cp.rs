@@ -166,7 +166,7 @@ fn unpack(archive: &mut dyn Read, skipped: usize, destination: &Path) -> Result<
                 File::open(first).and_then(|mut first| write(&mut first)).map(drop)
             }
             _ => {
-                eprintln!("warning: {} is no file or folder, and is left out", escaped(&path.to_string_lossy()));
+                say!("warning: {} is no file or folder, and is left out", escaped(&path.to_string_lossy()));
                 Ok(())
             }
         };

@@ -112,7 +112,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     let request = http::Request::post(format!("/ephemeralContainers/{}", title(&pod)));
     client::send_with(request, arguments.container(&name)?.to_string()).await?;
     if !quiet {
-        eprintln!("Starting container {name} in pod {}.", title(&pod));
+        say!("Starting container {name} in pod {}.", title(&pod));
     }
     let path = format!("{}/{name}", title(&pod));
     let state = await_state(&pod, &name, &["running", "terminated"]).await?;
@@ -125,7 +125,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     if let Some(Ok(connection)) = attached {
         if interaction.tty && !quiet {
-            eprintln!("If you see no prompt, press Enter.");
+            say!("If you see no prompt, press Enter.");
         }
         match interaction.relay(connection).await? {
             0 => {}

@@ -80,7 +80,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     while let Some(outcome) = outcomes.next().await {
         match outcome {
             Err(cause) if cause.is::<std::io::Error>() => return Err(cause),
-            Err(cause) => eprintln!("error: {}", escaped(&format!("{cause:#}"))),
+            Err(cause) => say!("error: {}", escaped(&format!("{cause:#}"))),
             Ok(()) => continue,
         }
         failed += 1;

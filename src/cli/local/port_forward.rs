@@ -84,7 +84,7 @@ async fn serve(listener: TcpListener, pod: Arc<PodName>, remote: String) -> Resu
         let remote = remote.clone();
         task::spawn(async move {
             if let Err(cause) = forward(client, &pod, &remote).await {
-                eprintln!("error: {}", escaped(&format!("{cause:#}")));
+                say!("error: {}", escaped(&format!("{cause:#}")));
             }
         });
     }

@@ -48,7 +48,7 @@ struct Failures(usize);
 impl Failures {
     fn note(&mut self, outcome: Result<()>) {
         if let Err(cause) = outcome {
-            eprintln!("error: {cause:#}");
+            say!("error: {cause:#}");
             self.0 += 1;
         }
     }

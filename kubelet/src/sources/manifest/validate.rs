@@ -273,7 +273,8 @@ fn check_volume(rules: &mut Rules, volume: &Volume, at: &str) {
         let local =
             rules.standalone || !["configMap", "secret", "csi", "persistentVolumeClaim"].contains(&kind.as_str());
         let remote = ["ephemeral", "serviceAccountToken", "clusterTrustBundle", "podCertificate"];
-        rules.require(local && !remote.contains(&kind.as_str()), at, kind, NEEDS_SERVER);
+        let why = if rules.standalone { "it needs an API server, and this box has none" } else { NEEDS_SERVER };
+        rules.require(local && !remote.contains(&kind.as_str()), at, kind, why);
         let items = source["items"].as_array().map_or(&[][..], Vec::as_slice);
         items.iter().for_each(|item| rules.beneath(item["path"].as_str(), at, &format!("{kind}.items.path")));
         let modes = items.iter().map(|item| &item["mode"]).chain([&source["defaultMode"]]).filter_map(Value::as_i64);

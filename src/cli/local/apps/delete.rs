@@ -52,7 +52,7 @@ pub async fn run(Arguments { targets, files, all, claims, ignore_not_found, mann
         match change.verb {
             Verb::NotFound if ignore_not_found || has_found_claims => {}
             Verb::NotFound => {
-                eprintln!("error: {} is not found", escaped(&change.key.to_string()));
+                say!("error: {} is not found", escaped(&change.key.to_string()));
                 code = ExitCode::FAILURE;
             }
             _ => print_change(change, dry_run)?,

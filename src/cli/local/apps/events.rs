@@ -145,7 +145,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     if !arguments.watch && shown.is_empty() {
         let namespace = arguments.namespace.as_deref().unwrap_or("default");
         let place = if arguments.all_namespaces { String::new() } else { format!(" in {namespace} namespace") };
-        eprintln!("No events found{place}.");
+        say!("No events found{place}.");
         return Ok(());
     }
     arguments.print(&shown, !arguments.no_headers)?;

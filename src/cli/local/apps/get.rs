@@ -130,13 +130,13 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             }
         }
         if output.is_table() {
-            before.keys().filter(|key| !shown.contains_key(key)).for_each(|key| eprintln!("{key} is gone"));
-            found.iter().filter_map(|(_, object)| columns::trouble(object)).for_each(|it| eprintln!("warning: {it}"));
+            before.keys().filter(|key| !shown.contains_key(key)).for_each(|key| say!("{key} is gone"));
+            found.iter().filter_map(|(_, object)| columns::trouble(object)).for_each(|it| say!("warning: {it}"));
         }
         if std::mem::take(&mut is_first) {
             warn_of_refusals().await;
             missing.retain(|_| !arguments.ignore_not_found);
-            missing.iter().for_each(|key| eprintln!("error: {} is not found", escaped(&key.to_string())));
+            missing.iter().for_each(|key| say!("error: {} is not found", escaped(&key.to_string())));
             if !missing.is_empty() {
                 return Ok(ExitCode::FAILURE);
             }
@@ -145,7 +145,7 @@ pub async fn run(arguments: Arguments) -> Result<ExitCode> {
             if found.is_empty() && output.is_table() && !arguments.ignore_not_found {
                 let is_anywhere = *all_namespaces || !wanted[0].kind.is_namespaced();
                 let place = if is_anywhere { String::new() } else { format!(" in {} namespace", targets.namespace()) };
-                eprintln!("No resources found{place}.");
+                say!("No resources found{place}.");
             }
             return Ok(ExitCode::SUCCESS);
         }

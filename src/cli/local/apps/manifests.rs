@@ -39,8 +39,8 @@ impl Files {
                 reading.warnings.append(&mut reading.faults);
             }
             let name = if is_piped { "standard input".into() } else { file.to_string_lossy() };
-            reading.warnings.iter().for_each(|it| eprintln!("warning: {}", escaped(&format!("{name}: {it}"))));
-            reading.faults.iter().for_each(|it| eprintln!("error: {}", escaped(&format!("{name}: {it}"))));
+            reading.warnings.iter().for_each(|it| say!("warning: {}", escaped(&format!("{name}: {it}"))));
+            reading.faults.iter().for_each(|it| say!("error: {}", escaped(&format!("{name}: {it}"))));
             is_good &= reading.faults.is_empty();
             objects.append(&mut reading.objects);
         }

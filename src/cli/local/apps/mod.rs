@@ -96,7 +96,7 @@ pub async fn refusals() -> Result<Vec<String>> {
 }
 
 pub async fn warn_of_refusals() {
-    refusals().await.unwrap_or_default().iter().for_each(|refusal| eprintln!("warning: {refusal}"));
+    refusals().await.unwrap_or_default().iter().for_each(|refusal| say!("warning: {refusal}"));
 }
 
 /// In all namespaces: the latest rollouts that have failed, and the LoadBalancers' ports that are closed.

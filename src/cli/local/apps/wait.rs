@@ -86,7 +86,7 @@ pub async fn wait(mut keys: Vec<Key>, goal: Goal, timeout: Option<Duration>) -> 
                     if limit.is_none_or(|limit| waited < limit) =>
                 {
                     if told.insert(line(&message)) {
-                        eprintln!("{}", line(&message));
+                        say!("{}", line(&message));
                     }
                     keys.push(key);
                     continue;
@@ -97,16 +97,16 @@ pub async fn wait(mut keys: Vec<Key>, goal: Goal, timeout: Option<Duration>) -> 
                     continue;
                 }
                 Stage::Warning => {
-                    eprintln!("warning: {}", line(&message));
+                    say!("warning: {}", line(&message));
                     continue;
                 }
                 Stage::Waiting | Stage::Started | Stage::Leaving => format!("timed out; {message}"),
                 Stage::Undoing | Stage::Failed | Stage::Ended => message,
                 Stage::Absent => "it is not found".to_owned(),
             };
-            eprintln!("error: {}", line(&failure));
+            say!("error: {}", line(&failure));
             let lines: Vec<_> = logs.lines().collect();
-            lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|line| eprintln!("  | {}", escaped(line)));
+            lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|line| say!("  | {}", escaped(line)));
             code = ExitCode::FAILURE;
         }
         if keys.is_empty() {
