@@ -49,3 +49,5 @@ mv "$SHARED"/join{.new,}
 # This CoreDNS is older than the cache's "disable" option.
 kubectl -n kube-system get configmap coredns -o yaml | sed '/^ *disable /d' | logged kubectl replace -f -
 logged kubectl -n kube-system delete pods -l k8s-app=kube-dns --wait=false
+# No pod is accepted until the controllers have made this.
+eventually kubectl get serviceaccount default
