@@ -19,7 +19,7 @@ build: tools-build
 
 # Not optimised, and with nothing saved for a later edit: the least time to a first run.
 build-quick: tools-build
-	@echo "Building coracle without optimisation. The first time, this takes about four minutes on two cores."
+	@echo "Building coracle without optimisation. The first time, this takes three or four minutes on two cores."
 	CARGO_INCREMENTAL=0 cargo build --locked
 
 build-arm64: tools-build

@@ -1,6 +1,6 @@
-"""What the benchmark's cold pull takes with no node: all layers at once are fetched, checked and written to the disk.
+"""What the benchmark's cold pull takes with plain tools: all layers at once are fetched, checked and written to the disk.
 
-Inflating is left out of the floor, since the library here is slower than the best. The row after it includes that.
+This is no strict floor. The first row leaves inflating out, since the library here is slower than the best.
 """
 
 import gzip
@@ -51,7 +51,7 @@ def measure() -> None:
     digests = [layer["digest"] for layer in json.loads(fetch("manifests/1"))["layers"]]
     tars = {digest: gzip.decompress(fetch(f"blobs/{digest}")) for digest in digests}
     ways: dict[str, Callable[[str, bytes], bytes]] = {
-        "Floor: fetched, checked and on the disk": lambda digest, _: tars[digest],
+        "Fetched, checked and on the disk": lambda digest, _: tars[digest],
         "The same, and inflated by zlib": lambda _, blob: gzip.decompress(blob)}
     report.table([f"{sum(map(len, tars.values())) >> 20} MiB in {len(tars)} layers, median of {ROUNDS}", "Seconds"],
                  [report.Row(label, [statistics.median(pull(digests, way) for _ in range(ROUNDS))])
