@@ -18,6 +18,16 @@ echo "its log: $(coracle rollout history deployment/solo --revision 3 | tail -1)
 echo "told by get: $(coracle get deployments 2>&1 | grep -c 'rolled back'), doctor: $(coracle doctor | grep -c 'rolled back')"
 echo "describe: $(coracle describe deployment solo | grep -c RolledBack); $(curl -s http://127.0.0.1:10255/metrics | grep ^coracle_rollouts)"
 
+echo "== an undo that does not help, since the fault is in a ConfigMap"
+tuned() {
+  echo "{apiVersion: v1, kind: ConfigMap, metadata: {name: tuned}, data: {NOTE: $1}}"
+  workload Deployment tuned one "strategy: {type: Recreate}, progressDeadlineSeconds: $2" \
+    "envFrom: [{configMapRef: {name: tuned}}], env: [{name: CHECKSUM, value: $1}]" | sed 's|grep -q bad /note|env \| grep -q NOTE=bad|'
+}
+tuned good 60 | put
+tuned bad 3 | put | grep -oE 'which is not ready either|^exit.*'
+coracle delete deployment/tuned >&2
+
 echo "== a claim"
 claim='volumeClaimTemplates: [{metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}}]'
 store() { workload StatefulSet store "$1" "$claim" 'volumeMounts: [{name: data, mountPath: /data}]'; service store NodePort 'port: 80, nodePort: 30080'; }
